@@ -1,0 +1,3 @@
+"""Composable transforms for reinforcement learning, on live envs and on recorded data."""
+
+__all__: list[str] = []

@@ -1,0 +1,100 @@
+"""Nested keys, and flat frames to and from nested TensorDicts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+__all__ = ["Frame", "Key"]
+
+Key = str | tuple[str, ...]
+Frame = dict[Key, Any]
+
+DONE, TERMINATED, TRUNCATED = FLAGS = ("done", "terminated", "truncated")
+ACTION = "action"
+REWARD = "reward"
+NEXT = "next"
+RAW = "raw"
+VALID = "valid"
+TIME = "time"
+
+# These two travel in frames but never reach the user's data.
+FIRST = "_first"
+ACTION_MASK = "_action_mask"
+
+
+def as_key(key: object) -> Key:
+    """Return the one spelling of ``key``: a string at the top level, a flat tuple below it."""
+    if isinstance(key, str) and key:
+        return key
+    if isinstance(key, tuple) and key:
+        parts = tuple(part for entry in key for part in path(as_key(entry)))
+        return parts[0] if len(parts) == 1 else parts
+    raise TypeError(f"A key is a non-empty string or a tuple of them, but got {key!r}.")
+
+
+def as_keys(keys: Key | Iterable[Key]) -> tuple[Key, ...]:
+    """Return a sequence of keys as a tuple. One bare string counts as a list of one."""
+    if isinstance(keys, str) or not isinstance(keys, Iterable):
+        return (as_key(keys),)
+    return tuple(as_key(key) for key in keys)
+
+
+def path(key: Key) -> tuple[str, ...]:
+    return (key,) if isinstance(key, str) else key
+
+
+def join(*keys: Key) -> Key:
+    parts = tuple(part for key in keys for part in path(key))
+    return parts[0] if len(parts) == 1 else parts
+
+
+def is_under(key: Key, branch: Key) -> bool:
+    """Whether ``key`` is ``branch`` itself or lies below it."""
+    return key == branch or (not isinstance(key, str) and key[: len(path(branch))] == path(branch))
+
+
+def flatten(data: TensorDictBase | Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Frame:
+    """Return the leaves of nested data by key, without copying them."""
+    frame: Frame = {}
+    for name, value in data.items():
+        if type(value) is not torch.Tensor and isinstance(value, (TensorDictBase, dict)):
+            frame.update(flatten(value, (*prefix, name)))
+        else:
+            frame[(*prefix, name) if prefix else name] = value
+    return frame
+
+
+def nest(
+    frame: Mapping[Key, Any],
+    batch_size: Sequence[int],
+    device: torch.device | None = None,
+    names: Sequence[str | None] | None = None,
+) -> TensorDict:
+    """Build a nested TensorDict from leaves by key, without copying them."""
+    top: dict[str, Any] = {}
+    branches: dict[str, Frame] = {}
+    for key, value in frame.items():
+        if isinstance(key, str):
+            top[key] = value
+        else:
+            branches.setdefault(key[0], {})[key[1] if len(key) == 2 else key[1:]] = value
+    for name, branch in branches.items():
+        top[name] = nest(branch, batch_size, device, names)
+    return TensorDict(top, batch_size, device, names)  # type: ignore[arg-type]
+
+
+def time_dim(data: TensorDictBase, needed_by: str) -> int:
+    """Return the position of the batch dimension named ``"time"``, or raise."""
+    names = list(data.names)
+    if TIME not in names:
+        raise ValueError(
+            f'{needed_by} needs consecutive steps along a batch dimension named "time", but the '
+            f"data has batch shape {tuple(data.batch_size)} with names {names}. Pass the rollout "
+            "before flattening or sampling it. If its last dimension does hold consecutive steps, "
+            'say so with data.refine_names(..., "time").'
+        )
+    return names.index(TIME)

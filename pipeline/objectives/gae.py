@@ -1,0 +1,131 @@
+"""The module that writes advantages into a rollout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
+
+from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, join
+from pipeline.objectives.advantages import generalized_advantage_estimate, standardize_advantage
+from pipeline.objectives.arguments import as_number
+from pipeline.objectives.entries import (
+    read_column,
+    read_flag,
+    read_valid,
+    rollout_time_dim,
+    with_keys,
+)
+from pipeline.objectives.networks import check_critic, overwrite_fillers, predict_value
+
+__all__ = ["GAE"]
+
+
+@dataclass(frozen=True)
+class _GAEKeys:
+    advantage: Key = "advantage"
+    value_target: Key = "value_target"
+    value: Key = "state_value"
+    reward: Key = REWARD
+    done: Key = DONE
+    terminated: Key = TERMINATED
+    valid: Key = VALID
+
+
+class GAE(nn.Module):
+    """Generalised advantage estimation on a rollout that has a ``"time"`` dimension.
+
+    Reads ``reward``, ``done`` and ``terminated`` under ``"next"``, and ``valid`` if it is there.
+    Writes ``advantage`` and ``value_target``, ``[*batch, T, 1]`` and without gradient, into the
+    rollout, and returns it. Both are 0 on filler rows. A truncated episode and the end of the
+    rollout bootstrap from the next value; a terminated episode does not.
+
+    Args:
+        gamma: The discount, from 0 to 1.
+        lmbda: From 0, for one-step TD errors, to 1, for Monte Carlo returns.
+        value_network: A ``tensordict.nn`` critic. It runs on the root and on ``"next"``, and its
+            values are written to both as ``state_value``. With ``None`` they are read from there.
+        average_gae: Standardise the advantages over all valid steps. Targets are not affected.
+
+    >>> from tensordict import TensorDict
+    >>> zero, ends = torch.zeros(2, 1), torch.tensor([[False], [True]])
+    >>> after = {"reward": zero + 1, "state_value": zero, "done": ends, "terminated": ends}
+    >>> data = TensorDict({"state_value": zero, "next": after}, [2], names=["time"])
+    >>> GAE(gamma=0.5, lmbda=1.0, value_network=None)(data)["advantage"].tolist()
+    [[1.5], [1.0]]
+    """
+
+    def __init__(
+        self,
+        gamma: float,
+        lmbda: float,
+        value_network: TensorDictModuleBase | None,
+        average_gae: bool = False,
+    ) -> None:
+        super().__init__()
+        check_critic("value_network", value_network)
+        self.gamma = as_number("gamma", gamma, high=1)
+        self.lmbda = as_number("lmbda", lmbda, high=1)
+        self.value_network = value_network
+        self.average_gae = average_gae
+        self.tensor_keys = _GAEKeys()
+
+    def set_keys(self, **keys: Key) -> None:
+        """Change the keys that are read and written; ``tensor_keys`` shows the current ones.
+
+        The arguments are ``advantage``, ``value_target``, ``value`` and ``valid``, and, given
+        without their ``"next"``, ``reward``, ``done`` and ``terminated``.
+        """
+        self.tensor_keys = with_keys(self.tensor_keys, keys)
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        keys = self.tensor_keys
+        dim = rollout_time_dim(data, "GAE")
+        reward = read_column(data, join(NEXT, keys.reward))
+        done = read_flag(data, join(NEXT, keys.done))
+        terminated = read_flag(data, join(NEXT, keys.terminated))
+        valid = read_valid(data, keys.valid)
+        value, next_value = self._values(data, valid)
+
+        advantage, target = generalized_advantage_estimate(
+            self.gamma,
+            self.lmbda,
+            value.detach(),
+            next_value.detach(),
+            reward.detach(),
+            done,
+            terminated,
+            valid=valid,
+            time_dim=dim,
+        )
+        if self.average_gae:
+            advantage = standardize_advantage(advantage, valid=valid, min_std=1e-4)
+
+        data.set(keys.advantage, advantage)
+        data.set(keys.value_target, target)
+        if self.value_network is not None:
+            data.set(keys.value, value)
+            data.set(join(NEXT, keys.value), next_value)
+        return data
+
+    def _values(self, data: TensorDictBase, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+        critic, key = self.value_network, self.tensor_keys.value
+        if critic is None:
+            advice = "Give GAE a value_network, or store values both at the root and under 'next'."
+            return read_column(data, key, advice), read_column(data, join(NEXT, key), advice)
+
+        @torch.no_grad()
+        def predict(side: TensorDictBase, where: str) -> Tensor:
+            inputs = side.exclude(NEXT, RAW)
+            if valid is None:
+                return predict_value(critic, inputs.copy(), key, where)
+            value = predict_value(critic, overwrite_fillers(inputs, valid), key, where)
+            return torch.where(valid, value, 0)
+
+        return predict(data, " at the root"), predict(data[NEXT], " under 'next' as well")
+
+    def extra_repr(self) -> str:
+        return f"gamma={self.gamma}, lmbda={self.lmbda}, average_gae={self.average_gae}"

@@ -1,4 +1,4 @@
-"""Advantages and PPO losses, as modules that read keys and as plain functions of tensors."""
+"""Advantages, PPO losses and functions of whole trajectories."""
 
 from pipeline.objectives.advantages import generalized_advantage_estimate, standardize_advantage
 from pipeline.objectives.gae import GAE
@@ -10,6 +10,12 @@ from pipeline.objectives.losses import (
     value_loss,
 )
 from pipeline.objectives.ppo import ClipPPOLoss, KLPENPPOLoss, PPOLoss
+from pipeline.objectives.trajectories import (
+    n_step_transitions,
+    reward_to_go,
+    sarsa_transitions,
+    trajectory_ids,
+)
 
 __all__ = [
     "GAE",
@@ -20,7 +26,11 @@ __all__ = [
     "clipped_value_loss",
     "explained_variance",
     "generalized_advantage_estimate",
+    "n_step_transitions",
+    "reward_to_go",
+    "sarsa_transitions",
     "standardize_advantage",
     "surrogate_loss",
+    "trajectory_ids",
     "value_loss",
 ]

@@ -14,6 +14,8 @@ from pipeline.objectives.arguments import check_flags
 
 __all__: list[str] = []
 
+STEPS_TO_NEXT = "steps_to_next_obs"
+
 _Keys = TypeVar("_Keys")
 _RENAME = "If it has another name, pass that to set_keys."
 
@@ -29,6 +31,11 @@ def check_tensordict(data: object, needed_by: str) -> None:
 def rollout_time_dim(data: TensorDictBase, needed_by: str) -> int:
     """Return the position of the time dimension, once ``data`` is known to be a rollout."""
     check_tensordict(data, needed_by)
+    if data.get(STEPS_TO_NEXT, None) is not None:
+        raise ValueError(
+            f"{needed_by} needs single steps, but the data has {STEPS_TO_NEXT!r}, so its "
+            "transitions overlap. Pass the rollout as it was before n_step_transitions."
+        )
     return time_dim(data, needed_by)
 
 

@@ -1,0 +1,105 @@
+"""The values in a running frame, and operations on their rows.
+
+A value is a NumPy array wherever NumPy can hold it, because NumPy calls cost a fraction of torch
+calls; on other devices and in other dtypes it is a tensor. Nothing writes into a value once it is
+in a frame, so frames share values freely and only the data handed to a user is copied.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.keys import Frame
+
+__all__: list[str] = []
+
+Array = Any
+Rows = tuple[np.ndarray, ...]  # As from np.nonzero on a mask of the batch's shape.
+
+CPU = torch.device("cpu")
+_NAMES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+_NAMES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
+NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, n): np.dtype(n) for n in _NAMES}
+TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    """Return a frame value that shares the tensor's memory."""
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    return tensor.numpy() if tensor.is_cpu and tensor.dtype in NUMPY_DTYPES else tensor
+
+
+def as_tensor(value: Array, device: torch.device | None = None) -> torch.Tensor:
+    """Return a tensor that shares the value's memory, unless it has to change device."""
+    tensor = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.asarray(value))
+    return tensor if device is None else tensor.to(device)
+
+
+def as_numpy(value: Array) -> np.ndarray:
+    return value.cpu().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def copy(value: Array) -> Array:
+    return value.clone() if isinstance(value, torch.Tensor) else np.array(value, order="C")
+
+
+def empty(like: Array, shape: Sequence[int]) -> Array:
+    if isinstance(like, torch.Tensor):
+        return like.new_empty(shape)
+    return np.empty(shape, like.dtype)
+
+
+def any_true(flags: np.ndarray) -> bool:
+    """``flags.any()``, several times faster on the small arrays of one step."""
+    return 1 in flags.tobytes()
+
+
+def true_rows(flags: np.ndarray) -> Rows:
+    """Return the rows in which a flag of shape ``[*batch, 1]`` is set."""
+    return flags[..., 0].nonzero()
+
+
+def take(frame: Frame, rows: Any) -> Frame:
+    return {key: value[rows] for key, value in frame.items()}
+
+
+def put(value: Array, rows: Any, part: Any) -> Array:
+    """Return a copy of ``value`` with ``part`` in the given rows."""
+    value = value.copy() if type(value) is np.ndarray else value.clone()
+    value[rows] = part
+    return value
+
+
+def merge(frame: Frame, rows: Rows, part: Frame) -> Frame:
+    return {key: put(value, rows, part[key]) for key, value in frame.items()}
+
+
+def stack_frames(frames: Sequence[Frame]) -> Frame:
+    return {
+        key: (torch.stack if isinstance(value, torch.Tensor) else np.array)(
+            [frame[key] for frame in frames]
+        )
+        for key, value in frames[0].items()
+    }
+
+
+def cat_frames(frames: Sequence[Frame]) -> Frame:
+    return {
+        key: (torch.cat if isinstance(value, torch.Tensor) else np.concatenate)(
+            [frame[key] for frame in frames]
+        )
+        for key, value in frames[0].items()
+    }
+
+
+def first_non_finite_row(value: Array, feature_dims: int) -> tuple[int, ...] | None:
+    """Return the batch index of the first NaN or infinity, or ``None`` if there is none."""
+    bad = ~as_tensor(value).isfinite()
+    if not bad.any():
+        return None
+    return tuple(bad.nonzero()[0].tolist()[: bad.ndim - feature_dims])

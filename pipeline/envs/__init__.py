@@ -1,0 +1,23 @@
+"""Envs that take and return TensorDicts: Gymnasium's, batches of them, and transformed ones."""
+
+from pipeline.envs.base import EnvBase
+from pipeline.envs.checks import check_env_specs
+from pipeline.envs.gym import GymEnv, GymWrapper
+from pipeline.envs.presets import atari, mujoco
+from pipeline.envs.serial import SerialEnv
+from pipeline.envs.to_gym import to_gymnasium
+from pipeline.envs.transformed import TransformedEnv
+from pipeline.envs.transitions import step_mdp
+
+__all__ = [
+    "EnvBase",
+    "GymEnv",
+    "GymWrapper",
+    "SerialEnv",
+    "TransformedEnv",
+    "atari",
+    "check_env_specs",
+    "mujoco",
+    "step_mdp",
+    "to_gymnasium",
+]

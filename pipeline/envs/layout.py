@@ -1,0 +1,162 @@
+"""What an env's data looks like, and the conversion of its frames to TensorDicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from pipeline.arrays import as_tensor, copy
+from pipeline.envs.action_checks import ActionReader, action_reader
+from pipeline.keys import (
+    DONE,
+    FIRST,
+    FLAGS,
+    NEXT,
+    RAW,
+    REWARD,
+    VALID,
+    Frame,
+    Key,
+    is_under,
+    join,
+    nest,
+    path,
+)
+from pipeline.specs import Composite, FrameSpecs, TensorSpec
+
+Emit = Callable[[Frame], TensorDict]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Everything about an env's data that an edit can change. It is replaced, never updated.
+
+    Attributes:
+        specs: For one env of the batch.
+        device: Of the TensorDicts, if one was asked for.
+        fillers: Whether the env spends a filler step on each reset, marked by ``valid``.
+        raw: The entries under ``"raw"``, if the env keeps them.
+    """
+
+    specs: FrameSpecs
+    batch: torch.Size
+    device: torch.device | None = None
+    fillers: bool = False
+    raw: Mapping[Key, TensorSpec] = field(default_factory=dict)
+
+    @cached_property
+    def action_keys(self) -> list[Key]:
+        return [key for key in self.specs.action_keys if not is_under(key, NEXT)]
+
+    @cached_property
+    def carried_keys(self) -> list[Key]:
+        return [key for key in self.specs.action_keys if is_under(key, NEXT)]
+
+    @cached_property
+    def root_keys(self) -> list[Key]:
+        return [*self.specs.observation_keys, *FLAGS]
+
+    @cached_property
+    def next_keys(self) -> list[Key]:
+        return [*self.root_keys, REWARD]
+
+    @cached_property
+    def observation_spec(self) -> Composite:
+        return self._composite(self.specs.observation_keys)
+
+    @cached_property
+    def full_action_spec(self) -> Composite:
+        return self._composite(self.action_keys)
+
+    @cached_property
+    def action_spec(self) -> Any:
+        tops = {path(key)[0] for key in self.action_keys}
+        if len(tops) > 1:
+            return self.full_action_spec
+        return self.full_action_spec[tops.pop()]
+
+    @cached_property
+    def done_spec(self) -> Composite:
+        return self._composite(FLAGS)
+
+    @cached_property
+    def reward_spec(self) -> TensorSpec:
+        return self.batched(self.specs[REWARD])
+
+    def batched(self, spec: TensorSpec) -> TensorSpec:
+        return spec._replace(shape=self.batch + spec.shape) if self.batch else spec
+
+    def _composite(self, keys: Iterable[Key]) -> Composite:
+        return Composite({key: self.batched(self.specs[key]) for key in keys}, shape=self.batch)
+
+    @cached_property
+    def action_readers(self) -> list[tuple[Key, ActionReader]]:
+        return [
+            (key, action_reader(key, self.batched(self.specs[key])))
+            for key in self.specs.action_keys
+        ]
+
+    def as_root(self, frame: Frame) -> Frame:
+        """Return a frame as the root of the next step, which after an end is a filler step."""
+        if not self.fillers:
+            return frame
+        unset = np.zeros_like(frame[DONE])
+        return {**frame, **dict.fromkeys(FLAGS, unset), VALID: ~frame[DONE]}
+
+    @cached_property
+    def root_specs(self) -> dict[Key, TensorSpec]:
+        specs = {key: self.specs[key] for key in self.root_keys}
+        return specs | ({VALID: self.specs[FIRST]} if self.fillers else {})
+
+    @cached_property
+    def transition_specs(self) -> dict[Key, TensorSpec]:
+        specs = self.root_specs | {key: self.specs[key] for key in self.action_keys}
+        specs |= {join(NEXT, key): self.specs[key] for key in self.next_keys}
+        return specs | {join(RAW, key): spec for key, spec in self.raw.items()}
+
+    @cached_property
+    def emit_root(self) -> Emit:
+        emit = self._emitter(self.root_specs)
+        return (lambda frame: emit(self.as_root(frame))) if self.fillers else emit
+
+    @cached_property
+    def emit_next(self) -> Emit:
+        return self._emitter({key: self.specs[key] for key in self.next_keys})
+
+    @cached_property
+    def emit_raw(self) -> Emit:
+        return self._emitter(self.raw)
+
+    def _emitter(self, specs: Mapping[Key, TensorSpec]) -> Emit:
+        """Return a function that copies these entries of a frame into a new TensorDict."""
+        keys, batch, device, from_numpy = list(specs), self.batch, self.device, torch.from_numpy
+        if not all(spec._fits_numpy for spec in specs.values()):
+            return lambda frame: nest(
+                {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
+            )
+        build: Any = TensorDict if all(isinstance(key, str) for key in keys) else nest
+        return lambda frame: build(
+            {key: from_numpy(frame[key].copy()) for key in keys}, batch, device
+        )
+
+    def difference(self, other: Layout) -> str | None:
+        """Describe the first way in which two envs' data differs, if there is one."""
+        if (self.batch, self.fillers) != (other.batch, other.fillers):
+            return f"the batch sizes are {self.batch} and {other.batch}, or only one has fillers"
+        for ours, theirs, where in (
+            (self.specs, other.specs, ""),
+            (self.raw, other.raw, 'under "raw", '),
+        ):
+            for key in {**ours, **theirs}:
+                if ours.get(key) != theirs.get(key):
+                    return f"{where}{key!r} is {ours.get(key, 'absent')} and {theirs.get(key, 'absent')}"
+        return None
+
+    def __reduce__(self) -> Any:
+        return Layout, (self.specs, self.batch, self.device, self.fillers, self.raw)

@@ -1,0 +1,96 @@
+"""The usual preprocessing for Atari and MuJoCo, as ordinary editable envs."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+
+from pipeline.envs.gym import GymEnv, GymWrapper, is_atari, make_simulator
+from pipeline.envs.transformed import TransformedEnv
+from pipeline.errors import import_extra
+from pipeline.specs.spec import Device
+from pipeline.transforms import (
+    ActionClip,
+    CatFrames,
+    Compose,
+    RewardClipping,
+    RewardNorm,
+    RewardSum,
+    VecNorm,
+)
+
+
+def atari(
+    id: str,
+    frames: int = 4,
+    *,
+    noop_max: int = 30,
+    frame_skip: int = 4,
+    end_of_life: bool = False,
+    num_envs: int | None = None,
+    keep_raw: bool = False,
+    device: Device = None,
+    **make_kwargs: Any,
+) -> TransformedEnv:
+    """The DQN recipe: ``"observation"`` is uint8 ``[frames, 84, 84]``, with rewards in [-1, 1].
+
+    The base env does no-op starts, frame skip with max-pooling and the 84 x 84 grey image, and
+    adds the unclipped return as ``"episode_reward"``. The chain stacks frames and clips rewards,
+    so it suits a replay buffer that stores single frames.
+
+    Args:
+        frame_skip: Emulator frames for each step, in place of the env's own skip.
+        end_of_life: End an episode at each lost life, and go on with the same game after the
+            reset. ``"episode_reward"`` is then the return of one life.
+        num_envs: Use ALE's own vector env.
+    """
+    if not is_atari(id):
+        raise ValueError(f'{id!r} is not an Atari env, such as "ALE/Pong-v5".')
+    chain = Compose(CatFrames(frames, -3, ["observation"]), RewardClipping(-1, 1))
+    if num_envs is None:
+        import_extra("cv2", "atari", "The Atari preset")
+        env = make_simulator(id, None, **{"obs_type": "grayscale", **make_kwargs}, frameskip=1)
+        env = gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=frame_skip)
+        env = gym.wrappers.ReshapeObservation(_EndOfLife(env) if end_of_life else env, (1, 84, 84))
+    else:
+        recipe = {"stack_num": 1, "reward_clipping": False, "use_fire_reset": False}
+        recipe |= {"noop_max": noop_max, "frameskip": frame_skip, "episodic_life": end_of_life}
+        env = make_simulator(id, num_envs, **{**recipe, **make_kwargs})
+    base = TransformedEnv(GymWrapper(env, device=device), RewardSum())
+    return TransformedEnv(base, chain, keep_raw=keep_raw)
+
+
+def mujoco(
+    id: str, *, gamma: float = 0.99, clip: float = 10.0, keep_raw: bool = False, **env_kwargs: Any
+) -> TransformedEnv:
+    """The PPO recipe: clipped actions, and normalised and clipped observations and rewards.
+
+    ``"episode_reward"`` is the raw return. Other keyword arguments, such as ``num_envs``, go to
+    ``GymEnv``.
+    """
+    chain = Compose(ActionClip(), VecNorm(clip=clip), RewardSum(), RewardNorm(gamma, clip=clip))
+    return TransformedEnv(GymEnv(id, **env_kwargs), chain, keep_raw=keep_raw)
+
+
+class _EndOfLife(gym.Wrapper[Any, Any, Any, Any]):
+    """Ends an episode at a lost life. The reset after that leaves the game where it is."""
+
+    _lives = 0
+    _resume: tuple[Any, dict[str, Any]] | None = None
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # Some games show no lives for a few frames before they end.
+        lost, self._lives = 0 < info["lives"] < self._lives, info["lives"]
+        self._resume = (observation, info) if lost and not (terminated or truncated) else None
+        return observation, reward, terminated or lost, truncated, info
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        resume, self._resume = self._resume, None
+        if resume is None or seed is not None or options is not None:
+            resume = self.env.reset(seed=seed, options=options)
+        self._lives = resume[1]["lives"]
+        return resume

@@ -1,0 +1,143 @@
+"""Collecting a rollout into storage that is allocated once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from tensordict.nn import InteractionType, interaction_type, set_interaction_type
+
+from pipeline import arrays
+from pipeline.arrays import Array, any_true, as_array, as_tensor
+from pipeline.keys import DONE, NEXT, RAW, TIME, Frame, Key, flatten, join, nest, path
+
+if TYPE_CHECKING:
+    from pipeline.envs.base import EnvBase
+
+_FIRST_CAPACITY = 256
+
+
+def collect(
+    env: EnvBase, max_steps: int, policy: Callable[[TensorDictBase], Any], stop_at_end: bool
+) -> TensorDict:
+    layout = env._layout
+    capacity = min(max_steps, _FIRST_CAPACITY) if stop_at_end else max_steps
+    roots, nexts, raws = (_Columns(layout.batch, capacity) for _ in range(3))
+    unset = interaction_type() is None
+    sampling = set_interaction_type(InteractionType.RANDOM) if unset else contextlib.nullcontext()
+    with torch.no_grad(), sampling:
+        for t in range(max_steps):
+            if t == capacity:
+                capacity = min(2 * capacity, max_steps)
+                for columns in roots, nexts, raws:
+                    columns.resize(t, capacity)
+            env._restart_ended()
+            root, data = _ask(policy, env)
+            if env._stale:
+                _follow_edit(env)
+            actions = env._read_actions(data)
+            root |= {key: actions[key] for key in layout.action_keys}
+            roots.write_checked(t, root)
+            frame = env._advance(actions)
+            nexts.write(t, frame, layout.next_keys)
+            if layout.raw:
+                raws.write(t, env._raw(), list(layout.raw))
+            if stop_at_end and any_true(frame[DONE]):
+                break
+    devices = {key: spec.device for key, spec in layout.transition_specs.items()}
+    leaves = {}
+    for prefix, columns in ((), roots), (NEXT, nexts), (RAW, raws):
+        columns.resize(t + 1, t + 1)
+        for key, column in columns.by_key.items():
+            leaves[join(prefix, key)] = as_tensor(column, devices.get(join(prefix, key)))
+    names = [None] * len(layout.batch) + [TIME]
+    return nest(leaves, (*layout.batch, t + 1), layout.device, names)
+
+
+def _ask(policy: Callable[[TensorDictBase], Any], env: EnvBase) -> tuple[Frame, TensorDictBase]:
+    """Run the policy. Return the root with all that it wrote there, and its TensorDict."""
+    layout: Any = env._running
+    frame = layout.as_root(env._frame)
+    given = layout.emit_root(env._frame)
+    data = policy(given)
+    if data is None:
+        data = given
+    elif not isinstance(data, TensorDictBase):
+        raise TypeError(
+            f"The policy must set the action in the TensorDict and return that, but it returned "
+            f"{type(data).__name__}. Wrap a plain network in tensordict.nn.TensorDictModule."
+        )
+    # The env's own entries are recorded as the env gave them, whatever the policy did to them.
+    root = {key: frame[key] for key in layout.root_specs}
+    for key, value in flatten(data).items():
+        if key not in root and key not in layout.action_keys and path(key)[0] != NEXT:
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"A rollout holds tensors, but the policy wrote {key!r}={value!r}.")
+            root[key] = as_array(value)
+    return root, data
+
+
+def _follow_edit(env: EnvBase) -> None:
+    before = env._running
+    env._sync(keep_going=True)
+    change = before and before.difference(env._layout)
+    if change:
+        raise ValueError(
+            f"The chain was edited during a rollout, and {change}. One rollout has one set of "
+            "specs: edit between rollouts, and go on with auto_reset=False."
+        )
+    env._outdated = []
+
+
+class _Columns:
+    """Arrays of shape ``[*batch, capacity, ...]`` by key. Unwritten steps take no memory."""
+
+    def __init__(self, batch: torch.Size, capacity: int) -> None:
+        self.by_key: dict[Key, Array] = {}
+        self._batch, self._capacity = batch, capacity
+        self._before_time = (slice(None),) * len(batch)
+        self._kinds: dict[Key, Any] = {}
+
+    def write(self, t: int, frame: Frame, keys: list[Key]) -> None:
+        if t == 0:
+            self.by_key = {
+                key: self._allocate(frame[key], frame[key].shape[len(self._batch) :])
+                for key in keys
+            }
+        index = (*self._before_time, t) if self._batch else t
+        for key, column in self.by_key.items():
+            column[index] = frame[key]
+
+    def write_checked(self, t: int, frame: Frame) -> None:
+        kinds = {key: (value.shape, value.dtype) for key, value in frame.items()}
+        if t == 0:
+            self._kinds = kinds
+            for key, (shape, _) in kinds.items():
+                if shape[: len(self._batch)] != self._batch:
+                    raise ValueError(
+                        f"The policy wrote {key!r} with shape {tuple(shape)}, which does not begin "
+                        f"with the env's batch shape {tuple(self._batch)}."
+                    )
+        elif kinds != self._kinds:
+            key = next(k for k in {**kinds, **self._kinds} if kinds.get(k) != self._kinds.get(k))
+            raise ValueError(
+                f"The policy must write the same keys, shapes and dtypes at every step, but {key!r} "
+                f"was {self._kinds.get(key, 'absent')} at step 0 and is "
+                f"{kinds.get(key, 'absent')} at step {t}."
+            )
+        self.write(t, frame, list(frame))
+
+    def resize(self, filled: int, capacity: int) -> None:
+        if capacity != self._capacity:
+            self._capacity, kept = capacity, (*self._before_time, slice(filled))
+            # One key at a time, so that the old and the new storage never both exist whole.
+            for key in self.by_key:
+                old = self.by_key[key]
+                self.by_key[key] = self._allocate(old, old.shape[len(self._batch) + 1 :])
+                self.by_key[key][kept] = old[kept]
+
+    def _allocate(self, like: Array, shape: tuple[int, ...]) -> Array:
+        return arrays.empty(like, (*self._batch, self._capacity, *shape))

@@ -1,0 +1,179 @@
+"""Gymnasium spaces as specs, and their values to and from frames."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from pipeline.arrays import TORCH_DTYPES
+from pipeline.keys import Frame, Key, as_key, join
+from pipeline.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+
+
+class Codec:
+    """Converts the values of one space. Each leaf of the space is one entry of a frame."""
+
+    specs: dict[Key, TensorSpec]
+
+    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+        """Return copies of a simulator's value, which has these batch dimensions."""
+        raise NotImplementedError
+
+    def read_each(self, values: Sequence[Any]) -> Frame:
+        """Return the values of several simulators, stacked."""
+        return self.read(values, (len(values),))
+
+    def write(self, frame: Frame) -> Any:
+        """Return a value for a simulator, which it is free to change."""
+        raise NotImplementedError
+
+    def write_each(self, frame: Frame) -> Sequence[Any]:
+        """Return one value for each row of a frame with one batch dimension."""
+        return self.write(frame)
+
+
+def codec_for(space: spaces.Space[Any], key: Key | tuple[()], one_hot: bool) -> Codec:
+    if isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space.spaces):
+        return _Branch(space, key, one_hot)
+    if isinstance(space, (spaces.Box, spaces.MultiBinary)) and space.dtype in TORCH_DTYPES:
+        return _Array(space, as_key(key))
+    if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)):
+        return _Choice(space, as_key(key), one_hot)
+    raise TypeError(
+        f"The {type(space).__name__} space {space} at key {key or 'observation'!r} has no fixed "
+        "shape and dtype that a tensor can hold. Use a Gymnasium wrapper to drop it, or to turn "
+        "it into a Box, Discrete, MultiDiscrete or MultiBinary."
+    )
+
+
+def checked_array(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Return a copy of a simulator's value in the given dtype, unless that would change it."""
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise ValueError(f"The simulators gave {key!r} in differing shapes: {error}") from None
+    if array.shape != shape:
+        raise ValueError(
+            f"The simulator gave {key!r} with shape {array.shape}, but its spec says {shape}."
+        )
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"The simulator gave {key!r} as {value!r}, which is not numeric.")
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(dtype)
+    if dtype.kind != "f" and not np.array_equal(cast, array):
+        raise ValueError(f"The simulator gave {key!r} as {value!r}, which {dtype} cannot hold.")
+    return cast
+
+
+class _Array(Codec):
+    def __init__(self, space: Any, key: Key) -> None:
+        self._key, self._shape, self._dtype = key, space.shape, space.dtype
+        dtype = TORCH_DTYPES[space.dtype]
+        spec: TensorSpec
+        if isinstance(space, spaces.MultiBinary):
+            spec = Binary(None, space.shape, None, dtype)
+        elif dtype.is_floating_point and np.isinf(space.low).all() and np.isinf(space.high).all():
+            spec = Unbounded(space.shape, None, dtype)
+        else:
+            spec = Bounded(np.array(space.low), np.array(space.high), space.shape, None, dtype)
+        self.specs = {key: spec}
+
+    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+        return {self._key: checked_array(self._key, value, batch + self._shape, self._dtype)}
+
+    def write(self, frame: Frame) -> Any:
+        return frame[self._key].copy()
+
+    def write_each(self, frame: Frame) -> Sequence[Any]:
+        rows = self.write(frame)
+        return rows if self._shape else [np.array(row) for row in rows]
+
+
+class _Choice(Codec):
+    """Choices count from zero in frames, and from the space's ``start`` in the simulator."""
+
+    def __init__(self, space: Any, key: Key, one_hot: bool) -> None:
+        self._key, self._shape, self._dtype = key, space.shape, space.dtype
+        self._start = np.array(space.start, np.int64) if np.any(space.start) else None
+        self._single = isinstance(space, spaces.Discrete)
+        self._classes = np.arange(space.n) if one_hot and self._single else None
+        spec: TensorSpec
+        if not self._single:
+            spec = MultiCategorical(space.nvec.astype(np.int64))
+        else:
+            spec = OneHot(int(space.n), dtype=torch.int64) if one_hot else Categorical(int(space.n))
+        self.specs = {key: spec}
+
+    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+        choice = checked_array(self._key, value, batch + self._shape, np.dtype(np.int64))
+        if self._start is not None:
+            choice -= self._start
+        if self._classes is not None:
+            choice = (choice[..., None] == self._classes).astype(np.int64)
+        return {self._key: choice}
+
+    def write(self, frame: Frame) -> Any:
+        choice = frame[self._key]
+        if self._classes is not None:
+            choice = choice.argmax(-1)
+        if self._start is not None:
+            choice = choice + self._start
+        return choice.item() if self._single and not choice.ndim else np.array(choice, self._dtype)
+
+    def write_each(self, frame: Frame) -> Sequence[Any]:
+        choices = self.write(frame)
+        return choices.tolist() if self._single else choices
+
+
+class _Branch(Codec):
+    """A Dict nests by name, and a Tuple by position: "0", "1" and so on."""
+
+    def __init__(self, space: spaces.Dict | spaces.Tuple, key: Key | tuple[()], one_hot: bool):
+        self._is_tuple = isinstance(space, spaces.Tuple)
+        parts: Any = enumerate(space.spaces) if self._is_tuple else space.spaces.items()  # type: ignore[union-attr]
+        self._parts = {name: codec_for(part, join(key, str(name)), one_hot) for name, part in parts}
+        self.specs = {k: spec for part in self._parts.values() for k, spec in part.specs.items()}
+
+    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+        frame: Frame = {}
+        for name, part in self._parts.items():
+            frame.update(part.read(self._entry(value, name), batch))
+        return frame
+
+    def read_each(self, values: Sequence[Any]) -> Frame:
+        frame: Frame = {}
+        for name, part in self._parts.items():
+            frame.update(part.read_each([self._entry(value, name) for value in values]))
+        return frame
+
+    def _entry(self, value: Any, name: Any) -> Any:
+        try:
+            return value[name]
+        except (IndexError, KeyError, TypeError):
+            raise ValueError(
+                f"The simulator gave {value!r}, which lacks the entry {name!r} of its space."
+            ) from None
+
+    def write(self, frame: Frame) -> Any:
+        return self._joined([part.write(frame) for part in self._parts.values()])
+
+    def write_each(self, frame: Frame) -> Sequence[Any]:
+        columns = [part.write_each(frame) for part in self._parts.values()]
+        return [self._joined(row) for row in zip(*columns)]
+
+    def _joined(self, values: Sequence[Any]) -> Any:
+        return tuple(values) if self._is_tuple else dict(zip(self._parts, values))

@@ -1,0 +1,42 @@
+"""Going from one transition to the root of the next."""
+
+from __future__ import annotations
+
+import torch
+from tensordict import TensorDictBase
+
+from pipeline.errors import MissingKeyError
+from pipeline.keys import ACTION, DONE, FLAGS, NEXT, RAW, REWARD, VALID
+
+
+def step_mdp(
+    tensordict: TensorDictBase,
+    *,
+    keep_other: bool = True,
+    exclude_reward: bool = True,
+    exclude_done: bool = False,
+    exclude_action: bool = True,
+) -> TensorDictBase:
+    """Return the root of the step after a transition, which shares the transition's tensors.
+
+    Args:
+        keep_other: Keep the root's keys that are not in ``"next"``, such as a policy's.
+
+    >>> from pipeline.envs import GymEnv
+    >>> env = GymEnv("CartPole-v1")
+    >>> sorted(step_mdp(env.rand_step(env.reset())).keys())
+    ['done', 'observation', 'terminated', 'truncated']
+    """
+    following = tensordict.get(NEXT, None)
+    if following is None:
+        raise MissingKeyError('step_mdp needs a transition, with "next". Call env.step first.')
+    if keep_other:
+        root = tensordict.exclude(NEXT, RAW).clone(False).update(following.clone(False))
+    else:
+        root = following.clone(False).update(tensordict.select(ACTION, strict=False))
+    if VALID in tensordict:
+        # The env spends the step after an end on its reset, so the episode needs none from us.
+        root.set(VALID, ~following[DONE])
+        root.update({flag: torch.zeros_like(following[flag]) for flag in FLAGS})
+    dropped = [REWARD] * exclude_reward + [ACTION] * exclude_action + list(FLAGS) * exclude_done
+    return root.exclude(*dropped)

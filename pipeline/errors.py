@@ -1,0 +1,46 @@
+"""The error types. Each is a subclass of the built-in type that a caller would expect."""
+
+from __future__ import annotations
+
+import importlib
+from types import ModuleType
+
+__all__ = ["EnvStateError", "MissingKeyError", "NonFiniteError"]
+
+
+class MissingKeyError(KeyError):
+    """A key is not there. Unlike ``KeyError``, it prints its message without escapes."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class EnvStateError(RuntimeError):
+    """The env cannot do this now: it is closed, has not started, or its episode has ended."""
+
+
+class NonFiniteError(ValueError):
+    """NaN or infinity under ``key``, in the env at batch index ``row``."""
+
+    def __init__(self, key: str | tuple[str, ...], row: tuple[int, ...], advice: str) -> None:
+        super().__init__(key, row, advice)
+        self.key, self.row, self.advice = key, row, advice
+
+    def __str__(self) -> str:
+        row = self.row[0] if len(self.row) == 1 else self.row or 0
+        return f"Key {self.key!r} is not finite: row {row} holds NaN or infinity. {self.advice}"
+
+
+def import_extra(module: str, extra: str, feature: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(extra, feature) from error
+
+
+def missing_extra(extra: str, feature: str) -> ImportError:
+    return ImportError(
+        f'{feature} needs the "{extra}" extra, rl-pipeline[{extra}]. '
+        f'In a clone of the project, run: pip install ".[{extra}]"'
+    )

@@ -1,0 +1,275 @@
+"""The spec of one tensor, and its two numeric kinds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+import torch
+
+from pipeline.arrays import CPU, NUMPY_DTYPES, Array
+
+Shape = int | Sequence[int]
+Device = torch.device | str | int | None
+S = TypeVar("S", bound="TensorSpec")
+
+
+def as_size(shape: Shape | None) -> torch.Size:
+    if type(shape) is torch.Size:
+        return shape
+    if shape is None:
+        return torch.Size()
+    size = torch.Size(shape if isinstance(shape, Sequence) else (shape,))
+    if any(length < 0 for length in size):
+        raise ValueError(f"A shape has no negative lengths, but got {tuple(size)}.")
+    return size
+
+
+def as_device(device: Device) -> torch.device:
+    """Return the device as its tensors report it, so that "cuda" equals "cuda:0"."""
+    return CPU if device is None or device is CPU else torch.empty(0, device=device).device
+
+
+class Immutable:
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"Specs are immutable. Build a new one instead of setting {name!r}.")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"Specs are immutable, so {name!r} cannot be deleted.")
+
+
+class TensorSpec(Immutable):
+    """The shape, dtype, device and possible values of one tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    _masked = False  # Whether random draws of this action follow the frame's action mask.
+
+    def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype, **more: Any):
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype, but got {dtype!r}.")
+        vars(self).update(shape=as_size(shape), dtype=dtype, device=as_device(device), **more)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def zero(self, shape: Shape = ()) -> torch.Tensor:
+        """Return zeros of shape ``[*shape, *self.shape]``."""
+        return torch.zeros(as_size(shape) + self.shape, dtype=self.dtype, device=self.device)
+
+    def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> torch.Tensor:
+        """Return a random member of shape ``[*shape, *self.shape]``, from a CPU generator."""
+        return self._rand(as_size(shape) + self.shape, generator).to(self.device, self.dtype)
+
+    def is_in(self, value: torch.Tensor) -> bool:
+        """Whether ``value`` has this dtype, ends in this shape, and holds only allowed values."""
+        return (
+            isinstance(value, torch.Tensor)
+            and value.dtype == self.dtype
+            and value.shape[max(value.ndim - self.ndim, 0) :] == self.shape
+            and self._allows(value.detach().cpu())
+        )
+
+    def expand(self: S, *shape: Any) -> S:
+        """Return this spec with leading dimensions added; ``shape`` is the whole new shape."""
+        size = as_size(shape[0] if len(shape) == 1 else shape)
+        if len(size) < self.ndim or size[len(size) - self.ndim :] != self.shape:
+            raise ValueError(f"Shape {tuple(size)} does not end in {tuple(self.shape)}.")
+        return self._replace(shape=size)
+
+    def to(self: S, device: Device) -> S:
+        """Return this spec on another device."""
+        return self._replace(device=as_device(device))
+
+    def _replace(self: S, **fields: Any) -> S:
+        spec = object.__new__(type(self))
+        vars(spec).update(vars(self), **fields)
+        vars(spec).pop("_extremes", None)
+        return spec
+
+    def _unbatched(self: S, dims: int) -> S:
+        return self._replace(shape=self.shape[dims:])
+
+    @property
+    def _fits_numpy(self) -> bool:
+        return self.device == CPU and self.dtype in NUMPY_DTYPES
+
+    def _zeros(self, batch: tuple[int, ...]) -> Array:
+        """Return zeros as a frame value."""
+        if self._fits_numpy:
+            return np.zeros((*batch, *self.shape), NUMPY_DTYPES[self.dtype])
+        return self.zero(batch)
+
+    def _bounds(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the least and greatest values on the CPU, in this shape and dtype."""
+        return None
+
+    @property
+    def _range(self) -> tuple[float, float] | None:
+        """The least and the greatest value of any element, worked out once."""
+        if "_extremes" not in vars(self):
+            bounds = self._bounds()
+            extremes = bounds and (float(bounds[0].double().min()), float(bounds[1].double().max()))
+            vars(self)["_extremes"] = extremes
+        return vars(self)["_extremes"]
+
+    def _rand(self, size: torch.Size, generator: torch.Generator | None) -> torch.Tensor:
+        raise NotImplementedError
+
+    def _allows(self, value: torch.Tensor) -> bool:
+        bounds = self._bounds()
+        if bounds is None:
+            return not value.isnan().any()
+        low, high, value = map(_comparable, (*bounds, value))
+        return bool(((low <= value) & (value <= high)).all())
+
+    def _details(self) -> str:
+        return ""
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        if not isinstance(other, TensorSpec) or type(other) is not type(self):
+            return False
+        if (self.shape, self.dtype, self.device) != (other.shape, other.dtype, other.device):
+            return False
+        return all(map(torch.equal, self._bounds() or (), other._bounds() or ()))
+
+    def __hash__(self) -> int:
+        return hash((type(self), self.shape, self.dtype, self.device))
+
+    def __repr__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        device = "" if self.device == CPU else f", device={self.device}"
+        name = type(self).__name__
+        return f"{name}({self._details()}shape={tuple(self.shape)}, dtype={dtype}{device})"
+
+
+class Unbounded(TensorSpec):
+    """Any value of the dtype, other than NaN.
+
+    >>> Unbounded((2, 3))
+    Unbounded(shape=(2, 3), dtype=float32)
+    """
+
+    def __init__(
+        self, shape: Shape = (1,), device: Device = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(shape, device, dtype or torch.float32)
+
+    def _rand(self, size: torch.Size, generator: torch.Generator | None) -> torch.Tensor:
+        if self.dtype.is_floating_point:
+            return torch.randn(size, generator=generator)
+        return torch.randint(2 if self.dtype == torch.bool else 128, size, generator=generator)
+
+
+class Bounded(TensorSpec):
+    """Values from ``low`` to ``high``, both included. Bounds broadcast and may be infinite.
+
+    >>> spec = Bounded(-1, 1, (2,))
+    >>> spec
+    Bounded(low=-1, high=1, shape=(2,), dtype=float32)
+    >>> spec.is_in(torch.tensor([0.5, 2.0]))
+    False
+    """
+
+    _low: torch.Tensor
+    _high: torch.Tensor
+
+    def __init__(
+        self,
+        low: Any,
+        high: Any,
+        shape: Shape | None = None,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        dtype = dtype or torch.float32
+        low, high = (
+            torch.as_tensor(bound, dtype=dtype).detach().to(CPU, copy=True) for bound in (low, high)
+        )
+        try:
+            size = np.broadcast_shapes(low.shape, high.shape) if shape is None else as_size(shape)
+            low.expand(size), high.expand(size)
+        except (RuntimeError, ValueError):
+            raise ValueError(
+                f"Bounds of shapes {tuple(low.shape)} and {tuple(high.shape)} do not broadcast "
+                f"to shape {shape}."
+            ) from None
+        if not (_comparable(low) <= _comparable(high)).all():
+            raise ValueError(f"low must not exceed high, but got low={low} and high={high}.")
+        super().__init__(size, device, dtype, _low=low, _high=high)
+
+    @property
+    def low(self) -> torch.Tensor:
+        return self._bounds()[0].contiguous().to(self.device, copy=True)
+
+    @property
+    def high(self) -> torch.Tensor:
+        return self._bounds()[1].contiguous().to(self.device, copy=True)
+
+    def _bounds(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._low.expand(self.shape), self._high.expand(self.shape)
+
+    def _unbatched(self, dims: int) -> Bounded:
+        if not dims:
+            return self
+        low, high = (_comparable(bound).flatten(0, dims - 1) for bound in self._bounds())
+        return Bounded(low.amin(0), high.amax(0), self.shape[dims:], self.device, self.dtype)
+
+    def _rand(self, size: torch.Size, generator: torch.Generator | None) -> torch.Tensor:
+        low, high = self._low.double(), self._high.double()
+        uniform = torch.rand(size, dtype=torch.float64, generator=generator)
+        if not self.dtype.is_floating_point:
+            # Beyond 2**53 a float64 no longer tells neighbouring integers apart.
+            low, high = low.clamp(min=-(2.0**52)), high.clamp(max=2.0**52)
+            return torch.minimum((low + uniform * (high - low + 1)).floor(), high)
+        sample = low * (1 - uniform) + high * uniform
+        if not sample.isfinite().all():
+            normal = torch.randn(size, dtype=torch.float64, generator=generator)
+            open_ended = torch.where(high.isfinite(), high - normal.abs(), normal)
+            open_ended = torch.where(low.isfinite(), low + normal.abs(), open_ended)
+            sample = torch.where(sample.isfinite(), sample, open_ended)
+        return sample.clamp(low, high)
+
+    def _details(self) -> str:
+        return f"low={brief(self._low)}, high={brief(self._high)}, "
+
+
+def within(
+    bounds: Sequence[torch.Tensor] | None, shape: Shape, device: torch.device, dtype: torch.dtype
+) -> TensorSpec:
+    """Return the spec with these bounds, which the caller has worked out and will not change."""
+    if bounds is None:
+        return Unbounded(shape, device, dtype)
+    spec = object.__new__(Bounded)
+    TensorSpec.__init__(spec, shape, None, dtype, _low=bounds[0], _high=bounds[1])
+    vars(spec)["device"] = device
+    return spec
+
+
+def including(spec: TensorSpec, value: float) -> TensorSpec:
+    """Return ``spec``, with its bounds widened if they leave ``value`` out."""
+    bounds = spec._bounds()
+    if bounds is None or spec._allows(torch.full(spec.shape, value, dtype=spec.dtype)):
+        return spec
+    low, high = map(_comparable, bounds)
+    return Bounded(low.clamp(max=value), high.clamp(min=value), spec.shape, spec.device, spec.dtype)
+
+
+def brief(values: torch.Tensor) -> str:
+    flat = _comparable(values).flatten()
+    if len(flat) and (flat == flat[0]).all():
+        return f"{flat[0].item():.4g}"
+    shown = [f"{value:.4g}" for value in flat[:6].tolist()]
+    return f"[{', '.join(shown)}{', ...' if len(flat) > 6 else ''}]"
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """Torch does not order bools or the wide unsigned integers."""
+    if tensor.dtype == torch.uint64:
+        return tensor.double()
+    return tensor.long() if tensor.dtype in (torch.bool, torch.uint16, torch.uint32) else tensor

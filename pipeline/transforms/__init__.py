@@ -1,0 +1,90 @@
+"""Transforms, and chains of them that run on live envs and on recorded data."""
+
+from pipeline.transforms.actions import ActionClip, ActionDiscretizer, ActionMask, ActionScaling
+from pipeline.transforms.base import Transform
+from pipeline.transforms.casting import (
+    DeviceCastTransform,
+    DoubleToFloat,
+    DTypeCastTransform,
+    Embed,
+    OneHotEncode,
+)
+from pipeline.transforms.compose import Compose
+from pipeline.transforms.episodes import InitTracker, StepCounter, TensorDictPrimer
+from pipeline.transforms.history import CatFrames, LastAction, TimeMaxPool
+from pipeline.transforms.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
+from pipeline.transforms.normalization import RewardNorm, VecNorm
+from pipeline.transforms.rewards import RewardClipping, RewardScaling, RewardSum
+from pipeline.transforms.selection import (
+    CatTensors,
+    ExcludeTransform,
+    RenameTransform,
+    SelectTransform,
+)
+from pipeline.transforms.shapes import (
+    FlattenObservation,
+    PermuteTransform,
+    SqueezeTransform,
+    UnsqueezeTransform,
+)
+from pipeline.transforms.statistics import Statistics
+from pipeline.transforms.tensor import TensorTransform
+from pipeline.transforms.values import (
+    ClipTransform,
+    FiniteTensorDictCheck,
+    ModuleTransform,
+    ObservationNorm,
+    SignTransform,
+    UnaryTransform,
+)
+
+Exclude, Rename, Select = ExcludeTransform, RenameTransform, SelectTransform
+
+__all__ = [
+    "ActionClip",
+    "ActionDiscretizer",
+    "ActionMask",
+    "ActionScaling",
+    "CatFrames",
+    "CatTensors",
+    "CenterCrop",
+    "ClipTransform",
+    "Compose",
+    "Crop",
+    "DTypeCastTransform",
+    "DeviceCastTransform",
+    "DoubleToFloat",
+    "Embed",
+    "Exclude",
+    "ExcludeTransform",
+    "FiniteTensorDictCheck",
+    "FlattenObservation",
+    "GrayScale",
+    "InitTracker",
+    "LastAction",
+    "ModuleTransform",
+    "ObservationNorm",
+    "OneHotEncode",
+    "PermuteTransform",
+    "Rename",
+    "RenameTransform",
+    "Resize",
+    "RewardClipping",
+    "RewardNorm",
+    "RewardScaling",
+    "RewardSum",
+    "Select",
+    "SelectTransform",
+    "SignTransform",
+    "SqueezeTransform",
+    "Statistics",
+    "StepCounter",
+    "TensorDictPrimer",
+    "TensorTransform",
+    "TimeMaxPool",
+    "ToTensorImage",
+    "Transform",
+    "UnaryTransform",
+    "UnsqueezeTransform",
+    "VecNorm",
+]

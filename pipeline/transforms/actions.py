@@ -1,0 +1,255 @@
+"""Transforms that change which actions the policy may choose from."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.arrays import NUMPY_DTYPES
+from pipeline.keys import ACTION, ACTION_MASK, NEXT, Frame, Key, as_key, is_under
+from pipeline.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    FrameSpecs,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.stage import State
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec, check_count
+from pipeline.transforms.values import Clipping, check_broadcast, clamp_rounding
+
+
+def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
+    keys = declared.in_keys_inv
+    if keys is None:
+        actions = [key for key in specs.action_keys if not is_under(key, NEXT)]
+        keys = tuple(key for key in actions if specs[key].dtype.is_floating_point)
+        if not keys and not specs.recorded:
+            raise ValueError("There is no continuous action for it to map.")
+    return Keys((), (), keys, declared.out_keys_inv)
+
+
+def _check_finite_bounds(spec: TensorSpec) -> None:
+    bounds = spec._bounds() if isinstance(spec, Bounded) and spec.dtype.is_floating_point else None
+    if bounds is None or not all(side.isfinite().all() for side in bounds):
+        raise ValueError(f"It needs a continuous action with finite bounds, but got {spec}.")
+
+
+class ActionScaling(TensorTransform):
+    """Lets the policy act in ``[-1, 1]``, and maps that linearly onto the env's bounds.
+
+    An action outside that range is mapped by the same line; put ``ActionClip`` after this
+    transform to prevent it.
+
+    Args:
+        in_keys_inv: By default, all continuous actions.
+        loc: With ``scale``, map -1 and 1 to ``loc - scale`` and ``loc + scale`` instead.
+        standard_normal: If false, the policy acts in ``[0, 1]``.
+    """
+
+    def __init__(
+        self,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        *,
+        loc: Any = None,
+        scale: Any = None,
+        standard_normal: bool = True,
+    ) -> None:
+        super().__init__(None, None, in_keys_inv, out_keys_inv)
+        self.loc, self.scale, self.standard_normal = loc, scale, standard_normal
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if (self.loc is None) != (self.scale is None):
+            raise TypeError("Give both loc and scale, or neither.")
+        if self.scale is not None and not (torch.as_tensor(self.scale) > 0).all():
+            raise ValueError(f"scale must be above 0, but got {self.scale}.")
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return _float_actions(self._declared, specs)
+
+    def _line(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the offset and the slope of the env's action in the policy's."""
+        if self.loc is None:
+            low, high = (side.double() for side in _bounds_or_infinity(spec))
+            loc, scale = (high + low) / 2, (high - low) / 2
+        else:
+            loc, scale = (torch.as_tensor(v, dtype=torch.float64) for v in (self.loc, self.scale))
+        return (loc, scale) if self.standard_normal else (loc - scale, 2 * scale)
+
+    def _policy_bounds(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        if self.loc is None:
+            return torch.tensor(-1.0 if self.standard_normal else 0.0), torch.tensor(1.0)
+        offset, slope = self._line(spec)
+        low, high = (((side - offset) / slope).to(spec.dtype) for side in _bounds_or_infinity(spec))
+        return low, high
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        if not spec.dtype.is_floating_point:
+            raise ValueError(f"It needs a continuous action, but got {spec}.")
+        if self.loc is None:
+            _check_finite_bounds(spec)
+        for name, value in zip(("loc", "scale"), self._line(spec)):
+            check_broadcast(name, value, spec)
+        return Bounded(*self._policy_bounds(spec), spec.shape, spec.device, spec.dtype)
+
+    def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        offset, slope = (value.to(x.device) for value in self._line(spec))
+        out = x.double() * slope + offset
+        out = clamp_rounding(x, self._policy_bounds(spec), out, _bounds_or_infinity(spec))
+        return out.to(spec.dtype)
+
+    def _array_unmap(self, spec: TensorSpec) -> ArrayFunction:
+        tensors = (*self._line(spec), *self._policy_bounds(spec), *_bounds_or_infinity(spec))
+        offset, slope, x_low, x_high, low, high = (value.numpy() for value in tensors)
+        dtype = NUMPY_DTYPES[spec.dtype]
+
+        def unmap(x: np.ndarray) -> np.ndarray:
+            out = x.astype(np.float64) * slope + offset
+            inside = (x_low <= x) & (x <= x_high)
+            return np.where(inside, np.minimum(np.maximum(out, low), high), out).astype(dtype)
+
+        return unmap
+
+
+def _bounds_or_infinity(spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
+    return spec._bounds() or (torch.tensor(-torch.inf), torch.tensor(torch.inf))
+
+
+class ActionClip(Clipping):
+    """Lets the policy act without bounds, and clamps its actions to the env's.
+
+    Args:
+        in_keys_inv: By default, all continuous actions.
+    """
+
+    def __init__(self, in_keys_inv: KeyList = None, out_keys_inv: KeyList = None) -> None:
+        super().__init__(None, None, in_keys_inv, out_keys_inv)
+
+    def _check_settings(self) -> None:
+        TensorTransform._check_settings(self)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return _float_actions(self._declared, specs)
+
+    def _typed_limits(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        low, high = _bounds_or_infinity(spec)
+        return low.to(spec.dtype).contiguous(), high.to(spec.dtype).contiguous()
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        if not isinstance(spec, (Bounded, Unbounded)):
+            raise ValueError(f"It needs a continuous action, but got {spec}.")
+        return Unbounded(spec.shape, spec.device, spec.dtype)
+
+
+class ActionDiscretizer(TensorTransform):
+    """Splits each element of a bounded action into equal intervals, for the policy to pick from.
+
+    Args:
+        num_intervals: One count for all elements, or one for each of the last dimension.
+        sampling: Which point of the interval the env gets: ``"median"``, ``"low"``, ``"high"``
+            or ``"random"``.
+        categorical: If false, the policy gives a one-hot. The action must then have one element.
+    """
+
+    class SamplingStrategy(str, enum.Enum):
+        MEDIAN, LOW, HIGH, RANDOM = "median", "low", "high", "random"
+
+    def __init__(
+        self,
+        num_intervals: int | Sequence[int] | torch.Tensor,
+        action_key: Key = ACTION,
+        out_action_key: Key | None = None,
+        sampling: str | None = None,
+        categorical: bool = True,
+    ) -> None:
+        super().__init__(None, None, [action_key], [out_action_key or action_key])
+        self.num_intervals = torch.as_tensor(num_intervals).tolist()
+        self.action_key, self.out_action_key = action_key, out_action_key
+        self.sampling = self.SamplingStrategy(sampling or "median").value
+        self.categorical = categorical
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        self.SamplingStrategy(self.sampling)
+        for count in np.ravel(self.num_intervals):
+            check_count("num_intervals", count)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        out = self.out_action_key or self.action_key
+        return Keys((), (), (as_key(self.action_key),), (as_key(out),))
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        _check_finite_bounds(spec)
+        counts = torch.tensor(self.num_intervals)
+        check_broadcast("num_intervals", counts, spec)
+        if self.categorical and spec.ndim:
+            return MultiCategorical(counts.expand(spec.shape), spec.shape, spec.device)
+        if spec.shape.numel() != 1:
+            raise ValueError(f"categorical=False needs an action of one element, but got {spec}.")
+        return (Categorical if self.categorical else OneHot)(int(counts), None, spec.device)
+
+    def _unmap(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
+        if not self.categorical:
+            x = x.long().argmax(-1).reshape(x.shape[:-1] + spec.shape)
+        low, high = (side.to(x.device, torch.float64) for side in spec._bounds())
+        offset: Any = {"low": 0.0, "median": 0.5, "high": 1.0}.get(self.sampling)
+        if offset is None:
+            offset = torch.rand(x.shape, dtype=torch.float64, device=x.device)
+        share = (x.double() + offset) / torch.tensor(self.num_intervals, device=x.device)
+        return (low + share * (high - low)).maximum(low).minimum(high).to(spec.dtype)
+
+
+class ActionMask(Transform):
+    """Makes the env's random actions respect the mask in the observation ``mask_key``.
+
+    The mask has one entry for each choice, non-zero where it is allowed. It applies to
+    ``rand_action``, ``rand_step`` and rollouts without a policy; a policy reads it itself.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("Taxi-v4", info_keys=["action_mask"]), ActionMask())
+    >>> data = env.rollout(50)
+    >>> bool(data["action_mask"].gather(-1, data["action"][:, None]).all())
+    True
+    """
+
+    def __init__(self, action_key: Key = ACTION, mask_key: Key = "action_mask") -> None:
+        super().__init__([mask_key], ())
+        self.action_key, self.mask_key = as_key(action_key), as_key(mask_key)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return Keys((as_key(self.mask_key),), ())
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        mask = specs[self.mask_key]
+        if specs.recorded:
+            return specs
+        if ACTION_MASK in specs:
+            raise ValueError("There is another ActionMask before it, and an env takes only one.")
+        action = action_spec(specs, self.action_key)
+        if not isinstance(action, (Categorical, OneHot)):
+            raise ValueError(f"It needs a Categorical or OneHot action, but got {action}.")
+        shape = action.shape if isinstance(action, OneHot) else (*action.shape, action.n)
+        if mask.shape != shape:
+            raise ValueError(f"The mask needs shape {tuple(shape)}, but has {tuple(mask.shape)}.")
+        specs = specs.with_action(self.action_key, action._replace(_masked=True))
+        return specs.with_entry(ACTION_MASK, Binary(None, shape, mask.device, torch.bool))
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        if self.input_specs is not None and self.input_specs.recorded:
+            return frame
+        return frame | {ACTION_MASK: frame[self.mask_key] != 0}
+
+    def _kernel(self) -> Any:
+        return self._hooks()

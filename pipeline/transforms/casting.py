@@ -1,0 +1,272 @@
+"""Transforms that change the dtype, the device or the encoding of an entry."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pipeline.arrays import NUMPY_DTYPES
+from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
+from pipeline.specs import (
+    Binary,
+    Bounded,
+    Categorical,
+    FrameSpecs,
+    MultiCategorical,
+    OneHot,
+    TensorSpec,
+    Unbounded,
+)
+from pipeline.specs.spec import Device, as_device, within
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.stage import State
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform, check_count
+
+
+class DTypeCastTransform(TensorTransform):
+    """Casts entries from ``dtype_in`` to ``dtype_out``, and actions back.
+
+    With no keys given, it takes every observation and action of dtype ``dtype_in``.
+    """
+
+    _takes = "entry of dtype_in"
+
+    def __init__(
+        self,
+        dtype_in: torch.dtype,
+        dtype_out: torch.dtype,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.dtype_in, self.dtype_out = dtype_in, dtype_out
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        for dtype in self.dtype_in, self.dtype_out:
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError(f"Expected a torch.dtype, but got {dtype!r}.")
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        return spec.dtype == self.dtype_in
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        if self._declared.in_keys is not None or self._declared.in_keys_inv is not None:
+            return self._declared._replace(in_keys=self._declared.in_keys or ())
+        actions = [key for key in specs.action_keys if not is_under(key, NEXT)]
+        return self._declared._replace(
+            in_keys=tuple(key for key in specs.observation_keys if self._fits(specs[key])),
+            in_keys_inv=tuple(key for key in actions if self._fits(specs[key])),
+        )
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        return x.to(self.dtype_out)
+
+    def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        return x.to(spec.dtype)
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        bounds, dtype = spec._bounds(), self.dtype_out
+        if bounds is not None and not dtype.is_floating_point:
+            info: Any = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
+            highest = 1 if dtype == torch.bool else info.max
+            if (bounds[0].double() < info.min).any() or (bounds[1].double() > highest).any():
+                bounds = None
+        if bounds is not None and not isinstance(spec, Bounded):
+            return spec._replace(dtype=dtype)
+        return within(
+            bounds and [side.to(dtype) for side in bounds], spec.shape, spec.device, dtype
+        )
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        cast = self.transform_spec(spec)
+        if not (
+            isinstance(spec, Bounded) and isinstance(cast, Bounded) and cast.dtype.is_floating_point
+        ):
+            return cast
+        # Round the bounds inward, so that every action of the policy is one of the env.
+        low, high = cast.low, cast.high
+        low = torch.where(low.double() < spec.low.double(), low.nextafter(high), low)
+        high = torch.where(high.double() > spec.high.double(), high.nextafter(low), high)
+        return Bounded(low, high, spec.shape, spec.device, cast.dtype)
+
+    def _array_map(self, spec: TensorSpec) -> ArrayFunction:
+        dtype = NUMPY_DTYPES[self.dtype_out]
+        return lambda x: x.astype(dtype)
+
+    def _array_unmap(self, spec: TensorSpec) -> ArrayFunction:
+        dtype = NUMPY_DTYPES[spec.dtype]
+        return lambda x: x.astype(dtype)
+
+
+class DoubleToFloat(DTypeCastTransform):
+    """Casts float64 entries to float32, and actions back; by default all of them."""
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+    ) -> None:
+        super().__init__(torch.float64, torch.float32, in_keys, out_keys, in_keys_inv, out_keys_inv)
+
+
+class DeviceCastTransform(Transform):
+    """Moves whole frames to ``device`` and actions back, or only the observations ``in_keys``."""
+
+    _pairwise = True
+
+    def __init__(
+        self, device: Device, *, in_keys: KeyList = None, out_keys: KeyList = None
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.device = str(as_device(device))
+        self._check_settings()
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        if self._declared.in_keys is not None:
+            return self._declared
+        return self._declared._replace(in_keys=(*specs.observation_keys, REWARD))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after = specs.to(self.device) if self._declared.in_keys is None else specs
+        for key, out in self._pairs():
+            after = after.with_entry(out, specs[key].to(self.device))
+        return after
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        if self._declared.in_keys is None:
+            frame = {key: value.to(self.device) for key, value in frame.items()}
+        return frame | {out: frame[key].to(self.device) for key, out in self._pairs()}
+
+    def inverse(self, frame: Frame) -> Frame:
+        assert self.input_specs is not None
+        return {key: value.to(self.input_specs[key].device) for key, value in frame.items()}
+
+
+class OneHotEncode(TensorTransform):
+    """Turns integers of shape ``[*shape]`` into one-hots of shape ``[*shape, num_classes]``.
+
+    A ``MultiCategorical`` entry gives the one-hots of its elements end to end, in one dimension.
+    By default it takes every ``Categorical`` and ``MultiCategorical`` observation.
+
+    Args:
+        num_classes: Needed only where the spec does not give it, as on recorded data.
+
+    >>> from tensordict import TensorDict
+    >>> OneHotEncode(["x"], num_classes=3)(TensorDict(x=torch.tensor(1)))["x"]
+    tensor([0., 1., 0.])
+    """
+
+    _takes = "integer entry"
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        *,
+        num_classes: int | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.num_classes, self.dtype = num_classes, dtype
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.num_classes is not None:
+            check_count("num_classes", self.num_classes)
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        return not spec.dtype.is_floating_point
+
+    def _default_keys(self, specs: FrameSpecs) -> list[Key]:
+        kinds = (Categorical, MultiCategorical)
+        keys = [key for key in specs.observation_keys if isinstance(specs[key], kinds)]
+        return keys or super()._default_keys(specs)
+
+    def _classes(self, spec: TensorSpec) -> int:
+        if self.num_classes is None and not isinstance(spec, Categorical):
+            raise ValueError(f"{spec} does not say how many classes there are. Pass num_classes.")
+        return self.num_classes or spec.n  # type: ignore[attr-defined]
+
+    def _is_ragged(self, spec: TensorSpec) -> bool:
+        return isinstance(spec, MultiCategorical) and self.num_classes is None
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        if self._is_ragged(spec):
+            return Binary(sum(_counts(spec)), None, spec.device, self.dtype)
+        classes = self._classes(spec)
+        return OneHot(classes, (*spec.shape, classes), spec.device, self.dtype)
+
+    def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        if not self._is_ragged(spec):
+            return self._encode(x, self._classes(spec))
+        flat = x.reshape(*x.shape[: x.ndim - spec.ndim], spec.shape.numel())
+        return torch.cat([self._encode(flat[..., i], n) for i, n in enumerate(_counts(spec))], -1)
+
+    def _encode(self, x: torch.Tensor, classes: int) -> torch.Tensor:
+        _check_indices(x, classes)
+        return (x.long().unsqueeze(-1) == torch.arange(classes, device=x.device)).to(self.dtype)
+
+
+class Embed(TensorTransform):
+    """Looks integers of shape ``[*shape]`` up in a fixed table, giving ``[*shape, *row]``.
+
+    Args:
+        table: A tensor or array with one row for each index, or an ``nn.Embedding``. Its memory
+            is shared, and no gradient flows through a chain.
+
+    >>> from tensordict import TensorDict
+    >>> Embed(torch.eye(3), ["item"])(TensorDict(item=torch.tensor([2])))["item"]
+    tensor([[0., 0., 1.]])
+    """
+
+    _takes = "integer entry"
+    table: torch.Tensor
+
+    def __init__(
+        self,
+        table: torch.Tensor | np.ndarray | nn.Embedding,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        rows = torch.as_tensor(table.weight if isinstance(table, nn.Embedding) else table).detach()
+        if rows.ndim < 2:
+            raise ValueError(f"table needs shape [indices, *row], but has {tuple(rows.shape)}.")
+        self.register_buffer("table", rows)
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        return not spec.dtype.is_floating_point and spec.dtype != torch.bool
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        if isinstance(spec, Categorical) and spec.n > len(self.table):
+            raise ValueError(f"Its table has {len(self.table)} rows, too few for {spec}.")
+        return Unbounded(spec.shape + self.table.shape[1:], self.table.device, self.table.dtype)
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        _check_indices(x, len(self.table))
+        rows = self.table.index_select(0, x.long().reshape(-1).to(self.table.device))
+        return rows.reshape(x.shape + self.table.shape[1:])
+
+
+def _counts(spec: Any) -> list[int]:
+    return np.broadcast_to(spec._nvec.numpy(), spec.shape).ravel().tolist()
+
+
+def _check_indices(x: torch.Tensor, count: int) -> None:
+    if not torch.compiler.is_compiling() and x.numel():
+        low, high = map(int, x.long().aminmax())
+        if low < 0 or high >= count:
+            raise IndexError(
+                f"Expected integers from 0 to {count - 1}, but got {low if low < 0 else high}."
+            )

@@ -1,0 +1,290 @@
+"""A chain of transforms that can be edited like a list."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from typing import Any, NoReturn
+
+from torch import nn
+
+from pipeline.keys import Key
+from pipeline.specs import FrameSpecs
+from pipeline.transforms.base import Transform
+from pipeline.transforms.function import FunctionTransform
+from pipeline.transforms.plan import resolve
+
+Member = Transform | Callable[..., Any]
+Index = int | slice | Sequence[int]
+
+
+class Compose(Transform):
+    """Transforms that run in order, and actions that run through them in reverse.
+
+    It is a mutable sequence, and edits take effect at the next use, also in a running env. An
+    index is an int, a slice or a list of ints; the last two give a read-only view. A plain
+    callable on a TensorDict is accepted wherever a transform is.
+
+    >>> from pipeline.transforms import Exclude, VecNorm
+    >>> chain = Compose(VecNorm(), Exclude("debug"))
+    >>> chain[0], chain[1] = chain[1], chain[0]
+    >>> type(chain.pop()).__name__, len(chain)
+    ('VecNorm', 1)
+    """
+
+    _members: tuple[Transform, ...] = ()
+
+    def __init__(self, *transforms: Member) -> None:
+        super().__init__()
+        self._edit(transforms)
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        return self._members
+
+    @property
+    def history(self) -> int | None:  # type: ignore[override]
+        lengths = [member.history for member in self._members]
+        return None if None in lengths else sum(length or 0 for length in lengths)
+
+    @property  # type: ignore[misc]
+    def in_keys(self) -> list[Key]:
+        """The keys that members read and no earlier member writes."""
+        keys: list[Key] = []
+        written: set[Key] = set()
+        for member in self._members:
+            keys += [key for key in member.in_keys if key not in written and key not in keys]
+            written.update(member.out_keys)
+        return keys
+
+    @property  # type: ignore[misc]
+    def out_keys(self) -> list[Key]:
+        return list(dict.fromkeys(key for member in self._members for key in member.out_keys))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        return resolve(self, specs, commit=False).after
+
+    def _leaves(self) -> Iterator[tuple[tuple[int, ...], Transform]]:
+        for index, member in enumerate(self._members):
+            for position, leaf in member._leaves():
+                yield (index, *position), leaf
+
+    def _edit(self, items: Iterable[Member]) -> None:
+        """Replace the members. Every edit comes through here, and is checked before it is made."""
+        old = self._members
+        new = tuple(item if item in old else self._admit(item) for item in map(as_transform, items))
+        for member in set(old).difference(new):
+            member._release(self)
+        for member in set(new).difference(old):
+            member._adopt(self)
+        self._set_members(new)
+        self._changed()
+
+    def _set_members(self, members: tuple[Transform, ...]) -> None:
+        old = self._members
+        for index, member in enumerate(members):
+            if index >= len(old) or old[index] is not member:
+                nn.Module.add_module(self, str(index), member)
+        for index in range(len(members), len(old)):
+            nn.Module.__delattr__(self, str(index))
+        vars(self)["_members"] = members
+
+    def _admit(self, member: Transform) -> Transform:
+        if isinstance(member, ChainView):
+            raise ValueError(
+                "A slice is a view of transforms that another chain owns. Add its clone(), or "
+                "assign it to a slice of the same chain."
+            )
+        if isinstance(member, Compose) and member._holds(self):
+            raise ValueError("A chain cannot contain itself.")
+        if member._live_owners() and member._root() is not self._root():
+            raise already_owned(member)
+        return member
+
+    def _holds(self, target: Transform) -> bool:
+        return self._before(target) is not None
+
+    def _before(self, target: Transform) -> list[Transform] | None:
+        """Return the members, at any depth, that run before ``target``; None if it is absent."""
+        if target is self:
+            return []
+        for index, member in enumerate(self._members):
+            inner = member._before(target) if isinstance(member, Compose) else None
+            if member is target or inner is not None:
+                return [*self._members[:index], *(inner or ())]
+        return None
+
+    def _position(self, index: Any) -> int:
+        try:
+            position = operator.index(index)
+        except TypeError:
+            raise TypeError(
+                f"A chain is indexed by an int, a slice or a list of ints, but got {index!r}."
+            ) from None
+        if not -len(self) <= position < len(self):
+            raise IndexError(f"index {position} is out of range for a chain of {len(self)}.")
+        return position % len(self)
+
+    def _positions(self, index: Index) -> list[int] | None:
+        """Return the positions that a slice or list selects, or None for a single index."""
+        if isinstance(index, slice):
+            return list(range(len(self))[index])
+        if isinstance(index, (list, tuple, range)):
+            return [self._position(entry) for entry in index]
+        return None
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Transform]:
+        return iter(self._members)
+
+    def __reversed__(self) -> Iterator[Transform]:
+        return reversed(self._members)
+
+    def __contains__(self, item: object) -> bool:
+        return any(_matches(member, item) for member in self._members)
+
+    def __getitem__(self, index: Index) -> Any:
+        positions = self._positions(index)
+        if positions is None:
+            return self._members[self._position(index)]
+        return ChainView(*(self._members[position] for position in positions))
+
+    def __setitem__(self, index: Index, value: Any) -> None:
+        members: list[Any] = list(self._members)
+        positions = self._positions(index)
+        if positions is None:
+            members[self._position(index)] = value
+        elif isinstance(index, slice):
+            members[index] = self._as_list(value)
+        else:
+            values = self._as_list(value)
+            if len(values) != len(positions) or len(set(positions)) != len(positions):
+                raise ValueError(
+                    f"Expected one transform for each of the distinct positions {index}, "
+                    f"but got {len(values)}."
+                )
+            for position, item in zip(positions, values):
+                members[position] = item
+        self._edit(members)
+
+    @staticmethod
+    def _as_list(values: Any) -> list[Any]:
+        if not isinstance(values, Iterable):
+            raise TypeError(f"Expected a list of transforms, but got {type(values).__name__}.")
+        return list(values)
+
+    def __delitem__(self, index: Index) -> None:
+        positions = self._positions(index)
+        gone = [self._position(index)] if positions is None else positions
+        self._edit([member for at, member in enumerate(self._members) if at not in gone])
+
+    def __iadd__(self, transforms: Iterable[Member]) -> Compose:
+        return self.extend(transforms)
+
+    def insert(self, index: int, transform: Member) -> Compose:
+        if not -len(self) <= operator.index(index) <= len(self):
+            raise IndexError(f"index {index} is out of range for a chain of {len(self)}.")
+        self._edit((*self._members[:index], transform, *self._members[index:]))
+        return self
+
+    def append(self, transform: Member) -> Compose:
+        return self.insert(len(self), transform)
+
+    def extend(self, transforms: Iterable[Member]) -> Compose:
+        self._edit((*self._members, *self._as_list(transforms)))
+        return self
+
+    def pop(self, index: int | None = None) -> Transform:
+        """Remove and return a transform, by default the last. It keeps its statistics."""
+        position = self._position(-1 if index is None else index)
+        member = self._members[position]
+        del self[position]
+        return member
+
+    def index(self, item: Member) -> int:
+        for position, member in enumerate(self._members):
+            if _matches(member, item):
+                return position
+        raise ValueError(f"{item!r} is not in the chain.")
+
+    def count(self, item: Member) -> int:
+        return sum(_matches(member, item) for member in self._members)
+
+    def remove(self, item: Member) -> None:
+        del self[self.index(item)]
+
+    def reverse(self) -> None:
+        self._edit(self._members[::-1])
+
+    def clear(self) -> None:
+        self._edit(())
+
+    def add_module(self, name: str, module: nn.Module | None) -> NoReturn:
+        raise TypeError("Edit a Compose as a list: append, insert, pop, or assign to an index.")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module) or name.isdigit():
+            self.add_module(name, value)
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name.isdigit():
+            self.add_module(name, None)
+        super().__delattr__(name)
+
+    def __copy__(self) -> Compose:
+        return self.shared_copy()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for member in set(self._members):
+            member._adopt(self)
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+MutableSequence.register(Compose)
+
+
+class ChainView(Compose):
+    """Some members of a chain, read-only. It owns nothing, and a copy of it is a ``Compose``."""
+
+    def __init__(self, *transforms: Transform) -> None:
+        Transform.__init__(self)
+        self._set_members(transforms)
+
+    def _edit(self, items: Iterable[Member]) -> NoReturn:
+        raise TypeError(
+            "A slice is a read-only view. Edit the chain itself, or the slice's clone()."
+        )
+
+    def _env(self) -> Any:
+        return self._members[0]._env() if self._members else None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return object.__new__, (Compose,), self.__getstate__()
+
+
+def as_transform(item: Member) -> Transform:
+    if isinstance(item, Transform):
+        return item
+    if isinstance(item, type) or not callable(item):
+        raise TypeError(
+            f"Expected a Transform or a callable on a TensorDict, but got {item!r}."
+            + (" Pass an instance, not the class." if isinstance(item, type) else "")
+        )
+    return FunctionTransform(item)
+
+
+def already_owned(member: Transform) -> ValueError:
+    return ValueError(
+        f"This {type(member).__name__} already belongs to another chain or env. Use its clone() "
+        "or shared_copy(), or remove it there first."
+    )
+
+
+def _matches(member: Transform, item: object) -> bool:
+    return member is item or (isinstance(member, FunctionTransform) and member.function is item)

@@ -1,0 +1,175 @@
+"""Transforms that follow the course of an episode."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, as_key, join
+from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
+from pipeline.transforms.base import Transform
+from pipeline.transforms.history import check_fill
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.stage import Hooks, State
+from pipeline.transforms.tensor import check_count
+
+
+class StepCounter(Transform):
+    """Adds ``"step_count"``, int64 of shape ``[1]``, and truncates episodes at ``max_steps``.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> data = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(3)).rollout(10)
+    >>> data["next", "step_count"].flatten(), data["next", "truncated"].flatten()
+    (tensor([1, 2, 3]), tensor([False, False,  True]))
+    """
+
+    def __init__(self, max_steps: int | None = None, *, step_count_key: Key = "step_count") -> None:
+        super().__init__((), [step_count_key])
+        self.max_steps, self.step_count_key = max_steps, as_key(step_count_key)
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        if self.max_steps is not None:
+            check_count("max_steps", self.max_steps)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        flags = () if self.max_steps is None else (TRUNCATED, DONE)
+        return Keys((), (as_key(self.step_count_key), *flags))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        most = self.max_steps or torch.iinfo(torch.int64).max
+        spec = Bounded(0, most, (1,), specs[DONE].device, torch.int64)
+        return specs.with_entry(self.out_keys[0], spec)
+
+    def update(self, frame: Frame, state: State) -> State:
+        if state is None:
+            return {"count": torch.zeros_like(frame[FIRST], dtype=torch.int64)}
+        return {"count": state["count"] + 1}
+
+    def render(self, frame: Frame, state: Any) -> Frame:
+        out = {self.step_count_key: state["count"]}
+        if self.max_steps is not None:
+            out[TRUNCATED] = frame[TRUNCATED] | (state["count"] >= self.max_steps)
+            out[DONE] = frame[TERMINATED] | out[TRUNCATED]
+        return frame | out
+
+    def _kernel(self) -> Hooks:
+        def update(frame: Frame, state: State) -> State:
+            start = state is None
+            return (
+                {"count": np.zeros(frame[FIRST].shape, np.int64)}
+                if start
+                else self.update(frame, state)
+            )
+
+        return Hooks(update=update, render=self.render)
+
+
+class InitTracker(Transform):
+    """Adds ``"is_init"``, bool of shape ``[1]``, which is true on an episode's first frame."""
+
+    history = 1
+    _lagged = True
+
+    def __init__(self, init_key: Key = "is_init") -> None:
+        super().__init__(FIRST, [init_key])
+        self.init_key = as_key(init_key)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return Keys((FIRST,), (as_key(self.init_key),))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        return specs.with_entry(self.init_key, specs[FIRST])
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {self.init_key: frame[FIRST]}
+
+    def _kernel(self) -> Hooks:
+        return self._hooks()
+
+
+class TensorDictPrimer(Transform):
+    """Carries a recurrent policy's state from step to step, and clears it on reset.
+
+    The policy reads each key at the root and writes its new value under ``"next"``. A key that it
+    does not write keeps its value.
+
+    Args:
+        primers: Specs by key, for one env; they may also be given as keyword arguments. A
+            ``Composite`` may have batch dimensions.
+        default_value: The value on a first frame: one number, or numbers by key.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("CartPole-v1"), TensorDictPrimer(hidden=Unbounded(1)))
+    >>> def policy(data):
+    ...     data["next", "hidden"] = data["hidden"] + 1
+    ...     return data.set("action", torch.tensor(0))
+    >>> env.rollout(3, policy)["hidden"].flatten()
+    tensor([0., 1., 2.])
+    """
+
+    history = 1
+    _pairwise = _lagged = True
+
+    def __init__(
+        self,
+        primers: Mapping[Any, TensorSpec] | Composite | None = None,
+        *,
+        default_value: float | Mapping[Any, float] = 0,
+        **named: TensorSpec,
+    ) -> None:
+        if primers is not None and named:
+            raise TypeError("Give the specs as one mapping or as keyword arguments, not both.")
+        nested = primers if isinstance(primers, Composite) else Composite(primers or named)
+        specs = {key: spec._unbatched(nested.ndim) for key, spec in nested.items(True, True)}
+        super().__init__([join(NEXT, key) for key in specs], list(specs))
+        self.primers, self.default_value = specs, default_value
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        for key, value in self._defaults().items():
+            spec = self.primers[key]
+            check_fill("default_value", value, spec)
+            if not spec._allows(torch.full(spec.shape, value, dtype=spec.dtype)):
+                raise ValueError(f"default_value {value} of {key!r} is outside {spec}.")
+
+    def _defaults(self) -> dict[Key, float]:
+        if not isinstance(self.default_value, Mapping):
+            return dict.fromkeys(self.primers, self.default_value)
+        given = {as_key(key): value for key, value in self.default_value.items()}
+        if given.keys() != self.primers.keys():
+            raise ValueError(f"default_value has keys {list(given)}, not {list(self.primers)}.")
+        return given
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return Keys(tuple(join(NEXT, key) for key in self.primers), tuple(self.primers))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        device = specs[DONE].device
+        for written, key in self._pairs():
+            if key in specs and not specs.recorded:
+                raise ValueError(f"{key!r} exists already, and would be lost.")
+            spec = self.primers[key].to(device)
+            specs = specs.with_entry(key, spec)
+            specs = specs.with_action(written, Unbounded(spec.shape, device, spec.dtype))
+        return specs
+
+    def update(self, frame: Frame, state: State) -> State:
+        if state is not None:
+            return {key: frame[written] for written, key in self._pairs()}
+        defaults = self._defaults()
+        full_like: Any = torch.full_like if torch.is_tensor(frame[FIRST]) else np.full_like
+        return {key: full_like(frame[written], defaults[key]) for written, key in self._pairs()}
+
+    def render(self, frame: Frame, state: Any) -> Frame:
+        return frame | state
+
+    def inverse(self, frame: Frame) -> Frame:
+        assert self.input_specs is not None
+        return {key: frame[key] for key in self.input_specs.action_keys}
+
+    def _kernel(self) -> Hooks:
+        return self._hooks()

@@ -1,0 +1,97 @@
+"""Plain callables on a TensorDict as transforms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from tensordict import TensorDictBase
+
+from pipeline.keys import (
+    ACTION_MASK,
+    DONE,
+    FIRST,
+    FLAGS,
+    NEXT,
+    REWARD,
+    Frame,
+    flatten,
+    is_under,
+    nest,
+)
+from pipeline.specs import FrameSpecs, Unbounded
+from pipeline.transforms.base import Transform
+from pipeline.transforms.probe import probe
+from pipeline.transforms.stage import State
+
+
+class FunctionTransform(Transform):
+    """What a chain makes of a callable that takes a TensorDict and returns or changes it.
+
+    It counts as reading and writing every key. Its specs are inferred from calls on made-up
+    frames when the chain resolves.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        def trial(batch: tuple[int, ...], generator: torch.Generator) -> FrameSpecs:
+            frame = {key: spec.rand(batch, generator=generator) for key, spec in specs.items()}
+            given = {key: value.clone() for key, value in frame.items()}
+            out = self.render(dict(given), None)
+            after = specs.without(*(key for key in specs if key not in out))
+            if after.action_keys != specs.action_keys:
+                raise ValueError("A callable cannot remove an action. Use Rename to rename one.")
+            for key, value in out.items():
+                if not isinstance(value, torch.Tensor):
+                    raise TypeError(f"The callable gave {value!r} for {key!r}, not a tensor.")
+                same = key in frame and value.dtype == frame[key].dtype and value.equal(frame[key])
+                if not (same and (value is given[key] or key in specs.action_keys)):
+                    spec = Unbounded(value.shape[len(batch) :], value.device, value.dtype)
+                    after = after.with_entry(key, spec)
+            vars(self)["history"] = int(self._observes_transition(specs, frame, generator))
+            return after
+
+        return probe(trial)
+
+    def _observes_transition(
+        self, specs: FrameSpecs, frame: Frame, generator: torch.Generator
+    ) -> bool:
+        """Whether observations depend on the reward or action, which a lone root does not hold."""
+        inputs = [REWARD, *specs.action_keys]
+        zeroed = {**frame, **{key: torch.zeros_like(frame[key]) for key in inputs}}
+        batch = frame[DONE].shape[:-1]
+        # The largest of several draws, so that a discrete action differs from zero.
+        drawn = {key: specs[key].rand((16, *batch), generator=generator) for key in inputs}
+        varied = {
+            **frame,
+            **{k: v[v.reshape(16, -1).double().sum(1).argmax()] for k, v in drawn.items()},
+        }
+        outputs = []
+        for variant in zeroed, varied:
+            with torch.random.fork_rng(devices=[]):
+                outputs.append(self.render({key: v.clone() for key, v in variant.items()}, None))
+        return any(
+            not value.nan_to_num().equal(outputs[1][key].nan_to_num())
+            for key, value in outputs[0].items()
+            if key not in inputs and key not in FLAGS
+        )
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        hidden = {
+            k: frame.pop(k) for k in list(frame) if k in (FIRST, ACTION_MASK) or is_under(k, NEXT)
+        }
+        data = nest(frame, frame[DONE].shape[:-1])
+        result = self.function(data)
+        if result is not None and not isinstance(result, TensorDictBase):
+            raise TypeError(
+                f"The callable must return a TensorDict or None, but gave {type(result).__name__}. "
+                "For a function of one tensor, use UnaryTransform."
+            )
+        return flatten(data if result is None else result) | hidden
+
+    def extra_repr(self) -> str:
+        return str(getattr(self.function, "__name__", ""))

@@ -1,0 +1,249 @@
+"""Transforms that normalise by running statistics."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+
+from pipeline.jit import compiled
+from pipeline.keys import REWARD, Frame, Key, nest
+from pipeline.specs import Bounded, FrameSpecs, Unbounded
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.compose import Compose
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.stage import Hooks, State, skipping_first_frames
+from pipeline.transforms.statistics import Statistics, standardise
+from pipeline.transforms.values import ObservationNorm, check_clip
+
+
+class _RunningNorm(Transform):
+    """Divides by a running deviation, after subtracting the running mean if ``_centre``."""
+
+    _pairwise = True
+    _centre = True
+    statistics: Statistics
+
+    def __init__(
+        self, in_keys: KeyList, out_keys: KeyList, decay: float, eps: float, clip: float | None
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.statistics = Statistics(decay)
+        self.eps, self.clip = eps, clip
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_clip(self.clip)
+        if not 0 <= self.eps < math.inf:
+            raise ValueError(f"eps must be finite and at least 0, but got {self.eps}.")
+
+    @property
+    def decay(self) -> float:
+        return self.statistics._decay
+
+    @property
+    def scale(self) -> TensorDict:
+        """``sqrt(var + eps)`` by input key, as a float64 snapshot."""
+        return self._by_key(self._deviation)
+
+    def _deviation(self, key: Key) -> torch.Tensor:
+        return (self.statistics.var(key) + self.eps).sqrt()
+
+    def _by_key(self, read: Callable[[Key], torch.Tensor]) -> TensorDict:
+        return nest({key: read(key) for key, _ in self._known_pairs()}, ())
+
+    def _known_pairs(self) -> list[tuple[Key, Key]]:
+        env = self._env()
+        if env is not None:
+            env._resolves()
+        # A copy that has never run itself still shows the statistics that it shares or loaded.
+        keys = self.in_keys or self.statistics._learned_keys()
+        return [p for p in zip(keys, self.out_keys or keys) if p[0] in self.statistics._tables]
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after = specs
+        for key, out in self._pairs():
+            shape, device = specs[key].shape, specs[key].device
+            clip = self.clip
+            spec = Unbounded(shape, device) if clip is None else Bounded(-clip, clip, shape, device)
+            after = after.with_entry(out, spec)
+        return after
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {out: self._normalised(key, frame[key]) for key, out in self._pairs()}
+
+    def _normalised(self, key: Key, x: torch.Tensor) -> torch.Tensor:
+        x = x.double()
+        if self._centre:
+            x = x - self.statistics.mean(key).to(x.device)
+        x = x / self._deviation(key).to(x.device)
+        return (x if self.clip is None else x.clamp(-self.clip, self.clip)).float()
+
+    def _render_kernel(self) -> Callable[[Frame, State], Frame] | None:
+        specs, views = self.input_specs, self.statistics._views
+        assert specs is not None
+        dtypes = {specs[key].dtype for key in self.in_keys}
+        if torch.float16 in dtypes or not views.keys() >= set(self.in_keys):
+            return None
+        kernel = compiled(standardise)
+        entries = [(key, out, specs[key].shape.numel()) for key, out in self._pairs()]
+        centre, eps, clip = self._centre, float(self.eps), float(self.clip or math.inf)
+
+        def render(frame: Frame, state: State) -> Frame:
+            given = frame.copy()
+            for key, out, size in entries:
+                x = given[key]
+                y = frame[out] = np.empty(x.shape, np.float32)
+                kernel(views[key], x.ravel(), y.ravel(), size, centre, eps, clip)
+            return frame
+
+        return render
+
+
+class VecNorm(_RunningNorm):
+    """Normalises to ``(x - mean) / sqrt(var + eps)``, as float32, by exact running moments.
+
+    The moments are per element, in float64, over every env of the batch. Each frame is counted
+    once, before it is normalised.
+
+    Args:
+        in_keys: By default, all float observations.
+        decay: Each update first multiplies the weight of earlier samples by this.
+        clip: Limit the result to ``[-clip, clip]``.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("CartPole-v1"), norm := VecNorm())
+    >>> _ = env.rollout(5)
+    >>> norm.loc["observation"].shape, norm.statistics.count("observation")
+    (torch.Size([4]), 6.0)
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        *,
+        decay: float = 1.0,
+        eps: float = 1e-8,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, decay, eps, clip)
+        self._check_settings()
+
+    @property
+    def loc(self) -> TensorDict:
+        """The mean by input key, as a float64 snapshot."""
+        return self._by_key(self.statistics.mean)
+
+    def to_observation_norm(self) -> Transform:
+        """Return an ``ObservationNorm`` fixed at today's statistics; for several keys, a chain."""
+        pairs = self._known_pairs()
+        if not pairs:
+            raise RuntimeError("This VecNorm has no statistics yet. Run it in an env first.")
+        norms = [
+            ObservationNorm(
+                self.statistics.mean(key),
+                self._deviation(key),
+                [key],
+                [out],
+                standard_normal=True,
+                clip=self.clip,
+                dtype=torch.float32,
+            )
+            for key, out in pairs
+        ]
+        return norms[0] if len(norms) == 1 else Compose(*norms)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        if self._declared.in_keys is not None:
+            return self._declared
+        keys = tuple(key for key in specs.observation_keys if specs[key].dtype.is_floating_point)
+        if not keys:
+            raise ValueError("There is no float observation to normalise. Pass in_keys.")
+        return self._declared._replace(in_keys=keys)
+
+    def learn(self, frame: Frame, state: State) -> None:
+        self._learner(self.statistics.update)(frame, state)
+
+    def _learner(self, update: Callable[[Frame], None]) -> Callable[[Frame, State], None]:
+        assert self.input_specs is not None
+        keys = self.in_keys
+        # The reward and the action mean nothing on a first frame. When all keys are of that
+        # kind, the code that runs the chain skips those frames.
+        stepped = [key for key in keys if key == REWARD or key in self.input_specs.action_keys]
+        if not stepped or stepped == keys:
+            return lambda frame, state: update({key: frame[key] for key in keys})
+
+        def learn(frame: Frame, state: State) -> None:
+            samples = {key: frame[key] for key in keys if key not in stepped}
+            skipping_first_frames(lambda f, _: samples.update({k: f[k] for k in stepped}))(
+                frame, None
+            )
+            update(samples)
+
+        return learn
+
+    def _kernel(self) -> Hooks | None:
+        render = self._render_kernel()
+        return render and Hooks(learn=self._learner(self.statistics._update_arrays), render=render)
+
+
+class RewardNorm(_RunningNorm):
+    """Divides the reward by the running deviation of the discounted return.
+
+    The return starts again with each episode. The first rewards come out very large, because the
+    deviation of one sample is zero, so set ``clip`` for training.
+
+    Args:
+        gamma: The discount of the return.
+        decay: Each update first multiplies the weight of earlier samples by this.
+        clip: Limit the result to ``[-clip, clip]``.
+    """
+
+    _centre = False
+    history = 0  # The return feeds the statistics, and the output depends on those alone.
+
+    def __init__(
+        self,
+        gamma: float = 0.99,
+        *,
+        in_keys: KeyList = REWARD,
+        out_keys: KeyList = None,
+        decay: float = 1.0,
+        eps: float = 1e-8,
+        clip: float | None = None,
+    ) -> None:
+        super().__init__(REWARD if in_keys is None else in_keys, out_keys, decay, eps, clip)
+        self.gamma = gamma
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if not 0 <= self.gamma <= 1:
+            raise ValueError(f"gamma must be from 0 to 1, but got {self.gamma}.")
+
+    def update(self, frame: Frame, state: State) -> State:
+        if state is None:
+            return {key: torch.zeros_like(frame[key], dtype=torch.float64) for key in self.in_keys}
+        return {key: state[key] * self.gamma + frame[key] for key in self.in_keys}
+
+    def learn(self, frame: Frame, state: Any) -> None:
+        self.statistics.update(state)
+
+    def _kernel(self) -> Hooks | None:
+        keys, gamma, statistics = self.in_keys, self.gamma, self.statistics
+
+        def update(frame: Frame, state: State) -> State:
+            if state is None:
+                return {key: np.zeros(frame[key].shape) for key in keys}
+            return {key: np.asarray(state[key] * gamma + frame[key]) for key in keys}
+
+        def learn(frame: Frame, state: Any) -> None:
+            statistics._update_arrays(state)
+
+        render = self._render_kernel()
+        return render and Hooks(update, learn, render)

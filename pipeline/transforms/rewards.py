@@ -1,0 +1,100 @@
+"""Transforms that scale, clip or sum the reward."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.keys import REWARD, Frame, join, path
+from pipeline.specs import FrameSpecs, Unbounded
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.stage import Hooks, State
+from pipeline.transforms.values import Clipping, ObservationNorm
+
+
+class RewardScaling(ObservationNorm):
+    """``reward * scale + loc``, or ``(reward - loc) / scale`` if ``standard_normal``."""
+
+    def __init__(
+        self,
+        loc: Any,
+        scale: Any,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        standard_normal: bool = False,
+    ) -> None:
+        keys = REWARD if in_keys is None else in_keys
+        super().__init__(loc, scale, keys, out_keys, standard_normal=standard_normal)
+
+
+class RewardClipping(Clipping):
+    """Clamps the reward to ``[clamp_min, clamp_max]``."""
+
+    def __init__(
+        self,
+        clamp_min: float | None = None,
+        clamp_max: float | None = None,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__(REWARD if in_keys is None else in_keys, out_keys)
+        self.clamp_min, self.clamp_max = clamp_min, clamp_max
+        self._check_settings()
+
+    def _limits(self) -> tuple[Any, Any]:
+        return self.clamp_min, self.clamp_max
+
+
+class RewardSum(Transform):
+    """Adds the episode's return so far, as the float32 observation ``"episode_reward"``.
+
+    It sums the reward as it passes this place in the chain, in float64. For another of
+    ``in_keys``, the default output is its name with ``episode_`` in front.
+    """
+
+    _pairwise = True
+
+    def __init__(self, in_keys: KeyList = None, out_keys: KeyList = None) -> None:
+        super().__init__(REWARD if in_keys is None else in_keys, out_keys)
+        self._keys = self._with_out_keys()
+        self._check_settings()
+
+    def _with_out_keys(self) -> Keys:
+        in_keys, out_keys, *_ = self._declared
+        defaults = (join(path(key)[:-1], f"episode_{path(key)[-1]}") for key in in_keys or ())
+        return Keys(in_keys, tuple(defaults) if out_keys is None else out_keys)
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        return self._with_out_keys()
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after = specs
+        for key, out in self._pairs():
+            after = after.with_entry(out, Unbounded(specs[key].shape, specs[key].device))
+        return after
+
+    def update(self, frame: Frame, state: State) -> State:
+        if state is None:
+            return {key: torch.zeros_like(frame[key], dtype=torch.float64) for key in self.in_keys}
+        return {key: state[key] + frame[key] for key in self.in_keys}
+
+    def render(self, frame: Frame, state: Any) -> Frame:
+        return frame | {out: state[key].float() for key, out in self._pairs()}
+
+    def _kernel(self) -> Hooks:
+        pairs = self._pairs()
+
+        def update(frame: Frame, state: State) -> State:
+            if state is None:
+                return {key: np.zeros(frame[key].shape) for key, _ in pairs}
+            return {key: np.asarray(state[key] + frame[key]) for key, _ in pairs}
+
+        def render(frame: Frame, state: Any) -> Frame:
+            for key, out in pairs:
+                frame[out] = state[key].astype(np.float32)
+            return frame
+
+        return Hooks(update=update, render=render)

@@ -1,0 +1,235 @@
+"""The common case of a transform: one function of one tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.arrays import as_array
+from pipeline.keys import Frame, Key
+from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.spec import within
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.probe import probe
+from pipeline.transforms.stage import Hooks, State, check_output, overridden_by_user
+
+ArrayFunction = Callable[[np.ndarray], np.ndarray]
+
+
+class TensorTransform(Transform):
+    """A transform that applies ``transform_tensor`` to each of its ``in_keys``.
+
+    The output specs are inferred, without bounds, unless ``transform_spec`` is overridden. If
+    ``in_keys`` is left out, it is the one observation. A subclass that also has
+    ``inverse_tensor`` can map the actions named in ``in_keys_inv``.
+
+    >>> from tensordict import TensorDict
+    >>> class Square(TensorTransform):
+    ...     def transform_tensor(self, x):
+    ...         return x * x
+    >>> Square()(TensorDict(x=torch.tensor([2.0, 3.0])))["x"]
+    tensor([4., 9.])
+    """
+
+    _pairwise = True
+    _takes = "observation"  # What a default key has to be, for error messages.
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        Transform._check_settings(self)
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the new value, given one with any number of leading batch dimensions."""
+        raise NotImplementedError(f"{type(self).__name__} must define transform_tensor.")
+
+    def inverse_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        """Return the env's action, given the policy's."""
+        raise NotImplementedError(f"{type(self).__name__} has no inverse_tensor.")
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        """Return the spec of a transformed value. For an action, that is the policy's spec."""
+
+        def trial(batch: tuple[int, ...], generator: torch.Generator) -> TensorSpec:
+            out = self._map(spec.rand(batch, generator=generator), spec)
+            if not isinstance(out, torch.Tensor):
+                raise TypeError(f"Its function must return a tensor, but gave {out!r}.")
+            return Unbounded(out.shape[len(batch) :], out.device, out.dtype)
+
+        return probe(trial)
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after = specs
+        for in_key, out_key in self._pairs():
+            spec = specs.observed(in_key)
+            if not self._fits(spec):
+                raise ValueError(f"It takes {_a(self._takes)}, but {in_key!r} is {spec}.")
+            after = after.with_entry(out_key, self.transform_spec(spec))
+        if self.in_keys_inv and not specs.recorded:
+            if not self._has_inverse():
+                raise TypeError("It has in_keys_inv, but no inverse function.")
+            actions = [self._policy_spec(action_spec(specs, key)) for key in self.in_keys_inv]
+            after = after.without(*(k for k in self.in_keys_inv if k not in self.out_keys_inv))
+            for key, spec in zip(self.out_keys_inv, actions):
+                after = after.with_action(key, spec)
+        return after
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {out: self._map(frame[key], self._spec(key)) for key, out in self._pairs()}
+
+    def inverse(self, frame: Frame) -> Frame:
+        pairs = zip(self.in_keys_inv, self.out_keys_inv)
+        mapped = {key: self._unmap(frame[out], self._spec(key)) for key, out in pairs}
+        return {k: v for k, v in frame.items() if k not in self.out_keys_inv} | mapped
+
+    def _spec(self, key: Key) -> Any:
+        return None if self.input_specs is None else self.input_specs[key]
+
+    # What the library's own subclasses override, besides the public methods.
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        return True
+
+    def _default_keys(self, specs: FrameSpecs) -> list[Key]:
+        return [one_observation(specs, self._fits, self._takes)]
+
+    def _map(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
+        return self.transform_tensor(x)
+
+    def _unmap(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
+        return self.inverse_tensor(x)
+
+    def _has_inverse(self) -> bool:
+        names = ("inverse", "inverse_tensor", "_unmap")
+        return any(getattr(type(self), n) is not getattr(TensorTransform, n) for n in names)
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        return self.transform_spec(spec)
+
+    def _array_map(self, spec: Any) -> ArrayFunction | None:
+        """Return ``_map`` for NumPy arrays of this spec, if there is a faster way than torch."""
+        return None
+
+    def _array_unmap(self, spec: Any) -> ArrayFunction | None:
+        return None
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        keys = self._declared
+        if keys.in_keys is not None:
+            return keys
+        return keys._replace(in_keys=() if keys.in_keys_inv else tuple(self._default_keys(specs)))
+
+    def _hooks(self) -> Hooks:
+        hooks = super()._hooks()
+        own = type(self).inverse is not TensorTransform.inverse
+        inverts = own or (self.in_keys_inv and self.input_specs and not self.input_specs.recorded)
+        renders = self.in_keys or type(self).render is not TensorTransform.render
+        return hooks._replace(
+            render=hooks.render if renders else None, inverse=hooks.inverse if inverts else None
+        )
+
+    def _kernel(self) -> Hooks:
+        assert self.input_specs is not None
+        specs, hooks = self.input_specs, self._hooks()
+        after = self.transform_specs(specs)
+        ours = not overridden_by_user(type(self), ("transform_tensor", "inverse_tensor"))
+        forward = [
+            (
+                key,
+                out,
+                (ours and self._array_map(specs[key]))
+                or self._via_torch(self._map, out, specs[key], specs[key], after[out]),
+            )
+            for key, out in self._pairs()
+        ]
+        backward = [
+            (
+                out,
+                key,
+                (ours and self._array_unmap(specs[key]))
+                or self._via_torch(self._unmap, key, specs[key], after[out], specs[key]),
+            )
+            for key, out in zip(self.in_keys_inv, self.out_keys_inv)
+            if hooks.inverse
+        ]
+
+        def render(frame: Frame, state: State) -> Frame:
+            given = frame.copy()
+            for key, out, function in forward:
+                frame[out] = function(given[key])
+            return frame
+
+        def inverse(frame: Frame) -> Frame:
+            mapped = {key: function(frame.pop(out)) for out, key, function in backward}
+            return frame | mapped
+
+        return Hooks(render=hooks.render and render, inverse=hooks.inverse and inverse)
+
+    def _via_torch(
+        self,
+        function: Callable[..., Any],
+        key: Key,
+        spec: TensorSpec,
+        given: TensorSpec,
+        made: TensorSpec,
+    ) -> ArrayFunction:
+        name, dims = type(self).__name__, given.ndim
+
+        def call(x: np.ndarray) -> np.ndarray:
+            with torch.no_grad():
+                out = function(torch.from_numpy(x.copy()), spec)
+            check_output(name, key, out, made, x.shape[: x.ndim - dims])
+            return np.array(as_array(out), order="C")
+
+        return call
+
+
+def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:
+    keys = [key for key in specs.observation_keys if fits(specs[key])]
+    if len(keys) != 1:
+        found = f"{keys} all fit" if keys else "none fits"
+        raise ValueError(f"Without in_keys it takes the one {takes}, but {found}. Pass in_keys.")
+    return keys[0]
+
+
+def action_spec(specs: FrameSpecs, key: Key) -> TensorSpec:
+    spec = specs[key]
+    if key not in specs.action_keys:
+        raise ValueError(f"{key!r} is not an action; the actions are {list(specs.action_keys)}.")
+    return spec
+
+
+def rearranged(spec: TensorSpec, function: Callable[[torch.Tensor], torch.Tensor]) -> TensorSpec:
+    """Return the spec after a function that only moves, drops or repeats elements."""
+    bounds = spec._bounds()
+    if bounds is None or isinstance(spec, (Categorical, Binary)):
+        layout = torch.empty((), dtype=torch.bool).expand(spec.shape)
+        return spec._replace(shape=function(layout).shape, _masked=False)
+    low, high = map(function, bounds)
+    return within((low, high), low.shape, spec.device, spec.dtype)
+
+
+def check_dim(name: str, dim: Any) -> None:
+    if not isinstance(dim, int) or dim >= 0:
+        raise ValueError(
+            f"{name} must be a negative int, counted from the right so that it holds for any "
+            f"batch shape, but got {dim!r}."
+        )
+
+
+def check_count(name: str, count: Any, least: int = 1) -> None:
+    if not isinstance(count, (int, np.integer)) or isinstance(count, bool) or count < least:
+        raise ValueError(f"{name} must be an int of at least {least}, but got {count!r}.")
+
+
+def _a(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"

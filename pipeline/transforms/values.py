@@ -1,0 +1,358 @@
+"""Transforms that apply a fixed function to values, or check them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict.nn import TensorDictModuleBase
+from torch import nn
+
+from pipeline.arrays import NUMPY_DTYPES, first_non_finite_row
+from pipeline.errors import NonFiniteError
+from pipeline.keys import Frame, as_keys, nest
+from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.spec import within
+from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.plan import Keys
+from pipeline.transforms.probe import probe
+from pipeline.transforms.stage import Hooks, State
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform, one_observation
+
+
+class ObservationNorm(TensorTransform):
+    """A fixed affine map: ``x * scale + loc``, or ``(x - loc) / scale`` if ``standard_normal``.
+
+    The arithmetic is in float64. ``VecNorm.to_observation_norm()`` builds one from statistics.
+
+    Args:
+        clip: Limit the result to ``[-clip, clip]``.
+        dtype: Of the result. By default a float keeps its own, and an integer gives float32.
+
+    >>> from tensordict import TensorDict
+    >>> ObservationNorm(1.0, 2.0, standard_normal=True)(TensorDict(x=torch.tensor([5])))["x"]
+    tensor([2.])
+    """
+
+    loc: torch.Tensor
+    scale: torch.Tensor
+
+    def __init__(
+        self,
+        loc: Any,
+        scale: Any,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        standard_normal: bool = False,
+        *,
+        clip: float | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        for name, value in ("loc", loc), ("scale", scale):
+            self.register_buffer(name, _float64(value))
+        self.standard_normal, self.clip, self.dtype = standard_normal, clip, dtype
+        self._check_settings()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _float64(value) if name in ("loc", "scale") else value)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        check_clip(self.clip)
+        divides = self.standard_normal or self.in_keys_inv
+        if not (self.loc.isfinite().all() and self.scale.isfinite().all()) or (
+            divides and not self.scale.all()
+        ):
+            raise ValueError(
+                "loc and scale must be finite, and a scale that divides must not be zero, but got "
+                f"loc={self.loc.tolist()} and scale={self.scale.tolist()}."
+            )
+
+    def _dtype(self, given: torch.dtype) -> torch.dtype:
+        return self.dtype or (given if given.is_floating_point else torch.float32)
+
+    def _affine(self, x: Any, loc: Any, scale: Any) -> Any:
+        out = (x - loc) / scale if self.standard_normal else x * scale + loc
+        return out if self.clip is None else out.clip(-self.clip, self.clip)
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        loc, scale = self.loc.to(x.device), self.scale.to(x.device)
+        return self._affine(x.double(), loc, scale).to(self._dtype(x.dtype))
+
+    def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        loc, scale = self.loc.to(x.device), self.scale.to(x.device)
+        out = x.double() * scale + loc if self.standard_normal else (x.double() - loc) / scale
+        bounds = spec._bounds()
+        if bounds is not None:
+            inside = self.transform_spec(spec)._bounds() or bounds
+            out = clamp_rounding(x, inside, out, bounds)
+        return out.to(spec.dtype)
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        for name in "loc", "scale":
+            check_broadcast(name, getattr(self, name), spec)
+        bounds, dtype = spec._bounds(), self._dtype(spec.dtype)
+        if bounds is None and self.clip is None:
+            return Unbounded(spec.shape, spec.device, dtype)
+        if bounds is None:
+            return Bounded(-(self.clip or 0), self.clip, spec.shape, spec.device, dtype)
+        low, high = map(self.transform_tensor, bounds)
+        # An infinite bound times a scale of zero is NaN, where every value becomes loc.
+        fixed = self.transform_tensor(torch.zeros_like(bounds[0]))
+        low, high = (torch.where(side.isnan(), fixed, side) for side in (low, high))
+        return within((low.minimum(high), low.maximum(high)), spec.shape, spec.device, dtype)
+
+    def _array_map(self, spec: TensorSpec) -> ArrayFunction:
+        loc, scale = (value.cpu().double().numpy() for value in (self.loc, self.scale))
+        dtype = NUMPY_DTYPES[self._dtype(spec.dtype)]
+        return lambda x: np.asarray(self._affine(x.astype(np.float64), loc, scale), dtype)
+
+
+class Clipping(TensorTransform):
+    """Clamps entries to the limits that ``_limits`` returns, either of which may be None."""
+
+    def _limits(self) -> tuple[Any, Any]:
+        raise NotImplementedError
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        low, high = self._limits()
+        if low is None and high is None:
+            raise TypeError(f"{type(self).__name__} needs a lower limit, an upper limit or both.")
+        if not (_float64(low, -math.inf) <= _float64(high, math.inf)).all():
+            raise ValueError(f"The lower limit {low} must not exceed the upper limit {high}.")
+
+    def _typed_limits(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return both limits on the CPU in the entry's dtype, with fractions rounded inward."""
+        low, high = self._limits()
+        low, high = _float64(low, -math.inf), _float64(high, math.inf)
+        if not spec.dtype.is_floating_point:
+            info = torch.iinfo(spec.dtype)
+            least, most = max(info.min, -(2**62)), min(info.max, 2**62)
+            low, high = low.ceil().clamp(least, most), high.floor().clamp(least, most)
+        return low.to(spec.dtype), high.to(spec.dtype)
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        return spec.dtype != torch.bool
+
+    def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        low, high = self._typed_limits(spec)
+        return x.maximum(low.to(x.device)).minimum(high.to(x.device))
+
+    _unmap = _map
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        limits, bounds = self._typed_limits(spec), spec._bounds()
+        for name, limit in zip(("The lower limit", "The upper limit"), limits):
+            check_broadcast(name, limit, spec)
+        low, high = limits if bounds is None else (self._map(side, spec) for side in bounds)
+        return Bounded(low, high, spec.shape, spec.device, spec.dtype)
+
+    def _array_map(self, spec: TensorSpec) -> ArrayFunction:
+        low, high = (limit.numpy() for limit in self._typed_limits(spec))
+        return lambda x: np.asarray(np.minimum(np.maximum(x, low), high))
+
+    _array_unmap = _array_map
+
+
+class ClipTransform(Clipping):
+    """Clamps entries, and any actions in ``in_keys_inv``, to ``[low, high]``."""
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        *,
+        low: Any = None,
+        high: Any = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        self.low, self.high = low, high
+        self._check_settings()
+
+    def _limits(self) -> tuple[Any, Any]:
+        return self.low, self.high
+
+
+class SignTransform(TensorTransform):
+    """Replaces entries, and any actions in ``in_keys_inv``, by their sign: -1, 0 or 1."""
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        # torch.sign would hide a NaN as 0.
+        return torch.where(x.isnan(), x, x.sign()) if x.is_floating_point() else x.sign()
+
+    inverse_tensor = transform_tensor
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        bounds = spec._bounds() or (
+            torch.tensor(-1 if spec.dtype.is_signed else 0),
+            torch.tensor(1),
+        )
+        return Bounded(bounds[0].sign(), bounds[1].sign(), spec.shape, spec.device, spec.dtype)
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        signs = self.transform_spec(spec)
+        if not all(spec._allows(side) for side in signs._bounds() or ()):
+            raise ValueError(f"The signs of the actions in {spec} lie outside of it.")
+        return signs
+
+    def _array_map(self, spec: TensorSpec) -> ArrayFunction | None:
+        return None if spec.dtype == torch.bool else lambda x: np.asarray(np.sign(x))
+
+
+class UnaryTransform(TensorTransform):
+    """Applies ``fn`` to entries, and ``inv_fn`` to the actions in ``in_keys_inv``.
+
+    >>> from tensordict import TensorDict
+    >>> UnaryTransform(["x"], ["y"], fn=torch.sqrt)(TensorDict(x=torch.tensor([4.0])))["y"]
+    tensor([2.])
+    """
+
+    def __init__(
+        self,
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        out_keys_inv: KeyList = None,
+        *,
+        fn: Callable[[torch.Tensor], torch.Tensor],
+        inv_fn: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
+        if not callable(fn) or not (inv_fn is None or callable(inv_fn)):
+            raise TypeError(f"fn and inv_fn must be callable, but got {fn!r} and {inv_fn!r}.")
+        self.fn, self.inv_fn = fn, inv_fn
+
+    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        return self.fn(x)
+
+    def inverse_tensor(self, x: torch.Tensor) -> torch.Tensor:
+        assert self.inv_fn is not None
+        return self.inv_fn(x)
+
+    def _has_inverse(self) -> bool:
+        return self.inv_fn is not None
+
+
+class ModuleTransform(Transform):
+    """Runs a frozen network, such as an encoder, in eval mode and without gradients.
+
+    The module always gets exactly one batch dimension.
+
+    Args:
+        module: A ``tensordict.nn`` module, which names its own keys; or an ``nn.Module`` that
+            takes ``in_keys`` as arguments and returns a tensor for each of ``out_keys``.
+    """
+
+    def __init__(
+        self, module: nn.Module, in_keys: KeyList = None, out_keys: KeyList = None
+    ) -> None:
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be an nn.Module, but got {module!r}.")
+        if isinstance(module, TensorDictModuleBase):
+            if in_keys is not None or out_keys is not None:
+                raise TypeError("A tensordict module names its own keys; leave them out here.")
+            in_keys, out_keys = as_keys(module.in_keys), as_keys(module.out_keys)
+        super().__init__(in_keys, out_keys)
+        self.module = module.eval()
+
+    def train(self, mode: bool = True) -> ModuleTransform:
+        return self
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        if self._declared.in_keys is not None:
+            return self._declared
+        return self._declared._replace(in_keys=(one_observation(specs, bool, "observation"),))
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        def trial(_: tuple[int, ...], generator: torch.Generator) -> list[torch.Tensor]:
+            return self._run([specs[key].rand(2, generator=generator) for key in self.in_keys])
+
+        for key, value in zip(self.out_keys, probe(trial)):
+            specs = specs.with_entry(key, Unbounded(value.shape[1:], value.device, value.dtype))
+        return specs
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        assert self.input_specs is not None
+        shapes = {key: self.input_specs[key].shape for key in self.in_keys}
+        first = frame[self.in_keys[0]]
+        batch = first.shape[: first.ndim - len(shapes[self.in_keys[0]])]
+        outputs = self._run([frame[key].reshape(-1, *shapes[key]) for key in self.in_keys])
+        return frame | {k: y.reshape(batch + y.shape[1:]) for k, y in zip(self.out_keys, outputs)}
+
+    def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if isinstance(self.module, TensorDictModuleBase):
+            data = self.module(nest(dict(zip(self.in_keys, inputs)), inputs[0].shape[:1]))
+            return [data[key] for key in self.out_keys]
+        result = self.module(*inputs)
+        outputs = list(result) if isinstance(result, (tuple, list)) else [result]
+        if len(outputs) != len(self.out_keys) or not all(map(torch.is_tensor, outputs)):
+            raise ValueError(f"The module must return one tensor for each of {self.out_keys}.")
+        return outputs
+
+
+class FiniteTensorDictCheck(Transform):
+    """Raises a ``ValueError`` that names the key and the row if a frame holds NaN or infinity."""
+
+    def __init__(self) -> None:
+        super().__init__(None, ())
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        assert self.input_specs is not None
+        if not torch.compiler.is_compiling():
+            for key, spec in self.input_specs.items():
+                row = first_non_finite_row(frame[key], spec.ndim)
+                if row is not None:
+                    raise NonFiniteError(key, row, "Found by FiniteTensorDictCheck.")
+        return frame
+
+    def _kernel(self) -> Hooks:
+        assert self.input_specs is not None
+        keys = [key for key, spec in self.input_specs.items() if spec.dtype.is_floating_point]
+
+        def render(frame: Frame, state: State) -> Frame:
+            for key in keys:
+                if 0 in np.isfinite(frame[key]).tobytes():
+                    self.render(frame, state)
+            return frame
+
+        return Hooks(render=render)
+
+
+def check_clip(clip: float | None) -> None:
+    if clip is not None and not clip > 0:
+        raise ValueError(f"clip must be above 0, or None, but got {clip}.")
+
+
+def check_broadcast(name: str, value: torch.Tensor, spec: TensorSpec) -> None:
+    pairs = zip(reversed(value.shape), reversed(spec.shape))
+    if value.ndim > spec.ndim or any(length not in (1, full) for length, full in pairs):
+        raise ValueError(
+            f"{name} has shape {tuple(value.shape)}, which does not broadcast to the entry's "
+            f"shape {tuple(spec.shape)}."
+        )
+
+
+def clamp_rounding(
+    x: torch.Tensor, x_bounds: tuple[Any, Any], out: torch.Tensor, out_bounds: tuple[Any, Any]
+) -> torch.Tensor:
+    """Keep rounding from taking ``out`` past its bounds where ``x`` is within its own."""
+    x_low, x_high, low, high = (side.to(x.device) for side in (*x_bounds, *out_bounds))
+    inside = (x_low <= x) & (x <= x_high)
+    return torch.where(inside, out.maximum(low.to(out)).minimum(high.to(out)), out)
+
+
+def _float64(value: Any, default: float | None = None) -> torch.Tensor:
+    if value is None and default is None:
+        raise TypeError("loc and scale are needed. To learn them from an env, use VecNorm.")
+    return (
+        torch.as_tensor(default if value is None else value, dtype=torch.float64).detach().clone()
+    )

@@ -40,7 +40,9 @@ def rollout(stack):
     action = torch.tensor(1)
 
     def collect(env):
-        return lambda: env.rollout(1000, lambda td: td.set("action", action), break_when_any_done=False)
+        return lambda: env.rollout(
+            1000, lambda td: td.set("action", action), break_when_any_done=False
+        )
 
     ours = TransformedEnv(GymEnv("CartPole-v1"), main_chain())
     contenders = {OURS: collect(ours), "TorchRL": collect(torchrl_cartpoles())}
@@ -67,7 +69,9 @@ def native_cartpoles(stack):
         OURS: tensordict_stepper(ours, actions),
         "bare env": vector_stepper(gym.make_vec("CartPole-v1", 1024), actions),
     }
-    return Race("Main chain, native vector CartPole of 1,024, a step", contenders, {"bare env": 0.5})
+    return Race(
+        "Main chain, native vector CartPole of 1,024, a step", contenders, {"bare env": 0.5}
+    )
 
 
 def edit(stack):
@@ -100,7 +104,9 @@ def image_chain():
 def pong(stack):
     actions = random_choices(count=6)
     ours = TransformedEnv(GymEnv("ALE/Pong-v5"), image_chain())
-    grey = wrappers.ResizeObservation(wrappers.GrayscaleObservation(gym.make("ALE/Pong-v5")), (84, 84))
+    grey = wrappers.ResizeObservation(
+        wrappers.GrayscaleObservation(gym.make("ALE/Pong-v5")), (84, 84)
+    )
     space = gym.spaces.Box(0, 1, (84, 84), np.float32)
     scaled = wrappers.TransformObservation(grey, lambda x: x.astype(np.float32) / 255, space)
     contenders = {

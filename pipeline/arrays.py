@@ -61,10 +61,15 @@ def any_true(flags: np.ndarray) -> bool:
 
 def true_rows(flags: np.ndarray) -> Rows:
     """Return the rows in which a flag of shape ``[*batch, 1]`` is set."""
-    return flags[..., 0].nonzero()
+    return (flags.ravel() if flags.ndim == 2 else flags[..., 0]).nonzero()
 
 
 def take(frame: Frame, rows: Any) -> Frame:
+    if len(rows) == 1 and type(rows[0]) is np.ndarray:  # take is several times faster than [].
+        return {
+            key: value.take(rows[0], 0) if type(value) is np.ndarray else value[rows]
+            for key, value in frame.items()
+        }
     return {key: value[rows] for key, value in frame.items()}
 
 

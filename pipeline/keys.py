@@ -31,6 +31,8 @@ def as_key(key: object) -> Key:
     if isinstance(key, str) and key:
         return key
     if isinstance(key, tuple) and key:
+        if len(key) == 2 and type(key[0]) is type(key[1]) is str and all(key):
+            return key
         parts = tuple(part for entry in key for part in path(as_key(entry)))
         return parts[0] if len(parts) == 1 else parts
     raise TypeError(f"A key is a non-empty string or a tuple of them, but got {key!r}.")

@@ -29,15 +29,18 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
         return read_any
 
     def read_one_choice(value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype and not value.ndim:
-            choice = value.item()
-            if 0 <= choice < count:
-                return np.array(choice, np.int64)
+        if type(value) is torch.Tensor and value.dtype is dtype:
+            choice = value.tolist()
+            if type(choice) is int and 0 <= choice < count:
+                return choices[choice] if choice < len(choices) else np.array(choice, np.int64)
         return read_any(value)
 
     def read_regular(value: Any) -> Array:
         if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
-            array = value.numpy(force=True).copy()
+            try:
+                array = value.numpy().copy()
+            except (RuntimeError, TypeError):  # It has a gradient, or is on another device.
+                array = value.numpy(force=True).copy()
             if 0 not in allowed(array).tobytes():
                 return array
         return read_any(value)
@@ -46,6 +49,7 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
     if isinstance(spec, Categorical) and dtype == torch.int64:
         count = spec.n
         if not shape:
+            choices = [np.array(choice, np.int64) for choice in range(min(count, 32))]
             return read_one_choice
         # Seen as unsigned, a negative choice is a very large one.
         allowed = lambda array: array.view(np.uint64) < count  # noqa: E731

@@ -180,9 +180,10 @@ class EnvBase:
         return tensordict
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
-        """Step, reset the envs whose episodes ended, and return the transition and the next root."""
+        """Step, reset the envs whose episodes ended, and return the transition and next root."""
         self.step(tensordict)
-        self._restart_ended()
+        if 1 in self._frame[DONE].tobytes():
+            self._restart_ended()
         layout: Any = self._running
         return tensordict, layout.emit_root(self._frame)
 
@@ -293,7 +294,12 @@ class EnvBase:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {**vars(self), "_cached_layout": None, "_stale": True, "_dependents": []}
+        state: dict[str, Any] = {
+            **vars(self),
+            "_cached_layout": None,
+            "_stale": True,
+            "_dependents": [],
+        }
         return state if self._copies_episodes() else {**state, "_time": -1}
 
     # Checks.
@@ -358,7 +364,7 @@ class EnvBase:
             except KeyError:
                 value = self._unwritten(data, key)
             actions[key] = read(value)
-        if NEXT in data.keys():  # noqa: SIM118 - a TensorDict's own "in" is slower
+        if NEXT in data:
             self._check_carried(data)
         if self._outdated:
             self._check_new_bounds(actions)

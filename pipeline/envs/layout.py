@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
-from tensordict import TensorDict
 
-from pipeline.arrays import as_tensor, copy
 from pipeline.envs.action_checks import ActionReader, action_reader
+from pipeline.envs.emitters import Emit, emitter
 from pipeline.keys import (
     DONE,
     FIRST,
@@ -25,12 +24,9 @@ from pipeline.keys import (
     Key,
     is_under,
     join,
-    nest,
     path,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
-
-Emit = Callable[[Frame], TensorDict]
 
 
 @dataclass(frozen=True)
@@ -106,8 +102,11 @@ class Layout:
         """Return a frame as the root of the next step, which after an end is a filler step."""
         if not self.fillers:
             return frame
-        unset = np.zeros_like(frame[DONE])
-        return {**frame, **dict.fromkeys(FLAGS, unset), VALID: ~frame[DONE]}
+        return {**frame, **self._unset_flags, VALID: ~frame[DONE]}
+
+    @cached_property
+    def _unset_flags(self) -> Frame:
+        return dict.fromkeys(FLAGS, np.zeros((*self.batch, 1), bool))
 
     @cached_property
     def root_specs(self) -> dict[Key, TensorSpec]:
@@ -134,16 +133,7 @@ class Layout:
         return self._emitter(self.raw)
 
     def _emitter(self, specs: Mapping[Key, TensorSpec]) -> Emit:
-        """Return a function that copies these entries of a frame into a new TensorDict."""
-        keys, batch, device, from_numpy = list(specs), self.batch, self.device, torch.from_numpy
-        if not all(spec._fits_numpy for spec in specs.values()):
-            return lambda frame: nest(
-                {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
-            )
-        build: Any = TensorDict if all(isinstance(key, str) for key in keys) else nest
-        return lambda frame: build(
-            {key: from_numpy(frame[key].copy()) for key in keys}, batch, device
-        )
+        return emitter(specs, self.batch, self.device)
 
     def difference(self, other: Layout) -> str | None:
         """Describe the first way in which two envs' data differs, if there is one."""
@@ -155,7 +145,8 @@ class Layout:
         ):
             for key in {**ours, **theirs}:
                 if ours.get(key) != theirs.get(key):
-                    return f"{where}{key!r} is {ours.get(key, 'absent')} and {theirs.get(key, 'absent')}"
+                    found = ours.get(key, "absent"), theirs.get(key, "absent")
+                    return f"{where}{key!r} is {found[0]} and {found[1]}"
         return None
 
     def __reduce__(self) -> Any:

@@ -89,7 +89,9 @@ def profile(env: TransformedEnv, steps: int) -> Profile:
             ]
             runner.use(
                 [
-                    stage._replace(run=timed(name, stage.run), inverse=timed(name, stage.inverse))
+                    stage._replace(
+                        run=timed(name, stage.run), inverse=timed(name, stage.inverse), render=None
+                    )
                     for name, stage in zip(names, runner.stages)
                 ]
             )

@@ -12,7 +12,7 @@ from tensordict.nn import InteractionType, interaction_type, set_interaction_typ
 
 from pipeline import arrays
 from pipeline.arrays import Array, any_true, as_array, as_tensor
-from pipeline.keys import DONE, NEXT, RAW, TIME, Frame, Key, flatten, join, nest, path
+from pipeline.keys import DONE, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
 
 if TYPE_CHECKING:
     from pipeline.envs.base import EnvBase
@@ -25,31 +25,39 @@ def collect(
 ) -> TensorDict:
     layout = env._layout
     capacity = min(max_steps, _FIRST_CAPACITY) if stop_at_end else max_steps
-    roots, nexts, raws = (_Columns(layout.batch, capacity) for _ in range(3))
+    groups = (layout.root_specs, layout.action_keys, (), layout.next_keys, layout.raw)
+    storage = [_Columns(layout.batch, capacity, list(keys)) for keys in groups]
+    roots, chosen, others, nexts, raws = storage
+    ended = any_true(env._frame[DONE])
     unset = interaction_type() is None
     sampling = set_interaction_type(InteractionType.RANDOM) if unset else contextlib.nullcontext()
     with torch.no_grad(), sampling:
         for t in range(max_steps):
             if t == capacity:
                 capacity = min(2 * capacity, max_steps)
-                for columns in roots, nexts, raws:
+                for columns in storage:
                     columns.resize(t, capacity)
-            env._restart_ended()
-            root, data = _ask(policy, env)
+            if ended:
+                env._restart_ended()
+            roots.write(t, layout.as_root(env._frame))
+            written, data = _ask(policy, env)
             if env._stale:
                 _follow_edit(env)
             actions = env._read_actions(data)
-            root |= {key: actions[key] for key in layout.action_keys}
-            roots.write_checked(t, root)
+            chosen.write(t, actions)
+            if written or others.by_key:
+                others.write_checked(t, written)
             frame = env._advance(actions)
-            nexts.write(t, frame, layout.next_keys)
+            nexts.write(t, frame)
             if layout.raw:
-                raws.write(t, env._raw(), list(layout.raw))
-            if stop_at_end and any_true(frame[DONE]):
+                raws.write(t, env._raw())
+            ended = any_true(frame[DONE])
+            if ended and stop_at_end:
                 break
     devices = {key: spec.device for key, spec in layout.transition_specs.items()}
     leaves = {}
-    for prefix, columns in ((), roots), (NEXT, nexts), (RAW, raws):
+    prefixes: list[Key] = [(), (), (), NEXT, RAW]
+    for prefix, columns in zip(prefixes, storage):
         columns.resize(t + 1, t + 1)
         for key, column in columns.by_key.items():
             leaves[join(prefix, key)] = as_tensor(column, devices.get(join(prefix, key)))
@@ -58,9 +66,8 @@ def collect(
 
 
 def _ask(policy: Callable[[TensorDictBase], Any], env: EnvBase) -> tuple[Frame, TensorDictBase]:
-    """Run the policy. Return the root with all that it wrote there, and its TensorDict."""
+    """Run the policy. Return what it added to the root besides actions, and its TensorDict."""
     layout: Any = env._running
-    frame = layout.as_root(env._frame)
     given = layout.emit_root(env._frame)
     data = policy(given)
     if data is None:
@@ -71,13 +78,17 @@ def _ask(policy: Callable[[TensorDictBase], Any], env: EnvBase) -> tuple[Frame, 
             f"{type(data).__name__}. Wrap a plain network in tensordict.nn.TensorDictModule."
         )
     # The env's own entries are recorded as the env gave them, whatever the policy did to them.
-    root = {key: frame[key] for key in layout.root_specs}
-    for key, value in flatten(data).items():
-        if key not in root and key not in layout.action_keys and path(key)[0] != NEXT:
-            if not isinstance(value, torch.Tensor):
-                raise TypeError(f"A rollout holds tensors, but the policy wrote {key!r}={value!r}.")
-            root[key] = as_array(value)
-    return root, data
+    root, written = layout.root_specs, {}
+    for name, entry in data.items():
+        if name not in root and name not in layout.action_keys and name != NEXT:
+            for key, value in flatten({name: entry}).items():
+                if not isinstance(value, torch.Tensor):
+                    raise TypeError(
+                        f"A rollout holds tensors, but the policy wrote {key!r}={value!r}."
+                    )
+                if key not in root and key not in layout.action_keys:
+                    written[key] = as_array(value)
+    return written, data
 
 
 def _follow_edit(env: EnvBase) -> None:
@@ -95,26 +106,25 @@ def _follow_edit(env: EnvBase) -> None:
 class _Columns:
     """Arrays of shape ``[*batch, capacity, ...]`` by key. Unwritten steps take no memory."""
 
-    def __init__(self, batch: torch.Size, capacity: int) -> None:
+    def __init__(self, batch: torch.Size, capacity: int, keys: list[Key]) -> None:
         self.by_key: dict[Key, Array] = {}
-        self._batch, self._capacity = batch, capacity
+        self._batch, self._capacity, self._keys = batch, capacity, keys
         self._before_time = (slice(None),) * len(batch)
         self._kinds: dict[Key, Any] = {}
 
-    def write(self, t: int, frame: Frame, keys: list[Key]) -> None:
+    def write(self, t: int, frame: Frame) -> None:
         if t == 0:
-            self.by_key = {
-                key: self._allocate(frame[key], frame[key].shape[len(self._batch) :])
-                for key in keys
-            }
-        index = (*self._before_time, t) if self._batch else t
+            dims = len(self._batch)
+            self.by_key = {k: self._allocate(frame[k], frame[k].shape[dims:]) for k in self._keys}
+        index = (*self._before_time, t) if self._before_time else t
         for key, column in self.by_key.items():
             column[index] = frame[key]
 
     def write_checked(self, t: int, frame: Frame) -> None:
+        """Write a policy's own entries, whose keys and shapes are known only from step 0."""
         kinds = {key: (value.shape, value.dtype) for key, value in frame.items()}
         if t == 0:
-            self._kinds = kinds
+            self._kinds, self._keys = kinds, list(frame)
             for key, (shape, _) in kinds.items():
                 if shape[: len(self._batch)] != self._batch:
                     raise ValueError(
@@ -124,11 +134,11 @@ class _Columns:
         elif kinds != self._kinds:
             key = next(k for k in {**kinds, **self._kinds} if kinds.get(k) != self._kinds.get(k))
             raise ValueError(
-                f"The policy must write the same keys, shapes and dtypes at every step, but {key!r} "
-                f"was {self._kinds.get(key, 'absent')} at step 0 and is "
+                "The policy must write the same keys, shapes and dtypes at every step, but "
+                f"{key!r} was {self._kinds.get(key, 'absent')} at step 0 and is "
                 f"{kinds.get(key, 'absent')} at step {t}."
             )
-        self.write(t, frame, list(frame))
+        self.write(t, frame)
 
     def resize(self, filled: int, capacity: int) -> None:
         if capacity != self._capacity:

@@ -15,6 +15,7 @@ from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCA
 from pipeline.specs import FrameSpecs
 
 _NO, _YES = np.array([False]), np.array([True])
+_GOING_ON: Frame = dict.fromkeys((*FLAGS, FIRST), _NO)
 
 
 class Backend:
@@ -33,6 +34,7 @@ class Backend:
         pixels: bool,
     ) -> None:
         self.env, self.batch = env, batch
+        self._first_entries: dict[tuple[int, ...], Frame] = {}
         top = () if isinstance(spaces[0], gym.spaces.Dict) else "observation"
         self.observations = codec_for(spaces[0], top, one_hot)
         self.actions = codec_for(spaces[1], ACTION, one_hot)
@@ -50,12 +52,12 @@ class Backend:
 
     def as_first(self, frame: Frame, batch: tuple[int, ...]) -> Frame:
         """Complete observations to a first frame."""
-        unset = np.zeros((*batch, 1), bool)
-        frame.update(dict.fromkeys(FLAGS, unset))
-        frame[FIRST], frame[REWARD] = ~unset, np.zeros((*batch, 1), np.float32)
-        for key, spec in self.actions.specs.items():
-            frame[key] = spec._zeros(batch)
-        return frame
+        if batch not in self._first_entries:
+            unset = np.zeros((*batch, 1), bool)
+            entries: Frame = {key: spec._zeros(batch) for key, spec in self.actions.specs.items()}
+            entries |= {FIRST: ~unset, REWARD: np.zeros((*batch, 1), np.float32)}
+            self._first_entries[batch] = entries | dict.fromkeys(FLAGS, unset)
+        return frame | self._first_entries[batch]
 
     def step(self, actions: Frame) -> Frame:
         raise NotImplementedError
@@ -84,14 +86,16 @@ class Simulator(Backend):
         observation, reward, terminated, truncated, info = self.env.step(
             self.actions.write(actions)
         )
-        frame = self.observed(observation, info)
-        frame.update(actions)
-        reward = np.array((reward,), np.float32)
-        frame[REWARD] = reward if reward.ndim == 1 else column(REWARD, reward, ())
-        frame[TERMINATED] = _YES if terminated else _NO
-        frame[TRUNCATED] = _YES if truncated else _NO
-        frame[DONE] = _YES if terminated or truncated else _NO
-        frame[FIRST] = _NO
+        frame = {**self.observed(observation, info), **actions, **_GOING_ON}
+        if isinstance(reward, float):
+            frame[REWARD] = np.empty(1, np.float32)
+            frame[REWARD][0] = reward
+        else:
+            frame[REWARD] = column(REWARD, np.array(reward, np.float32), ())
+        if terminated or truncated:
+            frame[TERMINATED] = _YES if terminated else _NO
+            frame[TRUNCATED] = _YES if truncated else _NO
+            frame[DONE] = _YES
         return frame
 
     def start(self, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:

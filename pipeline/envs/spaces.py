@@ -93,7 +93,10 @@ class _Array(Codec):
         self.specs = {key: spec}
 
     def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
-        return {self._key: checked_array(self._key, value, batch + self._shape, self._dtype)}
+        shape, dtype = batch + self._shape, self._dtype
+        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+            return {self._key: value.copy()}
+        return {self._key: checked_array(self._key, value, shape, dtype)}
 
     def write(self, frame: Frame) -> Any:
         return frame[self._key].copy()

@@ -151,7 +151,7 @@ def _first(value: Any) -> Any:
     return _first(value[0]) if isinstance(value, list) else value
 
 
-class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[misc]
+class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
     def reset(
         self, *, seed: int | None = None, options: Options = None
     ) -> tuple[Any, dict[str, Any]]:
@@ -167,7 +167,7 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[misc]
         self._env.close()
 
 
-class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[misc]
+class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[override]
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self.num_envs = env.batch_size[0]

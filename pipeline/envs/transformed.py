@@ -110,7 +110,7 @@ class TransformedEnv(EnvBase):
         return self
 
     def empty_cache(self) -> None:
-        """Resolve the chain again at its next use. Edits and changes of settings do this already."""
+        """Resolve the chain again at its next use. Edits and changed settings do this already."""
         self._changed()
 
     def profile(self, steps: int = 1000) -> dict[str, float]:
@@ -204,7 +204,7 @@ class TransformedEnv(EnvBase):
 
     def _step(self, actions: Frame) -> Frame:
         base, runner = self._base, self._runner
-        sent, received = runner.inverse(actions)
+        sent, received = runner.inverse(actions) if runner.inverts else (actions, {})
         self._last_step = (base._frame, actions)
         frame = base._advance(sent)
         first = None if self._rows_reset else _first_rows(frame)

@@ -55,7 +55,7 @@ class VectorSimulator(Backend):
         if self.fillers and any_true(self._ended):
             rows = true_rows(self._ended)
             outcome[FIRST] = self._ended
-            outcome[REWARD][rows] = 0
+            outcome[REWARD].put(rows[0], 0)
             outcome.update({key: put(value, rows, 0) for key, value in actions.items()})
         self._ended = outcome[DONE]
         if self._mode == AutoresetMode.SAME_STEP and any_true(self._ended):
@@ -93,13 +93,15 @@ class VectorSimulator(Backend):
         if wanted.any():
             fresh = self._reset_simulators(wanted, options)
             frame = (
-                fresh if (wanted == mask).all() else merge(frame, (wanted,), take(fresh, wanted))
+                fresh
+                if (wanted == mask).all()
+                else merge(frame, wanted.nonzero(), take(fresh, wanted.nonzero()))
             )
         self._ended = put(self._ended, mask, False)
         return self.as_first(dict(frame) if whole else take(frame, rows), (int(mask.sum()),))
 
     def _reset_simulators(self, mask: np.ndarray, options: dict[str, Any] | None) -> Frame:
-        seeds = np.where(mask, self._seeds, None).tolist()
+        seeds = [seed if chosen else None for seed, chosen in zip(self._seeds, mask)]
         seed: Any = None
         if not mask.all():
             if not self.can_reset_rows:

@@ -249,7 +249,7 @@ class Transform(nn.Module):
         twin = copy.deepcopy(self, {id(item): item for item in shared})
         return twin if frozen is None else twin.freeze() if frozen else twin.unfreeze()
 
-    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         """Return statistics, parameters and buffers as tensors. Episode state is left out."""
         state = super().state_dict(*args, prefix=prefix, **kwargs)
         state.update(saved_state.entries(self, prefix))
@@ -321,14 +321,17 @@ class Transform(nn.Module):
         return ", ".join(shown)
 
 
-@functools.cache
+_cached: Any = functools.cache
+
+
+@_cached
 def setting_names(cls: type) -> tuple[str, ...]:
     """Return the names of the constructor's arguments, which double as attributes."""
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
     return tuple(p.name for p in parameters if p.kind != p.VAR_KEYWORD)
 
 
-@functools.cache
+@_cached
 def _all_setting_names(cls: type) -> frozenset[str]:
     bases = [base for base in cls.__mro__ if issubclass(base, Transform)]
     return frozenset(name for base in bases for name in setting_names(base))

@@ -122,7 +122,7 @@ class CatFrames(Transform):
                 else:
                     old = state[key]
                     new = stacks[key] = np.empty(old.shape, old.dtype)
-                    shift(old.ravel(), x.ravel(), new.ravel(), size, count)
+                    shift(old, x, new, size, count)
             return stacks
 
         def render(frame: Frame, state: Any) -> Frame:
@@ -133,8 +133,11 @@ class CatFrames(Transform):
         return Hooks(update=update, render=render)
 
 
-def _shift_in(old: np.ndarray, x: np.ndarray, new: np.ndarray, size: int, count: int) -> None:
-    """Kernel: in each run of ``count`` blocks of ``size``, drop the first and append one of x."""
+def _shift_in(
+    stack: np.ndarray, newest: np.ndarray, out: np.ndarray, size: int, count: int
+) -> None:
+    """Kernel: in each run of ``count`` blocks of ``size``, drop the first and append a new one."""
+    old, x, new = stack.ravel(), newest.ravel(), out.ravel()
     moved, kept = new[: new.size - size], old[size:]
     for i in range(moved.size):
         moved[i] = kept[i]

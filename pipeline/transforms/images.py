@@ -227,7 +227,7 @@ class _Cropping(_Sized):
 
 
 class Crop(_Cropping):
-    """Cuts ``w`` rows and ``h`` columns out of ``[..., H, W]``, from row ``top``, column ``left``."""
+    """Cuts ``w`` rows and ``h`` columns out of ``[..., H, W]``, starting at ``(top, left)``."""
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.plan import Keys
+from pipeline.transforms.rewards import discounted_sums, sum_kernel
 from pipeline.transforms.stage import Hooks, State, skipping_first_frames
 from pipeline.transforms.statistics import Statistics, standardise
 from pipeline.transforms.values import ObservationNorm, check_clip
@@ -94,11 +95,11 @@ class _RunningNorm(Transform):
         centre, eps, clip = self._centre, float(self.eps), float(self.clip or math.inf)
 
         def render(frame: Frame, state: State) -> Frame:
-            given = frame.copy()
+            given = frame.copy() if len(entries) > 1 else frame
             for key, out, size in entries:
                 x = given[key]
                 y = frame[out] = np.empty(x.shape, np.float32)
-                kernel(views[key], x.ravel(), y.ravel(), size, centre, eps, clip)
+                kernel(views[key], x, y, size, centre, eps, clip)
             return frame
 
         return render
@@ -189,7 +190,10 @@ class VecNorm(_RunningNorm):
 
     def _kernel(self) -> Hooks | None:
         render = self._render_kernel()
-        return render and Hooks(learn=self._learner(self.statistics._update_arrays), render=render)
+        learn = self._learner(self.statistics._update_arrays)
+        if render is not None and len(self.in_keys) == 1:
+            learn = self.statistics._learner(self.in_keys[0], from_state=False)
+        return render and Hooks(learn=learn, render=render)
 
 
 class RewardNorm(_RunningNorm):
@@ -227,9 +231,7 @@ class RewardNorm(_RunningNorm):
             raise ValueError(f"gamma must be from 0 to 1, but got {self.gamma}.")
 
     def update(self, frame: Frame, state: State) -> State:
-        if state is None:
-            return {key: torch.zeros_like(frame[key], dtype=torch.float64) for key in self.in_keys}
-        return {key: state[key] * self.gamma + frame[key] for key in self.in_keys}
+        return discounted_sums(self.in_keys, frame, state, self.gamma)
 
     def learn(self, frame: Frame, state: Any) -> None:
         self.statistics.update(state)
@@ -237,13 +239,12 @@ class RewardNorm(_RunningNorm):
     def _kernel(self) -> Hooks | None:
         keys, gamma, statistics = self.in_keys, self.gamma, self.statistics
 
-        def update(frame: Frame, state: State) -> State:
-            if state is None:
-                return {key: np.zeros(frame[key].shape) for key in keys}
-            return {key: np.asarray(state[key] * gamma + frame[key]) for key in keys}
+        update = sum_kernel(self, gamma)
 
         def learn(frame: Frame, state: Any) -> None:
             statistics._update_arrays(state)
 
         render = self._render_kernel()
+        if render is not None and len(keys) == 1:
+            return Hooks(update, statistics._learner(keys[0], from_state=True), render)
         return render and Hooks(update, learn, render)

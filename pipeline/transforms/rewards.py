@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.keys import REWARD, Frame, join, path
+from pipeline.keys import REWARD, Frame, Key, join, path
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.plan import Keys
@@ -77,9 +78,7 @@ class RewardSum(Transform):
         return after
 
     def update(self, frame: Frame, state: State) -> State:
-        if state is None:
-            return {key: torch.zeros_like(frame[key], dtype=torch.float64) for key in self.in_keys}
-        return {key: state[key] + frame[key] for key in self.in_keys}
+        return discounted_sums(self.in_keys, frame, state, 1.0)
 
     def render(self, frame: Frame, state: Any) -> Frame:
         return frame | {out: state[key].float() for key, out in self._pairs()}
@@ -87,14 +86,34 @@ class RewardSum(Transform):
     def _kernel(self) -> Hooks:
         pairs = self._pairs()
 
-        def update(frame: Frame, state: State) -> State:
-            if state is None:
-                return {key: np.zeros(frame[key].shape) for key, _ in pairs}
-            return {key: np.asarray(state[key] + frame[key]) for key, _ in pairs}
-
         def render(frame: Frame, state: Any) -> Frame:
             for key, out in pairs:
                 frame[out] = state[key].astype(np.float32)
             return frame
 
-        return Hooks(update=update, render=render)
+        return Hooks(update=sum_kernel(self, 1.0), render=render)
+
+
+def discounted_sums(keys: list[Key], frame: Frame, state: State, gamma: float) -> State:
+    """Return the episode's running sum of each key, in float64."""
+    if state is None:
+        return {key: torch.zeros_like(frame[key], dtype=torch.float64) for key in keys}
+    return {key: state[key] * gamma + frame[key] for key in keys}
+
+
+def sum_kernel(transform: Transform, gamma: float) -> Callable[[Frame, State], State]:
+    """Return ``discounted_sums`` for NumPy arrays."""
+    keys, discount = transform.in_keys, np.array(float(gamma))
+
+    def update(frame: Frame, state: State) -> State:
+        sums = {}
+        for key in keys:
+            if state is None:
+                sums[key] = np.zeros(frame[key].shape)
+            else:
+                # With one dtype and no Python scalar, NumPy takes its short path.
+                total = sums[key] = frame[key].astype(np.float64)
+                total += state[key] if gamma == 1 else state[key] * discount
+        return sums
+
+    return update

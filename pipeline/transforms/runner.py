@@ -23,11 +23,12 @@ class Runner:
         """Run these stages, one for each step of the plan."""
         self.stages, plan = stages, self.plan
         self._forward = [
-            (index, stage.run, plan.steps[index] if stage.inverse else None)
-            for index, stage in enumerate(self.stages)
+            (index, stage.run, stage.render, plan.steps[index] if stage.inverse else None)
+            for index, stage in enumerate(stages)
             if stage.run or stage.inverse
         ]
-        self._backward = [(i, s.inverse) for i, s in enumerate(self.stages) if s.inverse][::-1]
+        self._backward = [(i, s.inverse) for i, s in enumerate(stages) if s.inverse][::-1]
+        self.inverts = bool(self._backward)
 
     def no_states(self) -> States:
         return [None] * len(self.stages)
@@ -45,7 +46,7 @@ class Runner:
     ) -> tuple[Frame, States]:
         """Return the output frame and the new states. A step with no state starts afresh."""
         frame, states = frame.copy(), states.copy()
-        for index, run, step in self._forward:
+        for index, run, render, step in self._forward:
             if step is not None:
                 for key in step.before.action_keys:
                     del frame[key]
@@ -56,7 +57,9 @@ class Runner:
                 elif first:
                     actions = {key: put(value, first, 0) for key, value in actions.items()}
                 frame.update(actions)
-            if run is not None:
+            if render is not None:
+                frame = render(frame, None)
+            elif run is not None:
                 frame, states[index] = run(frame, states[index], first, mode)
         return frame, states
 

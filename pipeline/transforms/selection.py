@@ -97,7 +97,17 @@ class RenameTransform(Transform):
 
 
 class _Removal(Transform):
-    """Removes its ``in_keys``."""
+    """Removes its ``in_keys``, which a subclass works out from ``keys``."""
+
+    def __init__(self, *keys: Key) -> None:
+        super().__init__(keys, ())
+
+    @property
+    def keys(self) -> list[Key]:
+        return list(self._declared.in_keys or ())
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(repr, self.keys))
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         for key in set(self.in_keys).intersection(specs.action_keys):
@@ -121,29 +131,13 @@ class _Removal(Transform):
 class ExcludeTransform(_Removal):
     """Removes observations, or whole branches of them. A key that is absent is an error."""
 
-    def __init__(self, *keys: Key) -> None:
-        super().__init__(keys, ())
-
-    @property
-    def keys(self) -> list[Key]:
-        return list(self._declared.in_keys or ())
-
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         leaves = (leaf for key in self.keys for leaf in specs.leaves(key))
         return Keys(tuple(dict.fromkeys(leaves)), ())
 
-    def extra_repr(self) -> str:
-        return ", ".join(map(repr, self.keys))
-
 
 class SelectTransform(_Removal):
     """Removes all other observations. The action, the reward and the done flags always stay."""
-
-    def __init__(self, *keys: Key) -> None:
-        super().__init__(keys, ())
-
-    keys = ExcludeTransform.keys
-    extra_repr = ExcludeTransform.extra_repr
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         kept = {leaf for key in self.keys for leaf in specs.leaves(key)}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from pipeline.arrays import CPU, Rows, as_array, as_numpy, as_tensor, merge, put, true_rows
+from pipeline.arrays import CPU, Rows, as_array, as_numpy, as_tensor, merge, put, take, true_rows
 from pipeline.errors import NonFiniteError
 from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
 from pipeline.specs import TensorSpec
@@ -37,9 +36,9 @@ class Stage(NamedTuple):
     run: Run | None
     inverse: Callable[[Frame], Frame] | None
     on_arrays: bool  # Whether its episode state holds NumPy arrays, and not tensors.
+    render: Callable[[Frame, State], Frame] | None = None  # Set if it is all that run does.
 
 
-@functools.cache
 def overridden_by_user(cls: type, names: tuple[str, ...]) -> bool:
     """Whether a subclass from outside this library replaces a method that a kernel stands for."""
     return any(
@@ -70,7 +69,10 @@ def build_stage(step: Step, kernels: bool) -> Stage:
         ):
             raise TypeError(f"The {step.name} changes the specs, but has no render.")
         return Stage(None, inverse, on_arrays)
-    return Stage(_zeroing_reward(run) if REWARD in step.writes else run, inverse, on_arrays)
+    if REWARD in step.writes:
+        return Stage(_zeroing_reward(run), inverse, on_arrays)
+    only_renders = on_arrays and hooks.update is None and hooks.learn is None
+    return Stage(run, inverse, on_arrays, hooks.render if only_renders else None)
 
 
 def _sequence(step: Step, hooks: Hooks) -> Run:
@@ -86,11 +88,9 @@ def _sequence(step: Step, hooks: Hooks) -> Run:
             if state is None or first is True:
                 state = update(frame, None)
             elif mode != RENDER:
-                state = update(frame, state)
+                earlier, state = state, update(frame, state)
                 if first:
-                    keys = (*reads, FIRST) if type(frame[FIRST]) is np.ndarray else frame
-                    fresh = update({key: frame[key][first] for key in keys}, None)
-                    state = merge(state, first, fresh)  # type: ignore[arg-type]
+                    state = _start_rows(update, reads, frame, earlier, state, first)
         if learn is not None and mode == LEARN and not transform._frozen:
             learn(frame, state)
         return (frame if render is None else render(frame, state)), state
@@ -98,21 +98,37 @@ def _sequence(step: Step, hooks: Hooks) -> Run:
     return run
 
 
+def _start_rows(
+    update: Any, reads: tuple[Key, ...], frame: Frame, earlier: Any, state: Any, rows: Any
+) -> State:
+    """Return ``state`` with the state of a first frame in these rows."""
+    if type(frame[FIRST]) is not np.ndarray:
+        return merge(state, rows, update(take(frame, rows), None))
+    fresh = update(take({key: frame[key] for key in (*reads, FIRST)}, rows), None)
+    # An array that a kernel has just made is in no frame yet, so it can be written in place.
+    shared = {*map(id, frame.values()), *map(id, earlier.values())}
+    for name, value in state.items():
+        if value.base is None and id(value) not in shared:
+            value[rows] = fresh[name]
+        else:
+            state[name] = put(value, rows, fresh[name])
+    return state
+
+
 def skipping_first_frames(
     learn: Callable[[Frame, State], None],
 ) -> Callable[[Frame, State], None]:
     def learn_from_steps(frame: Frame, state: State) -> None:
-        first = as_numpy(frame[FIRST])
+        first = frame[FIRST]
+        if type(first) is not np.ndarray:
+            first = as_numpy(first)
         marks = first.tobytes()
         if 1 not in marks:
             learn(frame, state)
         elif 0 in marks:
             rows = true_rows(~first)
             try:
-                learn(
-                    {key: value[rows] for key, value in frame.items()},
-                    state and {name: value[rows] for name, value in state.items()},
-                )
+                learn(take(frame, rows), state and take(state, rows))
             except NonFiniteError as error:
                 raise in_whole_batch(error, rows) from None
 

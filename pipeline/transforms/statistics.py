@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -143,11 +143,22 @@ class Statistics:
         add = compiled(_add_samples)
         if len(values) > 1:
             for key, value in values.items():
-                if not add(self._views[key].copy(), value.ravel(), self._decay):
+                if not add(self._views[key].copy(), value, self._decay):
                     self._refuse(key, value)
         for key, value in values.items():
-            if not add(self._views[key], value.ravel(), self._decay):
+            if not add(self._views[key], value, self._decay):
                 self._refuse(key, value)
+
+    def _learner(self, key: Key, from_state: bool) -> Callable[[Any, Any], None]:
+        """Return ``_update_arrays`` for one key as a ``learn`` hook, in the fewest calls."""
+        add, views, decay = compiled(_add_samples), self._views, self._decay
+
+        def learn(frame: Any, state: Any) -> None:
+            value = state[key] if from_state else frame[key]
+            if not add(views[key], value, decay):
+                self._refuse(key, value)
+
+        return learn
 
     def __getstate__(self) -> dict[str, Any]:
         # NumPy copies, because multiprocessing would move tensors into shared memory.
@@ -177,9 +188,9 @@ def combined(older: torch.Tensor, newer: torch.Tensor) -> torch.Tensor:
     return torch.cat([count, decayed, mean + shift * (added / count), m2], -1)
 
 
-def _add_samples(table: np.ndarray, samples: np.ndarray, decay: float) -> bool:
-    """Kernel: add flat samples to a table. If they are not finite, return False and add none."""
-    size = (table.shape[1] - MEAN) // 2
+def _add_samples(table: np.ndarray, batch: np.ndarray, decay: float) -> bool:
+    """Kernel: add samples to a table. If they are not finite, return False and add none."""
+    samples, size = batch.ravel(), (table.shape[1] - MEAN) // 2
     if size == 0 or samples.size == 0:
         return True
     added = samples.size // size
@@ -211,17 +222,17 @@ def _add_samples(table: np.ndarray, samples: np.ndarray, decay: float) -> bool:
 
 def standardise(
     table: np.ndarray,
-    samples: np.ndarray,
-    out: np.ndarray,
+    batch: np.ndarray,
+    result: np.ndarray,
     size: int,
     centre: bool,
     eps: float,
     clip: float,
 ) -> None:
-    """Kernel: write flat samples to ``out``, less the mean, over the deviation and clipped."""
+    """Kernel: write samples to ``result``, less the mean, over the deviation and clipped."""
     if table.shape[1] != MEAN + 2 * size:
         raise ValueError("Another copy of this transform has reshaped their shared statistics.")
-    count = table[TOTAL, COUNT]
+    samples, out, count = batch.ravel(), result.ravel(), table[TOTAL, COUNT]
     mean, gain = np.empty(size), np.empty(size)
     for j in range(size):
         mean[j] = table[TOTAL, MEAN + j] if centre else 0.0

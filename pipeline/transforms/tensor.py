@@ -163,14 +163,16 @@ class TensorTransform(Transform):
         ]
 
         def render(frame: Frame, state: State) -> Frame:
-            given = frame.copy()
+            given = frame.copy() if len(forward) > 1 else frame
             for key, out, function in forward:
                 frame[out] = function(given[key])
             return frame
 
         def inverse(frame: Frame) -> Frame:
-            mapped = {key: function(frame.pop(out)) for out, key, function in backward}
-            return frame | mapped
+            mapped = {}
+            for out, key, function in backward:
+                mapped[key] = function(frame.pop(out))
+            return frame | mapped if frame else mapped
 
         return Hooks(render=hooks.render and render, inverse=hooks.inverse and inverse)
 

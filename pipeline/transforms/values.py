@@ -156,6 +156,8 @@ class Clipping(TensorTransform):
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
         low, high = (limit.numpy() for limit in self._typed_limits(spec))
+        if spec.shape:
+            return lambda x: np.minimum(np.maximum(x, low), high)
         return lambda x: np.asarray(np.minimum(np.maximum(x, low), high))
 
     _array_unmap = _array_map

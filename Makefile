@@ -1,0 +1,26 @@
+# Each target makes its own virtual environment on first use.
+PYTHON ?= python3
+DEMO := .venv-demo
+DEV := .venv
+
+.PHONY: demo test bench
+
+demo: $(DEMO)/.installed
+	$(DEMO)/bin/python examples/ppo_cartpole.py
+
+test: $(DEV)/.installed
+	$(DEV)/bin/ruff check .
+	$(DEV)/bin/ruff format --check .
+	$(DEV)/bin/mypy
+	$(DEV)/bin/pytest -q
+
+bench: $(DEV)/.installed
+	$(DEV)/bin/python -m benchmarks $(ONLY)
+
+$(DEMO)/.installed: PACKAGE := .
+$(DEV)/.installed: PACKAGE := .[dev]
+%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet -c constraints.txt torch
+	$*/bin/pip install --quiet -c constraints.txt -e '$(PACKAGE)'
+	touch $@

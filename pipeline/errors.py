@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-__all__ = ["EnvStateError", "MissingKeyError", "NonFiniteError"]
+__all__ = ["EnvStateError", "MissingKeyError", "NonFiniteError", "WorkerError"]
 
 
 class MissingKeyError(KeyError):
@@ -29,6 +29,19 @@ class NonFiniteError(ValueError):
     def __str__(self) -> str:
         row = self.row[0] if len(self.row) == 1 else self.row or 0
         return f"Key {self.key!r} is not finite: row {row} holds NaN or infinity. {self.advice}"
+
+
+class WorkerError(RuntimeError):
+    """A worker raised, died or stopped answering.
+
+    Where it raised, this is also an instance of the original error's type.
+    """
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return WorkerError, (str(self),)
 
 
 def import_extra(module: str, extra: str, feature: str) -> ModuleType:

@@ -3,6 +3,7 @@
 from pipeline.envs.base import EnvBase
 from pipeline.envs.checks import check_env_specs
 from pipeline.envs.gym import GymEnv, GymWrapper
+from pipeline.envs.parallel import ParallelEnv
 from pipeline.envs.presets import atari, mujoco
 from pipeline.envs.serial import SerialEnv
 from pipeline.envs.to_gym import to_gymnasium
@@ -13,6 +14,7 @@ __all__ = [
     "EnvBase",
     "GymEnv",
     "GymWrapper",
+    "ParallelEnv",
     "SerialEnv",
     "TransformedEnv",
     "atari",

@@ -52,7 +52,8 @@ class EnvBase:
         self._batch = torch.Size(batch_size)
         # Nested envs share a clock, which ticks before a simulator moves. An env whose own time
         # lags behind it has missed a step, through an error or a call on an inner env.
-        self._clock = [0] if clock is None else clock
+        # Its second entry tells the innermost env that rows which end will be reset at once.
+        self._clock = [0, False] if clock is None else clock
         self._time = -1
         self._frame: Frame = {}
         self._closed = False
@@ -157,8 +158,14 @@ class EnvBase:
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Step with the action in ``tensordict``, set its ``"next"``, and return it."""
-        if self._stale or self._time != self._clock[0]:
+        self._transition(tensordict, False)
+        return tensordict
+
+    def _transition(self, tensordict: TensorDictBase, reset_follows: bool) -> None:
+        clock = self._clock
+        if self._stale or self._time != clock[0]:
             self._check_running("step")
+        clock[1] = reset_follows
         layout: Any = self._running
         before = self._frame
         if 1 in before[DONE].tobytes() and not layout.fillers:
@@ -177,11 +184,10 @@ class EnvBase:
             tensordict.set(RAW, layout.emit_raw(self._raw()))
         if layout.fillers:
             tensordict.set(VALID, as_tensor(~frame[FIRST], layout.specs[DONE].device))
-        return tensordict
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
         """Step, reset the envs whose episodes ended, and return the transition and next root."""
-        self.step(tensordict)
+        self._transition(tensordict, True)
         if 1 in self._frame[DONE].tobytes():
             self._restart_ended()
         layout: Any = self._running
@@ -509,6 +515,13 @@ class EnvBase:
     def _raw(self) -> Frame:
         """Return the entries under "raw" for the step just taken."""
         raise NotImplementedError
+
+    def _raw_observations(self) -> Frame:
+        """Return the observations that the next step will have at the root of "raw"."""
+        raise NotImplementedError
+
+    def _inner_envs(self) -> list[EnvBase]:
+        return []
 
     def _seed(self, seed: int) -> None:
         raise NotImplementedError

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,11 +13,13 @@ import torch
 
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
 from pipeline.envs.base import EnvBase, Options
+from pipeline.envs.checkpoint import Checkpoint
 from pipeline.envs.gym import GymWrapper
 from pipeline.envs.layout import Layout
 from pipeline.envs.simulators import Simulator, one_each, reset_each, step_each
 from pipeline.errors import NonFiniteError
 from pipeline.keys import Frame
+from pipeline.transforms import Compose
 from pipeline.transforms.tensor import check_count
 
 MakeEnv = Callable[[], Any]
@@ -35,23 +38,72 @@ class SerialEnv(EnvBase):
     """
 
     def __init__(self, n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> None:
+        self._build(factories(n, make_env), 0)
+
+    def _build(self, makers: list[MakeEnv], first_index: int) -> None:
+        """Make the envs. In a worker, ``first_index`` is their place in the whole batch."""
         self._envs: list[EnvBase] = []
+        self._indices = range(first_index, first_index + len(makers))
+        sources: dict[int, Any] = {}
         try:
-            sources: list[Any] = []
-            for make in factories(n, make_env):
-                sources.append(make())
-                if any(sources[-1] is earlier for earlier in sources[:-1]):
-                    raise ValueError(
-                        "make_env returned the same env twice. It must build a new one."
-                    )
-                self._envs.append(as_env(sources[-1]))
-            super().__init__((n, *self._envs[0].batch_size))
+            for make in makers:
+                source = make()
+                if id(source) in sources:
+                    raise ValueError("make_env gave the same env twice. It must build a new one.")
+                sources[id(source)] = source
+                self._envs.append(as_env(source))
+            super().__init__((len(makers), *self._envs[0].batch_size))
             self._cached_layout = self._describe()
-        except BaseException:
+        except BaseException as error:
+            self._blame(error, len(self._envs))
             self._close()
             raise
         self._simulators = _plain_simulators(self._envs)
         self._attach()
+
+    def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
+        """Call ``fn(chain)`` on the chain of every env in the batch. Episodes go on.
+
+        All envs take the edit, or, if ``fn`` raises or the result does not resolve, none does.
+        """
+        self._edit(fn)
+
+    def _edit(self, fn: Callable[[Compose], object]) -> Checkpoint:
+        """Make an edit, and return what can still undo it."""
+        self._check_open()
+        if not callable(fn):
+            raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
+        checkpoint = Checkpoint(self)
+        try:
+            self._each(lambda env: [fn(chain) for chain in _outermost_chains(env)])
+            self._sync(keep_going=True)
+        except BaseException:
+            checkpoint.restore()
+            raise
+        return checkpoint
+
+    def _each(
+        self, function: Callable[..., Any], *columns: Iterable[Any], at: Sequence[int] | None = None
+    ) -> list[Any]:
+        """Return ``function(env, ...)`` for the envs ``at`` these positions, by default all."""
+        positions = range(len(self._envs)) if at is None else at
+        results = []
+        for position, *arguments in zip(positions, *columns):
+            try:
+                results.append(function(self._envs[position], *arguments))
+            except Exception as error:
+                self._blame(error, position)
+                raise
+        return results
+
+    def _blame(self, error: BaseException, position: int) -> None:
+        """Mark an error with the index of the env that raised it."""
+        if position < len(self._indices):
+            index = vars(error)["env_index"] = self._indices[position]
+            if isinstance(error, NonFiniteError):
+                error.row = (index, *error.row)
+            elif hasattr(error, "add_note"):
+                error.add_note(f"Raised in env {index} of the batch.")
 
     def _attach(self) -> None:
         for env in self._envs:
@@ -66,16 +118,12 @@ class SerialEnv(EnvBase):
         return all(env.can_reset_rows for env in self._envs)
 
     def _describe(self) -> Layout:
-        return common_layout(
-            [env._layout for env in self._envs], range(len(self._envs)), self._batch
-        )
+        return common_layout(self._each(lambda env: env._layout), self._indices, self._batch)
 
     def _prepare(self, keep_going: bool) -> Frame:
         if self._simulators:
             return self._frame
-        for env in self._envs:
-            if env._stale:
-                env._sync(keep_going)
+        self._each(lambda env: env._stale and env._sync(keep_going))
         # One entry for each key, which changes if the key's writers change in any of the envs.
         self._writers = {
             key: (tuple(env._writers.get(key, ()) for env in self._envs),)
@@ -85,32 +133,29 @@ class SerialEnv(EnvBase):
 
     def _step(self, actions: Frame) -> Frame:
         self._clock[0] += 1
-        if self._simulators:
-            return step_each(self._simulators, actions)
-        frames = []
-        for index, env in enumerate(self._envs):
-            try:
-                frames.append(env._advance(take(actions, (index, ...))))
-            except NonFiniteError as error:
-                raise _in_batch(error, index) from None
-        return stack_frames(frames)
+        if not self._simulators:
+            rows = (take(actions, (index, ...)) for index in range(len(self._envs)))
+            return stack_frames(self._each(EnvBase._advance, rows))
+        results: list[Any] = []
+        try:
+            return step_each(self._simulators, actions, results)
+        except Exception as error:
+            self._blame(error, len(results))
+            raise
 
     def _reset(self, rows: Rows | None, options: Options) -> Frame:
         self._clock[0] += 1
-        if self._simulators:
-            chosen = (
-                self._simulators
-                if rows is None
-                else [self._simulators[i] for i in rows[0].tolist()]
-            )
-            return reset_each(chosen, options)
-        frames = []
-        for index, inner in self._split(rows):
-            try:
-                frames.append(self._envs[index]._restart(inner, options))
-            except NonFiniteError as error:
-                raise _in_batch(error, index) from None
-        return stack_frames(frames) if rows is None or len(rows) == 1 else cat_frames(frames)
+        if not self._simulators:
+            at, inner = zip(*self._split(rows))
+            frames = self._each(EnvBase._restart, inner, itertools.repeat(options), at=at)
+            return stack_frames(frames) if rows is None or len(rows) == 1 else cat_frames(frames)
+        positions = list(range(len(self._envs))) if rows is None else rows[0].tolist()
+        results: list[Any] = []
+        try:
+            return reset_each([self._simulators[i] for i in positions], options, results)
+        except Exception as error:
+            self._blame(error, [*positions, len(self._envs)][len(results)])
+            raise
 
     def _split(self, rows: Rows | None) -> list[tuple[int, Rows | None]]:
         """Return each env that has some of these rows, with the rows as it counts them."""
@@ -130,6 +175,12 @@ class SerialEnv(EnvBase):
     def _raw(self) -> Frame:
         return stack_frames([env._raw() for env in self._envs])
 
+    def _raw_observations(self) -> Frame:
+        return stack_frames([env._raw_observations() for env in self._envs])
+
+    def _inner_envs(self) -> list[EnvBase]:
+        return self._envs
+
     def _seed(self, seed: int) -> None:
         for index, env in enumerate(self._envs):
             env._seed(seed + index * env.batch_size.numel())
@@ -137,11 +188,11 @@ class SerialEnv(EnvBase):
     def _reach(self, verb: str, name: str, argument: Any) -> Any:
         arguments = one_each(verb, argument, len(self._envs))
         if verb == "set":  # So that a missing attribute is found before any is set.
-            self._reach("get", name, None)
-        return [env._reach(verb, name, each) for env, each in zip(self._envs, arguments)]
+            self._reach("has", name, None)
+        return self._each(lambda env, each: env._reach(verb, name, each), arguments)
 
     def _state_holders(self) -> Iterator[tuple[str, Any]]:
-        for index, env in enumerate(self._envs):
+        for index, env in zip(self._indices, self._envs):
             yield from ((f"envs.{index}.{prefix}", chain) for prefix, chain in env._state_holders())
 
     def _copies_episodes(self) -> bool:
@@ -199,5 +250,12 @@ def _plain_simulators(envs: list[EnvBase]) -> list[Simulator]:
     return found if len(found) == len(envs) and all(pair == spaces[0] for pair in spaces) else []
 
 
-def _in_batch(error: NonFiniteError, index: int) -> NonFiniteError:
-    return NonFiniteError(error.key, (index, *error.row), error.advice)
+def _outermost_chains(env: Any) -> list[Compose]:
+    if isinstance(env, SerialEnv):
+        return [chain for inner in env._envs for chain in _outermost_chains(inner)]
+    if not hasattr(env, "transform"):
+        raise TypeError(
+            f"{env!r} has no chain to edit. Let make_env return a TransformedEnv, which may start "
+            "out empty."
+        )
+    return [env.transform]

@@ -113,19 +113,24 @@ class Simulator(Backend):
         return reach(self.env, verb, name, argument)
 
 
-def step_each(simulators: Sequence[Simulator], actions: Frame) -> Frame:
-    """Step simulators that have equal spaces, and convert all of their results at once."""
-    head, batch = simulators[0], (len(simulators),)
-    results = [
-        s.env.step(action) for s, action in zip(simulators, head.actions.write_each(actions))
-    ]
+def step_each(simulators: Sequence[Simulator], actions: Frame, results: list[Any]) -> Frame:
+    """Step simulators that have equal spaces, and convert all of their results at once.
+
+    ``results`` is filled on the way, so that after an error its length names the simulator.
+    """
+    for simulator, action in zip(simulators, simulators[0].actions.write_each(actions)):
+        results.append(simulator.env.step(action))
     observations, rewards, terminated, truncated, infos = zip(*results)
     frame = _observed_each(simulators, observations, infos) | actions
-    return with_outcome(frame, rewards, terminated, truncated, batch)
+    return with_outcome(frame, rewards, terminated, truncated, (len(simulators),))
 
 
-def reset_each(simulators: Sequence[Simulator], options: dict[str, Any] | None) -> Frame:
-    observations, infos = zip(*[simulator.start(options) for simulator in simulators])
+def reset_each(
+    simulators: Sequence[Simulator], options: dict[str, Any] | None, results: list[Any]
+) -> Frame:
+    for simulator in simulators:
+        results.append(simulator.start(options))
+    observations, infos = zip(*results)
     frame = _observed_each(simulators, observations, infos)
     return simulators[0].as_first(frame, (len(simulators),))
 
@@ -162,12 +167,14 @@ def column(key: str, values: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
 
 
 def reach(env: Any, verb: str, name: str, argument: Any) -> Any:
-    """Call, get or set an attribute on the outermost of a simulator's wrappers that has it."""
+    """Look for ("has"), call, get or set an attribute, on the outermost wrapper that has it."""
     holder = env
     while not hasattr(holder, name):
         if not isinstance(holder, (gym.Wrapper, gym.vector.VectorWrapper)):
             raise AttributeError(f"The simulator {env} has no attribute {name!r}.")
         holder = holder.env
+    if verb == "has":
+        return True
     if verb == "set":
         # A wrapper shows some attributes of its env as properties that cannot be set.
         while isinstance(holder, gym.Wrapper) and _is_read_only(holder, name):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -108,6 +108,15 @@ class TransformedEnv(EnvBase):
     def insert_transform(self, index: int, transform: Member) -> TransformedEnv:
         self._chain.insert(index, transform)
         return self
+
+    def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
+        """Edit the chains inside the batch that this env wraps; see ``SerialEnv``."""
+        if not hasattr(self._base, "edit_transforms"):
+            raise TypeError(
+                "edit_transforms edits the chains inside a batch of envs, and this env wraps "
+                "none. Edit env.transform directly."
+            )
+        self._base.edit_transforms(fn)
 
     def empty_cache(self) -> None:
         """Resolve the chain again at its next use. Edits and changed settings do this already."""
@@ -239,6 +248,15 @@ class TransformedEnv(EnvBase):
         raw = {**layout.as_root(before), **actions}
         raw.update({join(NEXT, key): after[key] for key in layout.next_keys})
         return raw | flags
+
+    def _raw_observations(self) -> Frame:
+        base = self._base
+        if not self._keep_raw:
+            return base._raw_observations()
+        return {key: base._frame[key] for key in base.specs.observation_keys}
+
+    def _inner_envs(self) -> list[EnvBase]:
+        return [self._base]
 
     def _check_rows(self, rows: Rows, plain: bool) -> None:
         self._base._check_rows(rows, plain)

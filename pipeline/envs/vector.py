@@ -132,6 +132,8 @@ class VectorSimulator(Backend):
         # An error inside one of its workers would shut the whole vector env down.
         if not all(inner.call("has_wrapper_attr", name)):
             raise AttributeError(f"The simulators of {inner} have no attribute {name!r}.")
+        if verb == "has":
+            return True
         if verb == "set":
             return inner.set_attr(name, list(one_each(verb, argument, count)))
         args, kwargs = argument or ((), {})

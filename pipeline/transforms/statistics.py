@@ -41,6 +41,8 @@ class Statistics:
         self._shapes: dict[Key, torch.Size] = {}
         self._tables: dict[Key, torch.Tensor] = {}
         self._views: dict[Key, np.ndarray] = {}
+        self._agreed: dict[Key, np.ndarray] = {}  # The totals that all ranks had in common.
+        self._resets = 0
 
     def update(self, values: Mapping[Key, torch.Tensor]) -> None:
         """Add samples of shape ``[*batch, *shape]`` by key. If any is not finite, add none."""
@@ -110,10 +112,13 @@ class Statistics:
             table[:, DECAYED] = 1
             self._shapes[key], self._tables[key] = shape, table
             self._views.pop(key, None)
+            self._agreed.pop(key, None)
             if table.is_cpu:
                 self._views[key] = table.numpy()
 
     def _reset(self) -> None:
+        self._resets += 1
+        self._agreed.clear()
         for table in self._tables.values():
             table.zero_()[:, DECAYED] = 1
 
@@ -127,6 +132,23 @@ class Statistics:
         row = self._tables[key][TOTAL]
         row[COUNT] = count
         row[MEAN:] = torch.cat([mean.flatten(), m2.flatten()])
+        self._agreed[key] = row.cpu().numpy().copy()
+
+    def _saved(self) -> Callable[[], None]:
+        """Return a function that puts everything back as it is now, in the same objects."""
+        mappings: list[Any] = [self._shapes, self._tables, self._views, self._agreed]
+        copies, resets = [dict(mapping) for mapping in mappings], self._resets
+        contents = [(table, table.clone()) for table in self._tables.values()]
+
+        def restore() -> None:
+            self._resets = resets
+            for mapping, earlier in zip(mappings, copies):
+                mapping.clear()
+                mapping.update(earlier)
+            for table, values in contents:
+                table.copy_(values)
+
+        return restore
 
     def _refuse(self, key: Key, value: Array) -> NoReturn:
         dims = len(self._shapes[key])
@@ -163,13 +185,19 @@ class Statistics:
     def __getstate__(self) -> dict[str, Any]:
         # NumPy copies, because multiprocessing would move tensors into shared memory.
         tables = {key: (t.cpu().numpy().copy(), t.device) for key, t in self._tables.items()}
-        return {"decay": self._decay, "shapes": self._shapes, "tables": tables}
+        return {
+            "decay": self._decay,
+            "shapes": self._shapes,
+            "tables": tables,
+            "agreed": self._agreed,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Statistics.__init__(self, state["decay"])
         for key, (table, device) in state["tables"].items():
             self._allocate(key, state["shapes"][key], device)
             self._tables[key].copy_(torch.from_numpy(table))
+        self._agreed.update(state["agreed"])
 
 
 def combined(older: torch.Tensor, newer: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,160 @@
+"""Statistics that keep their identity when they are pickled for a worker."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import uuid
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import cloudpickle
+
+from pipeline.transforms import Statistics, Transform, sharing
+from pipeline.transforms.sharing import Rows
+from pipeline.transforms.statistics import TOTAL
+
+# To a worker, by link: the totals, and whether the parent's transform is frozen.
+Totals = dict[str, tuple[Rows, bool | None]]
+# From a worker, by link: whether the rows replace the totals or add to them, and the rows.
+Learned = dict[str, tuple[bool, Rows]]
+
+
+def _dumps(value: Any, persistent_id: Callable[[Any], Any]) -> bytes:
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, item: Any) -> Any:
+            return persistent_id(item)
+
+    file = io.BytesIO()
+    Pickler(file).dump(value)
+    return file.getvalue()
+
+
+def _new_name() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+class ParentLinks:
+    """The parent's side. It holds the one true total of each linked statistics object."""
+
+    def __init__(self) -> None:
+        self._statistics: dict[str, Statistics] = {}
+        self._captured: dict[str, weakref.WeakSet[Transform]] = {}
+
+    def dumps(self, value: Any) -> tuple[bytes, list[str]]:
+        """Pickle ``value`` for a worker. Also return the names of the links in it."""
+        names = []
+
+        def persistent_id(item: Any) -> Any:
+            if isinstance(item, Transform) and item.statistics is not None:
+                self._captured.setdefault(self._name(item.statistics), weakref.WeakSet()).add(item)
+            if not isinstance(item, Statistics):
+                return None
+            names.append(self._name(item))
+            return names[-1], item._decay
+
+        try:
+            return _dumps(value, persistent_id), names
+        except (pickle.PicklingError, TypeError) as error:
+            raise TypeError(f"{value!r} cannot be sent to a worker: {error}") from error
+
+    def _name(self, statistics: Statistics) -> str:
+        name = next((n for n, known in self._statistics.items() if known is statistics), None)
+        name = name or _new_name()
+        self._statistics[name] = statistics
+        return name
+
+    def totals(self, names: Iterable[str]) -> Totals:
+        totals: Totals = {}
+        for name in names:
+            captured = [transform._frozen for transform in self._captured.get(name, ())]
+            frozen = all(captured) if captured else None
+            totals[name] = sharing.read(self._statistics[name], TOTAL), frozen
+        return totals
+
+    def absorb(self, learned: Learned) -> None:
+        for name, (replaces, rows) in learned.items():
+            if name not in self._statistics:  # A worker's own, kept here for a restart.
+                self._statistics[name] = Statistics()
+            (sharing.replace if replaces else sharing.add)(self._statistics[name], rows)
+
+    def keep(self, names: set[str]) -> None:
+        """Let go of the statistics that no worker uses any more."""
+        for name in self._statistics.keys() - names:
+            del self._statistics[name]
+            self._captured.pop(name, None)
+
+
+class WorkerLinks:
+    """A worker's side: its own copy of each linked object, renewed with every message."""
+
+    def __init__(self) -> None:
+        self._statistics: dict[str, Statistics] = {}
+        self._resets: dict[str, int] = {}
+        self._frozen: dict[str, bool | None] = {}
+        self._paused: dict[str, list[Transform]] = {}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._statistics)
+
+    def loads(self, data: bytes) -> Any:
+        links = self
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, link: Any) -> Statistics:
+                statistics = links._statistics[link[0]]
+                statistics._decay = link[1]
+                return statistics
+
+        return Unpickler(io.BytesIO(data)).load()
+
+    def dumps(self, value: Any) -> bytes:
+        """Pickle ``value`` for this worker's successor, linking all the statistics in it."""
+
+        def persistent_id(item: Any) -> Any:
+            if not isinstance(item, Statistics):
+                return None
+            name = next((n for n, known in self._statistics.items() if known is item), None)
+            if name is None:
+                name = _new_name()
+                self._statistics[name], self._resets[name] = item, -1
+            return name, item._decay
+
+        return _dumps(value, persistent_id)
+
+    def renew(self, totals: Totals, transforms: Callable[[], list[Transform]]) -> None:
+        for name, (rows, frozen) in totals.items():
+            if name not in self._statistics:
+                self._statistics[name], self._resets[name] = Statistics(), 0
+                self._frozen[name] = frozen
+            sharing.set_totals(self._statistics[name], rows)
+            if frozen is not None and frozen != self._frozen.get(name):
+                self.set_frozen(name, frozen, transforms())
+
+    def set_frozen(self, name: str, frozen: bool, transforms: list[Transform]) -> None:
+        """Follow the parent's transform. A copy that was frozen on its own stays frozen."""
+        users = [t for t in transforms if t.statistics is self._statistics[name]]
+        if frozen:
+            self._paused[name] = [t for t in users if not t.frozen]
+        for transform in users if frozen else self._paused.pop(name, users):
+            transform._frozen = frozen
+        self._frozen[name] = frozen
+
+    def learned(self) -> Learned:
+        learned: Learned = {}
+        for name, statistics in self._statistics.items():
+            rows = sharing.take_unsent(statistics)
+            if statistics._resets != self._resets[name]:
+                self._resets[name] = statistics._resets
+                learned[name] = True, sharing.read(statistics, TOTAL)
+            elif rows:
+                learned[name] = False, rows
+        return learned
+
+    def keep(self, transforms: list[Transform]) -> None:
+        used = {id(transform.statistics) for transform in transforms}
+        for name in [n for n, known in self._statistics.items() if id(known) not in used]:
+            for mapping in self._statistics, self._resets, self._frozen, self._paused:
+                mapping.pop(name, None)

@@ -10,6 +10,7 @@ from pipeline.transforms.casting import (
     OneHotEncode,
 )
 from pipeline.transforms.compose import Compose
+from pipeline.transforms.config import from_config, register_transform, to_config
 from pipeline.transforms.episodes import InitTracker, StepCounter, TensorDictPrimer
 from pipeline.transforms.history import CatFrames, LastAction, TimeMaxPool
 from pipeline.transforms.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
@@ -87,4 +88,7 @@ __all__ = [
     "UnaryTransform",
     "UnsqueezeTransform",
     "VecNorm",
+    "from_config",
+    "register_transform",
+    "to_config",
 ]

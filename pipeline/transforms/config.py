@@ -1,0 +1,219 @@
+"""Chains to and from plain JSON. Loading builds only classes that are already registered."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+import typing
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+import pipeline.transforms
+from pipeline.keys import as_key
+from pipeline.transforms.base import Transform
+from pipeline.transforms.compose import Compose
+from pipeline.transforms.config_values import conformed, decode, encode
+from pipeline.transforms.plan import Keys, describe
+
+__all__ = ["from_config", "register_transform", "to_config"]
+
+VERSION = 1
+C = TypeVar("C", bound=type[Transform])
+Position = tuple[int, ...]
+
+_registered: dict[str, type[Transform]] = {}
+
+
+def register_transform(cls: C) -> C:
+    """Let ``to_config`` and ``from_config`` handle a class of your own, under its name.
+
+    Each argument of its constructor must be kept, unchanged, as an attribute of the same name.
+
+    >>> from pipeline.transforms import TensorTransform
+    >>> @register_transform
+    ... class Gain(TensorTransform):
+    ...     def __init__(self, factor: float, in_keys=None):
+    ...         super().__init__(in_keys)
+    ...         self.factor = factor
+    ...     def transform_tensor(self, x):
+    ...         return x * self.factor
+    >>> from_config([{"type": "Gain", "factor": 2}])[0].factor
+    2
+    """
+    if not (isinstance(cls, type) and issubclass(cls, Transform)):
+        raise TypeError(f"register_transform takes a subclass of Transform, but got {cls!r}.")
+    taken = _known().get(cls.__name__, cls)
+    # A class that is defined again, as in a notebook, replaces its earlier self.
+    if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise ValueError(f"The name {cls.__name__} is taken by {taken!r}. Rename the class.")
+    if {"type", "frozen"} & _parameters(cls).keys():
+        raise ValueError(f'{cls.__name__} cannot have an argument named "type" or "frozen".')
+    _registered[cls.__name__] = cls
+    return cls
+
+
+def to_config(chain: Transform) -> dict[str, Any]:
+    """Return a chain's transforms and their arguments, for ``json.dump``.
+
+    Learned statistics are not part of it; ``state_dict`` has those.
+
+    >>> from pipeline.transforms import CatFrames
+    >>> to_config(Compose(CatFrames(N=4, dim=-1)))
+    {'version': 1, 'transforms': [{'type': 'CatFrames', 'N': 4, 'dim': -1}]}
+    """
+    if not isinstance(chain, Transform):
+        raise TypeError(f"to_config takes a Transform, but got {type(chain).__name__}.")
+    members = chain if isinstance(chain, Compose) else [chain]
+    return {"version": VERSION, "transforms": [_entry(m, (i,)) for i, m in enumerate(members)]}
+
+
+def from_config(config: Mapping[str, Any] | list[Any]) -> Compose:
+    """Build a new chain from what ``to_config`` returns, or from its list of transforms.
+
+    >>> from_config([{"type": "VecNorm", "in_keys": [["some", "obs"]]}])[0].in_keys
+    [('some', 'obs')]
+    """
+    if not isinstance(config, Mapping):
+        return _chain(config, ())
+    version = config.get("version", VERSION)
+    if type(version) is not int or version < 1:
+        raise ValueError(f'The chain\'s "version" must be an int from 1, but is {version!r}.')
+    if version > VERSION:
+        raise ValueError(
+            f"The chain has format version {version}, and this release reads up to {VERSION}. "
+            "Upgrade rl-pipeline."
+        )
+    _check_names(config, ["version", "transforms"], "A chain has no entry")
+    return _chain(config.get("transforms"), ())
+
+
+def _known() -> dict[str, type[Transform]]:
+    public = {name: getattr(pipeline.transforms, name) for name in pipeline.transforms.__all__}
+    classes = {name: cls for name, cls in public.items() if isinstance(cls, type)}
+    bases = ("Transform", "TensorTransform")
+    built_in = {
+        n: cls for n, cls in classes.items() if issubclass(cls, Transform) and n not in bases
+    }
+    return built_in | _registered
+
+
+def _parameters(cls: type) -> dict[str, inspect.Parameter]:
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
+    return {p.name: p for p in parameters if p.kind != p.VAR_KEYWORD}
+
+
+def _entry(transform: Transform, position: Position) -> dict[str, Any]:
+    if isinstance(transform, Compose):
+        members = [_entry(member, (*position, i)) for i, member in enumerate(transform)]
+        return {"type": "Compose", "transforms": members}
+    name = type(transform).__name__
+    try:
+        if _known().get(name) is not type(transform):
+            raise TypeError("its class is not registered")
+        entry = {"type": name, **_arguments(transform)}
+        if name in _registered and {"type": name, **_arguments(_build(entry, position))} != entry:
+            raise TypeError("its constructor changes its arguments before it keeps them")
+    except (AttributeError, TypeError) as error:
+        raise TypeError(
+            f"The {describe(position, transform)} cannot be saved: {error}. Write it as a "
+            "subclass of Transform that keeps plain arguments as attributes, and decorate that "
+            "with register_transform."
+        ) from None
+    return entry | {"frozen": True} if transform.frozen else entry
+
+
+def _arguments(transform: Transform) -> dict[str, Any]:
+    arguments = {}
+    for name, parameter in _parameters(type(transform)).items():
+        # Keys as declared, so that defaults bind again wherever the chain is loaded.
+        value = getattr(transform._declared if name in Keys._fields else transform, name)
+        default = parameter.default
+        if not (isinstance(value, type(default)) and _same(value, default)):
+            arguments[name] = encode(value)
+    return arguments
+
+
+def _same(value: Any, default: Any) -> bool:
+    return value is default or (isinstance(value, (int, float, str)) and value == default)
+
+
+def _chain(entries: Any, position: Position) -> Compose:
+    if not isinstance(entries, list):
+        raise ValueError(f'"transforms" must be a list of objects, but got {entries!r:.80}.')
+    return Compose(*(_build(entry, (*position, i)) for i, entry in enumerate(entries)))
+
+
+def _build(entry: Any, position: Position) -> Transform:
+    place = f"position {'.'.join(map(str, position))}"
+    if not isinstance(entry, Mapping) or not isinstance(entry.get("type"), str):
+        raise ValueError(
+            f'The transform at {place} must be an object with a "type", such as '
+            f'{{"type": "VecNorm"}}, but is {entry!r:.80}.'
+        )
+    known, name = _known(), entry["type"]
+    if name not in known:
+        raise ValueError(
+            f"Unknown transform {name!r} at {place}. {_nearest(name, known)} A class of your own "
+            "needs register_transform before loading."
+        )
+    parameters = _parameters(known[name])
+    _check_names(entry, ["type", "frozen", *parameters], f"The {name} at {place} has no argument")
+    values = {}
+    for argument in [key for key in entry if key != "type"]:
+        try:
+            values[argument] = _read(known[name], argument, entry[argument])
+        except (TypeError, ValueError) as error:
+            reason = str(error).rstrip(".")
+            raise ValueError(f"Bad {argument!r} for the {name} at {place}: {reason}.") from None
+    frozen = values.pop("frozen", False)
+    if known[name] is Compose:
+        transform: Transform = _chain(entry.get("transforms"), position)
+    else:
+        # Arguments up to a starred one can only be passed by position.
+        star = next((n for n, p in parameters.items() if p.kind == p.VAR_POSITIONAL), None)
+        leading = list(parameters)[: list(parameters).index(star)] if star else []
+        for required in (n for n, p in parameters.items() if p.default is p.empty):
+            if required not in values:
+                raise ValueError(f"The {name} at {place} needs the argument {required!r}.")
+        positional = [values.pop(n, parameters[n].default) for n in leading]
+        try:
+            transform = known[name](*positional, *values.pop(star or "", ()), **values)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"Cannot build the {name} at {place}. {error}") from error
+    return transform.freeze() if frozen else transform
+
+
+def _read(cls: type, name: str, value: Any) -> Any:
+    if cls is Compose and name == "transforms":
+        return value
+    value = decode(value)
+    if name == "frozen":
+        return conformed(value, bool)
+    if value is not None and name.endswith("_key"):
+        return _key(value)
+    if value is not None and (name == "keys" or name.endswith(("_keys", "_keys_inv"))):
+        return [_key(key) for key in (value if isinstance(value, list) else [value])]
+    try:
+        hint = typing.get_type_hints(cls.__init__).get(name, Any)  # type: ignore[misc]
+    except (NameError, TypeError):
+        hint = Any
+    parameter = _parameters(cls)[name]
+    if value is None and parameter.default is None:
+        return None
+    return conformed(value, list if parameter.kind == parameter.VAR_POSITIONAL else hint)
+
+
+def _key(value: Any) -> Any:
+    return as_key(tuple(value) if isinstance(value, list) else value)
+
+
+def _check_names(given: Iterable[Any], valid: list[str], complaint: str) -> None:
+    for name in given:
+        if name not in valid:
+            raise ValueError(f"{complaint} {name!r}. {_nearest(str(name), valid)}")
+
+
+def _nearest(name: str, valid: Iterable[str]) -> str:
+    by_case = {option.lower(): option for option in valid}
+    match = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0)[0]
+    return f"The nearest valid name is {by_case[match]!r}."

@@ -1,0 +1,24 @@
+"""Training a policy with PPO, and evaluating and deploying it together with its chain."""
+
+from pipeline.train.cli import main
+from pipeline.train.config import TrainConfig
+from pipeline.train.evaluation import evaluate
+from pipeline.train.exporting import export_policy
+from pipeline.train.metrics import read_metrics
+from pipeline.train.networks import make_actor_critic
+from pipeline.train.plotting import plot_runs
+from pipeline.train.policy import Policy, load_policy
+from pipeline.train.trainer import Trainer
+
+__all__ = [
+    "Policy",
+    "TrainConfig",
+    "Trainer",
+    "evaluate",
+    "export_policy",
+    "load_policy",
+    "main",
+    "make_actor_critic",
+    "plot_runs",
+    "read_metrics",
+]

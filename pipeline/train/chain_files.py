@@ -1,0 +1,61 @@
+"""Reading a chain from a JSON file, and changing a running chain to match one."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NoReturn
+
+from pipeline.transforms import Compose, Transform, from_config, to_config
+
+
+def read_chain(file: Path) -> Compose:
+    try:
+        # Given bytes, json detects UTF-16 and a byte order mark, which Windows tools write.
+        config = json.loads(file.read_bytes(), object_pairs_hook=_unique, parse_constant=_refuse)
+        return from_config(config)
+    except OSError as error:
+        raise type(error)(f"Cannot read the chain {file}: {error.strerror}.") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"The chain {file} is not valid JSON. {error}.") from None
+    except ValueError as error:
+        raise ValueError(f"In {file}: {error}") from error
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    names = [name for name, _ in pairs]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"An object has {name!r} twice. Remove one.")
+    return dict(pairs)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f'{constant} is not JSON. Write infinity as {{"$float": "inf"}}.')
+
+
+def change_chain(chain: Compose, config: dict[str, Any]) -> str:
+    """Edit ``chain`` to match ``config``, keeping each member that stays the same. Say how."""
+    old, members, added = list(chain), [], []
+    for wanted in from_config(config):
+        kept = next((member for member in old if _settings(member) == _settings(wanted)), None)
+        if kept is None:
+            added.append(wanted.clone())
+        else:
+            old.remove(kept)
+        members.append(added[-1] if kept is None else kept)
+    chain[:] = members
+    gone, new = (" and ".join(map(_shown, group)) for group in (old, added))
+    if gone and new:
+        return f"swapped {gone} for {new}"
+    return f"removed {gone}" if gone else f"added {new}" if new else "kept every transform"
+
+
+def _settings(transform: Transform) -> dict[str, Any]:
+    return to_config(Compose(transform.clone()))["transforms"][0]
+
+
+def _shown(transform: Transform) -> str:
+    settings = _settings(transform)
+    name = settings.pop("type")
+    return f"{name}({', '.join(f'{key}={value!r:.60}' for key, value in settings.items())})"

@@ -1,0 +1,78 @@
+"""The chain and the hyperparameters that suit an env."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from pipeline.envs.gym import is_atari
+from pipeline.specs import Bounded, FrameSpecs, Unbounded
+from pipeline.train.config import TrainConfig
+from pipeline.train.encoder import is_image
+from pipeline.transforms import ActionClip, CatFrames, Compose, RewardClipping, RewardNorm, VecNorm
+
+_DISCRETE: dict[str, Any] = {
+    "steps": 100_000,
+    "envs": 16,
+    "rollout_steps": 64,
+    "minibatch_size": 256,
+    "epochs": 10,
+    "learning_rate": 2e-3,
+    "gamma": 0.99,
+    "lmbda": 0.95,
+    "clip_epsilon": 0.2,
+    "entropy_coeff": 0.0,
+    "hidden_sizes": (64, 64),
+    "threads": 1,
+}
+_CONTINUOUS = _DISCRETE | {
+    "steps": 1_000_000,
+    "envs": 8,
+    "rollout_steps": 256,
+    "learning_rate": 6e-4,
+}
+_PIXELS = _DISCRETE | {
+    "steps": 10_000_000,
+    "envs": 8,
+    "rollout_steps": 128,
+    "epochs": 4,
+    "learning_rate": 2.5e-4,
+    "clip_epsilon": 0.1,
+    "entropy_coeff": 0.01,
+    "hidden_sizes": (),
+    "threads": None,
+}
+
+
+def with_defaults(config: TrainConfig, specs: FrameSpecs) -> TrainConfig:
+    """Fill in the options that were left open, given the specs of the bare env."""
+    if any(is_image(specs[key]) for key in specs.observation_keys):
+        defaults = _PIXELS
+    elif any(specs[key].dtype.is_floating_point for key in specs.action_keys):
+        defaults = _CONTINUOUS
+    else:
+        defaults = _DISCRETE
+    open_options = {n: value for n, value in defaults.items() if getattr(config, n) is None}
+    return dataclasses.replace(config, **open_options)
+
+
+def default_chain(config: TrainConfig, specs: FrameSpecs) -> Compose:
+    """Return the chain for a config whose defaults are filled in."""
+    assert config.gamma is not None
+    chain = Compose()
+    if any(specs[key].dtype.is_floating_point for key in specs.action_keys):
+        chain.append(ActionClip())
+    if is_atari(config.env_id):
+        return chain.extend([CatFrames(4, -3, ["observation"]), RewardClipping(-1, 1)])
+    measured = [
+        key
+        for key in specs.observation_keys
+        if isinstance(specs[key], (Bounded, Unbounded))
+        and specs[key].dtype != torch.bool
+        and not is_image(specs[key])
+    ]
+    if measured:
+        chain.append(VecNorm(measured, clip=10.0))
+    return chain.append(RewardNorm(config.gamma, clip=10.0))

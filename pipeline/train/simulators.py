@@ -1,0 +1,40 @@
+"""Making the bare envs of a run from an id."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+
+from pipeline import envs
+from pipeline.envs.gym import is_atari
+
+
+def make_env(env_id: str, env_kwargs: Mapping[str, Any]) -> envs.EnvBase:
+    """Return one env without a chain. For Atari, that is what lies under the preset's chains."""
+    try:
+        if not is_atari(env_id):
+            return envs.GymEnv(env_id, **env_kwargs)
+        env: envs.EnvBase = envs.atari(env_id, **env_kwargs)
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
+        raise ValueError(
+            f"Unknown env id {env_id!r}. {error} If a module of your own registers it, give the "
+            "id as 'module:Name-v0'."
+        ) from None
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        raise ValueError(f"Cannot make the env {env_id!r}. {error}") from error
+    while isinstance(env, envs.TransformedEnv):
+        env = env.base_env
+    return env
+
+
+def make_batch(env_id: str, env_kwargs: Mapping[str, Any], n: int, workers: int) -> envs.EnvBase:
+    make = functools.partial(make_env, env_id, env_kwargs)
+    return envs.ParallelEnv(n, make, workers=workers) if workers else envs.SerialEnv(n, make)
+
+
+def without_module(env_id: str) -> str:
+    """Drop the ``module:`` that Gymnasium would import, which no file may make us do."""
+    return env_id.rpartition(":")[2]

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from minari.data_collector import EpisodeBuffer
 
+from pipeline.data.buffer import ReplayBuffer
 from pipeline.data.minari import from_minari
 from pipeline.envs import GymWrapper, TransformedEnv
 from pipeline.transforms import CatFrames, Compose, RewardSum
@@ -194,3 +195,11 @@ def test_without_minari_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "minari", None)
     with pytest.raises(ImportError, match=r"rl-pipeline\[minari\]"):
         from_minari(None)
+
+
+def test_a_buffer_with_a_chain_gives_back_the_live_steps():
+    chain = Compose(CatFrames(3, dim=-1))
+    buffer = ReplayBuffer(18, transform=chain.clone())
+    live, dataset = record(gym.make("CartPole-v1", max_episode_steps=7), 18, chain)
+    buffer.extend(from_minari(dataset), from_reset=True)
+    assert_same(buffer[:], live.set("valid", torch.ones(18, 1, dtype=torch.bool)))

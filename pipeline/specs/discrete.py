@@ -17,6 +17,21 @@ def _count(n: int) -> int:
 
 
 class _FromZero(TensorSpec):
+    def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype, **more: Any):
+        super().__init__(shape, device, dtype, **more)
+        if not self._holds_choices(dtype):
+            raise ValueError(f"{self} has more choices than its dtype can tell apart.")
+
+    def _holds_choices(self, dtype: torch.dtype) -> bool:
+        if dtype.is_floating_point:
+            most = int(2 / torch.finfo(dtype).eps)
+        else:
+            most = 1 if dtype == torch.bool else torch.iinfo(dtype).max
+        highest = self._highest()
+        return (
+            highest <= most if isinstance(highest, int) else bool((highest.numpy() <= most).all())
+        )
+
     def _highest(self) -> Any:
         raise NotImplementedError
 
@@ -88,6 +103,11 @@ class MultiCategorical(_FromZero):
 
     def _highest(self) -> torch.Tensor:
         return self._nvec - 1
+
+    def _unbatched(self, dims: int) -> MultiCategorical:
+        batched = self._nvec.ndim - (self.ndim - dims)
+        counts = self._nvec.flatten(0, batched - 1).amax(0) if batched > 0 else self._nvec
+        return self._replace(shape=self.shape[dims:], _nvec=counts)
 
     def _rand(self, size: torch.Size, generator: torch.Generator | None) -> torch.Tensor:
         return torch.randint(2**62, size, generator=generator) % self._nvec

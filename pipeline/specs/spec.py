@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ def as_size(shape: Shape | None) -> torch.Size:
         return shape
     if shape is None:
         return torch.Size()
-    size = torch.Size(shape if isinstance(shape, Sequence) else (shape,))
+    size = torch.Size(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
     if any(length < 0 for length in size):
         raise ValueError(f"A shape has no negative lengths, but got {tuple(size)}.")
     return size
@@ -188,9 +189,7 @@ class Bounded(TensorSpec):
         dtype: torch.dtype | None = None,
     ) -> None:
         dtype = dtype or torch.float32
-        low, high = (
-            torch.as_tensor(bound, dtype=dtype).detach().to(CPU, copy=True) for bound in (low, high)
-        )
+        low, high = _as_bound(low, dtype, torch.ceil), _as_bound(high, dtype, torch.floor)
         try:
             size = np.broadcast_shapes(low.shape, high.shape) if shape is None else as_size(shape)
             low.expand(size), high.expand(size)
@@ -225,8 +224,11 @@ class Bounded(TensorSpec):
         uniform = torch.rand(size, dtype=torch.float64, generator=generator)
         if not self.dtype.is_floating_point:
             # Beyond 2**53 a float64 no longer tells neighbouring integers apart.
-            low, high = low.clamp(min=-(2.0**52)), high.clamp(max=2.0**52)
-            return torch.minimum((low + uniform * (high - low + 1)).floor(), high)
+            low, high = (side.clamp(-(2.0**52), 2.0**52) for side in (low, high))
+            sample = torch.minimum((low + uniform * (high - low + 1)).floor(), high)
+            if self.dtype == torch.int64:
+                return sample.long().clamp(self._low, self._high)
+            return sample
         sample = low * (1 - uniform) + high * uniform
         if not sample.isfinite().all():
             normal = torch.randn(size, dtype=torch.float64, generator=generator)
@@ -237,6 +239,28 @@ class Bounded(TensorSpec):
 
     def _details(self) -> str:
         return f"low={brief(self._low)}, high={brief(self._high)}, "
+
+
+def _as_bound(
+    value: Any, dtype: torch.dtype, inward: Callable[[torch.Tensor], torch.Tensor]
+) -> torch.Tensor:
+    """Return a bound as a new CPU tensor. For integers, it is the nearest one that it allows."""
+    if (
+        dtype.is_floating_point
+        or dtype == torch.bool
+        or not torch.as_tensor(value).is_floating_point()
+    ):
+        return torch.as_tensor(value, dtype=dtype).detach().to(CPU, copy=True)
+    whole, info = (
+        inward(torch.as_tensor(value, dtype=torch.float64).detach().cpu()),
+        torch.iinfo(dtype),
+    )
+    if whole.isnan().any():
+        raise ValueError(f"A bound must not be NaN, but got {value}.")
+    # As a float, the greatest 64-bit integer rounds up to one that the dtype cannot hold.
+    above = whole >= float(info.max)
+    inside = whole.clamp(min=float(info.min)).masked_fill(above, 0).to(dtype)
+    return torch.where(above, torch.tensor(info.max, dtype=dtype), inside)
 
 
 def within(

@@ -25,7 +25,7 @@ from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import State
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec, check_count
-from pipeline.transforms.values import Clipping, check_broadcast, clamp_rounding
+from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, clamp_rounding
 
 
 def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
@@ -96,8 +96,7 @@ class ActionScaling(TensorTransform):
         return low, high
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
-        if not spec.dtype.is_floating_point:
-            raise ValueError(f"It needs a continuous action, but got {spec}.")
+        check_continuous(spec)
         if self.loc is None:
             _check_finite_bounds(spec)
         for name, value in zip(("loc", "scale"), self._line(spec)):

@@ -28,10 +28,15 @@ _TORCHRL_HOOKS = {
     "_apply_transform": "TensorTransform.transform_tensor",
     "_inv_apply_transform": "TensorTransform.inverse_tensor",
     "_call": "render",
+    "_step": "update and render",
+    "_reset": "update, whose state is None on a first frame,",
     "_inv_call": "inverse",
     "transform_observation_spec": "transform_specs",
     "transform_action_spec": "transform_specs",
     "transform_reward_spec": "transform_specs",
+    "transform_done_spec": "transform_specs",
+    "transform_input_spec": "transform_specs",
+    "transform_output_spec": "transform_specs",
     "forward": "render",
 }
 
@@ -210,7 +215,8 @@ class Transform(nn.Module):
 
     @property
     def frozen(self) -> bool:
-        return all(leaf._frozen for _, leaf in self._leaves())
+        """Whether this is frozen. A chain is if it has members and all of them are."""
+        return {leaf._frozen for _, leaf in self._leaves()} == {True}
 
     def freeze(self: T) -> T:
         """Stop this copy from learning. ``train()`` and ``eval()`` have no effect on learning."""
@@ -264,6 +270,10 @@ class Transform(nn.Module):
 
     def _check_state(self, state: Mapping[str, Any]) -> None:
         saved_state.check(self, state)
+
+    def __copy__(self: T) -> T:
+        # A shallow copy would share its tables of buffers and hooks with the original.
+        return self.shared_copy()
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()

@@ -79,7 +79,9 @@ class DTypeCastTransform(TensorTransform):
             highest = 1 if dtype == torch.bool else info.max
             if (bounds[0].double() < info.min).any() or (bounds[1].double() > highest).any():
                 bounds = None
-        if bounds is not None and not isinstance(spec, Bounded):
+        if isinstance(
+            spec, (Binary, Categorical, MultiCategorical, OneHot)
+        ) and spec._holds_choices(dtype):
             return spec._replace(dtype=dtype)
         return within(
             bounds and [side.to(dtype) for side in bounds], spec.shape, spec.device, dtype
@@ -87,11 +89,17 @@ class DTypeCastTransform(TensorTransform):
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         cast = self.transform_spec(spec)
-        if not (
-            isinstance(spec, Bounded) and isinstance(cast, Bounded) and cast.dtype.is_floating_point
-        ):
+        if not isinstance(spec, Bounded):
+            if type(cast) is not type(spec):
+                raise ValueError(f"{cast.dtype} cannot hold every action of {spec}.")
             return cast
         # Round the bounds inward, so that every action of the policy is one of the env.
+        if not cast.dtype.is_floating_point:
+            low, high = spec.low.double().ceil(), spec.high.double().floor()
+            if cast.dtype == torch.bool:
+                low, high = low.clamp(min=0), high.clamp(max=1)
+            return Bounded(low, high, spec.shape, spec.device, cast.dtype)
+        assert isinstance(cast, Bounded)
         low, high = cast.low, cast.high
         low = torch.where(low.double() < spec.low.double(), low.nextafter(high), low)
         high = torch.where(high.double() > spec.high.double(), high.nextafter(low), high)
@@ -205,6 +213,8 @@ class OneHotEncode(TensorTransform):
         if self._is_ragged(spec):
             return Binary(sum(_counts(spec)), None, spec.device, self.dtype)
         classes = self._classes(spec)
+        if isinstance(spec, Categorical) and spec.n > classes:
+            raise ValueError(f"num_classes is {classes}, too few for {spec}.")
         return OneHot(classes, (*spec.shape, classes), spec.device, self.dtype)
 
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:

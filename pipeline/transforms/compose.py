@@ -234,9 +234,6 @@ class Compose(Transform):
             self.add_module(name, None)
         super().__delattr__(name)
 
-    def __copy__(self) -> Compose:
-        return self.shared_copy()
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for member in set(self._members):
@@ -263,6 +260,10 @@ class ChainView(Compose):
 
     def _env(self) -> Any:
         return self._members[0]._env() if self._members else None
+
+    @property
+    def parent(self) -> Any:
+        return self._members[0].parent if self._members else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (Compose,), self.__getstate__()

@@ -50,7 +50,7 @@ class StepCounter(Transform):
         return {"count": state["count"] + 1}
 
     def render(self, frame: Frame, state: Any) -> Frame:
-        out = {self.step_count_key: state["count"]}
+        out = {self.out_keys[0]: state["count"]}
         if self.max_steps is not None:
             out[TRUNCATED] = frame[TRUNCATED] | (state["count"] >= self.max_steps)
             out[DONE] = frame[TERMINATED] | out[TRUNCATED]
@@ -65,7 +65,16 @@ class StepCounter(Transform):
                 else self.update(frame, state)
             )
 
-        return Hooks(update=update, render=self.render)
+        key, most = self.out_keys[0], self.max_steps
+
+        def render(frame: Frame, state: Any) -> Frame:
+            count = frame[key] = state["count"]
+            if most is not None:
+                truncated = frame[TRUNCATED] = frame[TRUNCATED] | (count >= most)
+                frame[DONE] = frame[TERMINATED] | truncated
+            return frame
+
+        return Hooks(update=update, render=render)
 
 
 class InitTracker(Transform):
@@ -85,7 +94,7 @@ class InitTracker(Transform):
         return specs.with_entry(self.init_key, specs[FIRST])
 
     def render(self, frame: Frame, state: State) -> Frame:
-        return frame | {self.init_key: frame[FIRST]}
+        return frame | {as_key(self.init_key): frame[FIRST]}
 
     def _kernel(self) -> Hooks:
         return self._hooks()

@@ -25,6 +25,9 @@ from pipeline.transforms.base import Transform
 from pipeline.transforms.probe import probe
 from pipeline.transforms.stage import State
 
+# One made-up frame can hide a change, as doubling a zero in place does.
+_TRIALS = 8
+
 
 class FunctionTransform(Transform):
     """What a chain makes of a callable that takes a TensorDict and returns or changes it.
@@ -39,23 +42,31 @@ class FunctionTransform(Transform):
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         def trial(batch: tuple[int, ...], generator: torch.Generator) -> FrameSpecs:
-            frame = {key: spec.rand(batch, generator=generator) for key, spec in specs.items()}
-            given = {key: value.clone() for key, value in frame.items()}
-            out = self.render(dict(given), None)
-            after = specs.without(*(key for key in specs if key not in out))
-            if after.action_keys != specs.action_keys:
-                raise ValueError("A callable cannot remove an action. Use Rename to rename one.")
-            for key, value in out.items():
-                if not isinstance(value, torch.Tensor):
-                    raise TypeError(f"The callable gave {value!r} for {key!r}, not a tensor.")
-                same = key in frame and value.dtype == frame[key].dtype and value.equal(frame[key])
-                if not (same and (value is given[key] or key in specs.action_keys)):
-                    spec = Unbounded(value.shape[len(batch) :], value.device, value.dtype)
-                    after = after.with_entry(key, spec)
-            vars(self)["history"] = int(self._observes_transition(specs, frame, generator))
+            after, looks_back = specs, False
+            for _ in range(_TRIALS):
+                frame = {key: spec.rand(batch, generator=generator) for key, spec in specs.items()}
+                after = self._with_changes(after, frame)
+                looks_back = looks_back or self._observes_transition(specs, frame, generator)
+            vars(self)["history"] = int(looks_back)
             return after
 
         return probe(trial)
+
+    def _with_changes(self, specs: FrameSpecs, frame: Frame) -> FrameSpecs:
+        """Return ``specs`` with what the callable adds to, changes in or takes from ``frame``."""
+        given = {key: value.clone() for key, value in frame.items()}
+        out = self.render(dict(given), None)
+        if not all(key in out for key in specs.action_keys):
+            raise ValueError("A callable cannot remove an action. Use Rename to rename one.")
+        specs = specs.without(*(key for key in specs if key not in out))
+        for key, value in out.items():
+            if not isinstance(value, torch.Tensor):
+                raise TypeError(f"The callable gave {value!r} for {key!r}, not a tensor.")
+            same = key in frame and value.dtype == frame[key].dtype and value.equal(frame[key])
+            if not (same and (value is given[key] or key in specs.action_keys)):
+                shape = value.shape[frame[DONE].ndim - 1 :]
+                specs = specs.with_entry(key, Unbounded(shape, value.device, value.dtype))
+        return specs
 
     def _observes_transition(
         self, specs: FrameSpecs, frame: Frame, generator: torch.Generator

@@ -5,6 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 RED, GREEN, BLUE = 0.2989, 0.587, 0.114
+# A uint8 image is resampled with weights, and values between the passes, in these fractions of 1.
+# Every sum then fits a float32 exactly, so the result does not depend on the order of adding.
+WEIGHT_STEPS, PIXEL_STEPS = 4096, 8
 
 
 def channels_first(
@@ -64,6 +67,9 @@ def resample(
                 weight, source = row_bands[i, tap], planes[plane, row_starts[i] + np.uint64(tap)]
                 for j in range(width):
                     row[j] += weight * np.float32(source[j])
+            if rounds:
+                for j in range(width):
+                    row[j] = np.rint(row[j] * np.float32(PIXEL_STEPS)) / np.float32(PIXEL_STEPS)
             for j in range(width):
                 turned[j, i] = row[j]
         for j in range(new_width):

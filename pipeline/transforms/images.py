@@ -15,7 +15,7 @@ from pipeline.specs import Bounded, TensorSpec, Unbounded
 from pipeline.specs.spec import within
 from pipeline.transforms import image_kernels
 from pipeline.transforms.base import KeyList
-from pipeline.transforms.image_kernels import BLUE, GREEN, RED
+from pipeline.transforms.image_kernels import BLUE, GREEN, PIXEL_STEPS, RED, WEIGHT_STEPS
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, check_count, rearranged
 
 _KERNEL_DTYPES = (torch.uint8, torch.float32)
@@ -100,7 +100,7 @@ class GrayScale(TensorTransform):
         return spec.ndim >= 3 and spec.shape[-3] == 3
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
-        red, green, blue = (x if x.is_floating_point() else x.float()).split(1, -3)
+        red, green, blue = (x if x.dtype == torch.float64 else x.float()).split(1, -3)
         return (RED * red + GREEN * green + BLUE * blue).to(x.dtype)
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
@@ -175,7 +175,8 @@ class Resize(_Sized):
 
     def _weights(self, spec: TensorSpec) -> list[np.ndarray]:
         sizes = zip(spec.shape[-2:], (self.w, self.h))
-        return [_resampling(old, new, self.interpolation) for old, new in sizes]
+        exact = spec.dtype == torch.uint8
+        return [_resampling(old, new, self.interpolation, exact) for old, new in sizes]
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         self._weights(spec)  # Worked out here, so that tracing for export finds them cached.
@@ -184,7 +185,10 @@ class Resize(_Sized):
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         image = x if x.dtype == torch.float64 else x.float()
         rows, columns = (torch.tensor(weights).to(image) for weights in self._weights(spec))
-        image = (rows @ image @ columns.T).clamp(*_limits(spec))
+        image = rows @ image
+        if x.dtype == torch.uint8:
+            image = (image * PIXEL_STEPS).round() / PIXEL_STEPS
+        image = (image @ columns.T).clamp(*_limits(spec))
         return (image if x.is_floating_point() else image.round()).to(x.dtype)
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction | None:
@@ -277,8 +281,12 @@ def _image_spec(limits: tuple[float, float] | None, shape: Any, like: TensorSpec
 
 
 @functools.lru_cache(maxsize=64)
-def _resampling(old: int, new: int, mode: str) -> np.ndarray:
+def _resampling(old: int, new: int, mode: str, exact: bool) -> np.ndarray:
     """Return the ``[new, old]`` matrix that resamples one dimension."""
+    if exact:
+        # Rounding the running sums, and not the weights, keeps each row's total at 1.
+        sums = np.rint(_resampling(old, new, mode, False).cumsum(1) * WEIGHT_STEPS)
+        return np.diff(sums, axis=1, prepend=0) / WEIGHT_STEPS
     if mode == "area":
         edges, pixels = np.linspace(0, old, new + 1)[:, None], np.arange(old)
         overlap = np.minimum(edges[1:], pixels + 1) - np.maximum(edges[:-1], pixels)

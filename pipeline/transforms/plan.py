@@ -187,6 +187,10 @@ def _resolve_step(position: tuple[int, ...], transform: Transform, specs: FrameS
         for key in keys.in_keys or ():
             if key not in specs and key not in after.action_keys:
                 raise specs._missing(key)
+            if key in specs.action_keys and key not in after.action_keys:
+                raise ValueError(
+                    f"It cannot both read and rename the action {key!r}. Use two transforms."
+                )
         if transform.statistics is not None:
             transform.statistics._check_fit({key: specs[key] for key in transform.in_keys})
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:

@@ -144,7 +144,7 @@ class PermuteTransform(TensorTransform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        if sorted(self.dims) != list(range(-len(self.dims), 0)):
+        if not self.dims or sorted(self.dims) != list(range(-len(self.dims), 0)):
             raise ValueError(
                 f"dims must be an order of {list(range(-len(self.dims), 0))}, counted from the "
                 f"right, but got {self.dims}."

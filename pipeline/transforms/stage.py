@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from pipeline.arrays import CPU, Rows, as_array, as_numpy, as_tensor, merge, put, take, true_rows
+from pipeline.arrays import Rows, as_numpy, merge, put, take, true_rows
 from pipeline.errors import NonFiniteError
-from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
-from pipeline.specs import TensorSpec
+from pipeline.keys import FIRST, REWARD, Frame, Key
+from pipeline.transforms.guard import HookError, guarded, guarded_inverse
 from pipeline.transforms.plan import Step
 
 State = dict[Any, Any] | None
@@ -59,15 +58,22 @@ def build_stage(step: Step, kernels: bool) -> Stage:
         run, inverse = _sequence(step, hooks), hooks.inverse
     else:
         hooks = transform._hooks()
-        run = _in_torch(step, _sequence(step, hooks))
-        inverse = hooks.inverse and _inverse_in_torch(step, hooks.inverse)
-    if inverse is None and step.received != {k: step.before[k] for k in step.before.action_keys}:
-        raise TypeError(f"The {step.name} changes the action specs, but has no inverse.")
+        run = guarded(step, _sequence(step, hooks))
+        inverse = hooks.inverse and guarded_inverse(step, hooks.inverse)
+    if inverse is None:
+        for key in (*step.before.action_keys, *step.received):
+            if key not in step.before or step.before[key] != step.received.get(key):
+                message = f"The {step.name} changes the spec of {key!r}, but has no inverse."
+                raise HookError(message, key)
     if not any(hooks[:3]):
-        if any(
-            key not in step.before or step.before[key] != step.after[key] for key in step.writes
-        ):
-            raise TypeError(f"The {step.name} changes the specs, but has no render.")
+        for key in (*step.before.observation_keys, *step.writes):
+            if (
+                key not in step.before
+                or key not in step.after
+                or step.before[key] != step.after[key]
+            ):
+                message = f"The {step.name} changes the spec of {key!r}, but has no render."
+                raise HookError(message, key)
         return Stage(None, inverse, on_arrays)
     if REWARD in step.writes:
         return Stage(_zeroing_reward(run), inverse, on_arrays)
@@ -149,125 +155,3 @@ def _zeroing_reward(run: Run) -> Run:
         return frame, state
 
     return run_and_zero
-
-
-def _in_torch(step: Step, run: Run) -> Run:
-    """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
-    specs = {**step.before, **step.received}
-    statistics = step.transform.statistics
-    writes_flags = not set(FLAGS).isdisjoint(step.writes)
-
-    def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
-        batch = frame[FIRST].shape[:-1]
-        tensors, arrays = _tensor_copies(frame, specs)
-        saved = [(t, t.clone()) for t in statistics._tables.values()] if statistics else ()
-        try:
-            with torch.no_grad():
-                result, state = run(dict(tensors), state, first, mode)
-            if isinstance(result, dict):
-                result = {**result, FIRST: tensors[FIRST]}
-            out = _checked(step, "render", result, step.after, batch, tensors, arrays)
-            _check_state(step, state, batch)
-        except BaseException:
-            for table, before in saved:
-                table.copy_(before)
-            raise
-        out[FIRST] = frame[FIRST]
-        if writes_flags:
-            _settle_flags(step, frame, out)
-        else:
-            for flag in FLAGS:
-                if result[flag] is not tensors[flag] and not result[flag].equal(tensors[flag]):
-                    raise ValueError(f"The {step.name} changed {flag!r}. Add it to its out_keys.")
-                out[flag] = frame[flag]
-        return out, state
-
-    return run_in_torch
-
-
-def _inverse_in_torch(step: Step, inverse: Callable[[Frame], Frame]) -> Callable[[Frame], Frame]:
-    sent = {key: step.before[key] for key in step.before.action_keys}
-
-    def inverse_in_torch(actions: Frame) -> Frame:
-        key, value = next(iter(actions.items()))
-        batch = tuple(value.shape[: value.ndim - step.received[key].ndim])
-        tensors, arrays = _tensor_copies(actions, step.received)
-        with torch.no_grad():
-            return _checked(step, "inverse", inverse(dict(tensors)), sent, batch, tensors, arrays)
-
-    return inverse_in_torch
-
-
-def _tensor_copies(frame: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[Frame, Frame]:
-    """Return tensors for the hooks, and frame values on the same memory."""
-    tensors, arrays = {}, {}
-    for key, value in frame.items():
-        device = specs[key].device
-        if type(value) is np.ndarray and device == CPU:
-            array = arrays[key] = value.copy()
-            tensors[key] = torch.from_numpy(array)
-        else:
-            tensors[key] = as_tensor(value).to(device, copy=True)
-            arrays[key] = as_array(tensors[key])
-    return tensors, arrays
-
-
-def _checked(
-    step: Step,
-    hook: str,
-    result: Frame,
-    specs: Mapping[Key, TensorSpec],
-    batch: tuple[int, ...],
-    tensors: Frame,
-    arrays: Frame,
-) -> Frame:
-    if not isinstance(result, dict):
-        raise TypeError(f"{hook} of the {step.name} must return a frame, but gave {result!r}.")
-    if len(result) != len(specs) or not all(map(result.__contains__, specs)):
-        odd = [key for key in {**result, **specs} if (key in result) != (key in list(specs))]
-        raise ValueError(
-            f"{hook} of the {step.name} and its specs disagree about the keys {odd}. "
-            "Make transform_specs describe what the hooks return."
-        )
-    out = {}
-    for key, spec in specs.items():
-        value = result[key]
-        check_output(step.name, key, value, spec, batch)
-        # A new value is copied, because the transform may hold on to it.
-        out[key] = arrays[key] if value is tensors.get(key) else as_array(value.clone())
-    return out
-
-
-def check_output(name: str, key: Key, value: Any, spec: TensorSpec, batch: tuple[int, ...]) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"The {name} gave {type(value).__name__} for {key!r}, not a tensor.")
-    if value.dtype is not spec.dtype or value.shape != (*batch, *spec.shape):
-        raise ValueError(
-            f"The {name} gave {key!r} shape {tuple(value.shape)} and dtype {value.dtype}, but its "
-            f"spec is {spec} and the batch shape is {tuple(batch)}. Count dimensions from the "
-            "right, and make the specs describe the output."
-        )
-
-
-def _check_state(step: Step, state: State, batch: tuple[int, ...]) -> None:
-    if state is not None and not (
-        isinstance(state, dict)
-        and all(
-            isinstance(v, torch.Tensor) and v.shape[: len(batch)] == batch for v in state.values()
-        )
-    ):
-        raise TypeError(
-            f"update of the {step.name} must return a dict of tensors with one row for each env, "
-            f"whose shapes begin with {batch}, but gave {state!r}."
-        )
-
-
-def _settle_flags(step: Step, before: Frame, out: Frame) -> None:
-    done, terminated, truncated = (as_numpy(out[flag]) for flag in FLAGS)
-    either = terminated | truncated
-    if done.tobytes() not in (either.tobytes(), before[DONE].tobytes()):
-        raise ValueError(
-            f'The {step.name} changed "done" alone. Set "terminated" or "truncated", and "done" '
-            "follows."
-        )
-    out.update({DONE: either, TERMINATED: terminated, TRUNCATED: truncated})

@@ -13,9 +13,10 @@ from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import within
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.guard import check_output
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.probe import probe
-from pipeline.transforms.stage import Hooks, State, check_output, overridden_by_user
+from pipeline.transforms.stage import Hooks, State, overridden_by_user
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
@@ -47,6 +48,15 @@ class TensorTransform(Transform):
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         Transform._check_settings(self)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        for name, caller in ("transform_tensor", "_map"), ("inverse_tensor", "_unmap"):
+            if name in vars(cls) and getattr(cls, caller) is not getattr(TensorTransform, caller):
+                raise TypeError(
+                    f"{cls.__name__} defines {name}, which its base class never calls. Subclass "
+                    "TensorTransform instead, and put both transforms in the chain."
+                )
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
         """Return the new value, given one with any number of leading batch dimensions."""

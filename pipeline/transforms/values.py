@@ -108,6 +108,10 @@ class ObservationNorm(TensorTransform):
         low, high = (torch.where(side.isnan(), fixed, side) for side in (low, high))
         return within((low.minimum(high), low.maximum(high)), spec.shape, spec.device, dtype)
 
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        check_continuous(spec)
+        return self.transform_spec(spec)
+
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
         loc, scale = (value.cpu().double().numpy() for value in (self.loc, self.scale))
         dtype = NUMPY_DTYPES[self._dtype(spec.dtype)]
@@ -153,6 +157,12 @@ class Clipping(TensorTransform):
             check_broadcast(name, limit, spec)
         low, high = limits if bounds is None else (self._map(side, spec) for side in bounds)
         return Bounded(low, high, spec.shape, spec.device, spec.dtype)
+
+    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        clipped = self.transform_spec(spec)
+        if not all(map(spec._allows, clipped._bounds() or ())):
+            raise ValueError(f"Actions clipped to {clipped} would lie outside of {spec}.")
+        return clipped
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
         low, high = (limit.numpy() for limit in self._typed_limits(spec))
@@ -332,6 +342,11 @@ class FiniteTensorDictCheck(Transform):
 def check_clip(clip: float | None) -> None:
     if clip is not None and not clip > 0:
         raise ValueError(f"clip must be above 0, or None, but got {clip}.")
+
+
+def check_continuous(spec: TensorSpec) -> None:
+    if not (isinstance(spec, (Bounded, Unbounded)) and spec.dtype.is_floating_point):
+        raise ValueError(f"It needs a continuous action, but got {spec}.")
 
 
 def check_broadcast(name: str, value: torch.Tensor, spec: TensorSpec) -> None:

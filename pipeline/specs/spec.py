@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from pipeline.arrays import CPU, NUMPY_DTYPES, Array
+from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int | None
@@ -236,6 +236,14 @@ class Bounded(TensorSpec):
             open_ended = torch.where(low.isfinite(), low + normal.abs(), open_ended)
             sample = torch.where(sample.isfinite(), sample, open_ended)
         return sample.clamp(low, high)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Torch cannot unpickle tensors of the wide unsigned dtypes.
+        return vars(self) | {"_low": as_array(self._low), "_high": as_array(self._high)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        low, high = (as_tensor(copy(state[name])) for name in ("_low", "_high"))
+        vars(self).update(state, _low=low, _high=high)
 
     def _details(self) -> str:
         return f"low={brief(self._low)}, high={brief(self._high)}, "

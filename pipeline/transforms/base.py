@@ -15,7 +15,7 @@ from torch import nn
 
 from pipeline.keys import Frame, Key, as_keys
 from pipeline.specs import Composite, FrameSpecs
-from pipeline.transforms import saved_state
+from pipeline.transforms import saved_state, sharing
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.recorded import run_recorded
 from pipeline.transforms.stage import HOOKS, Hooks, State
@@ -235,6 +235,14 @@ class Transform(nn.Module):
             if leaf.statistics is not None:
                 leaf.statistics._reset()
                 leaf._changed()
+
+    def all_reduce(self, group: Any = None) -> None:
+        """Merge the statistics of all ranks of a ``torch.distributed`` group.
+
+        Every rank calls it, with the same chain. A sample counts once, however often it is called.
+        """
+        every = (leaf.statistics for _, leaf in self._leaves())
+        sharing.all_reduce([each for each in every if each is not None], group)
 
     def clone(self: T) -> T:
         """Return a copy with a snapshot of the statistics and no owner."""

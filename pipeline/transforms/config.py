@@ -189,14 +189,15 @@ def _read(cls: type, name: str, value: Any) -> Any:
     value = decode(value)
     if name == "frozen":
         return conformed(value, bool)
-    if value is not None and name.endswith("_key"):
-        return _key(value)
-    if value is not None and (name == "keys" or name.endswith(("_keys", "_keys_inv"))):
-        return [_key(key) for key in (value if isinstance(value, list) else [value])]
     try:
         hint = typing.get_type_hints(cls.__init__).get(name, Any)  # type: ignore[misc]
     except (NameError, TypeError):
         hint = Any
+    if value is not None and hint is not bool:  # As in del_keys=False.
+        if name.endswith("_key"):
+            return _key(value)
+        if name == "keys" or name.endswith(("_keys", "_keys_inv")):
+            return [_key(key) for key in (value if isinstance(value, list) else [value])]
     parameter = _parameters(cls)[name]
     if value is None and parameter.default is None:
         return None

@@ -144,7 +144,7 @@ def resolve(chain: Transform, specs: FrameSpecs, *, commit: bool = True) -> Plan
     resolved = False
     try:
         for position, transform in chain._leaves():
-            if transform in earlier or len(transform._owners) > 1:
+            if transform in earlier or len(transform._owners) > 1 or len(position) > 1:
                 _check_single(position, transform, transform in earlier)
             earlier[transform] = transform._keys
             plan.steps.append(_resolve_step(position, transform, plan.after))
@@ -170,7 +170,15 @@ def bind(chain: Transform, plan: Plan) -> None:
 
 
 def _check_single(position: tuple[int, ...], transform: Transform, repeated: bool) -> None:
-    if repeated or len(transform._live_owners()) > 1:
+    # It is also there twice if a nested chain around it is.
+    holder = transform
+    for _ in range(max(len(position), 1)):
+        owners = holder._live_owners()
+        repeated = repeated or len(owners) > 1
+        if len(owners) != 1 or not hasattr(owners[0], "_live_owners"):
+            break
+        holder = owners[0]
+    if repeated:
         raise ValueError(
             f"The {describe(position, transform)} is there twice, in this chain or in another. "
             "Remove one, or use clone() or shared_copy() for it."

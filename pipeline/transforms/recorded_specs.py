@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -45,19 +46,18 @@ def plan_for(
         specs = inferred_specs(leaves, batch_dims, given)
     elif specs is not None and not isinstance(specs, FrameSpecs):
         raise TypeError(f"specs must be an env's specs or observation_spec, but got {specs!r}.")
-    if specs is not None:
+
+    def fitted(specs: FrameSpecs) -> Plan:
         plan = resolve(chain, specs, commit=False)
         _check_fit(plan, leaves, batch_dims)
-    else:
-        last = live or chain.input_specs or (members[0].input_specs if members else None)
-        try:
-            if last is None or last.recorded:
-                raise MissingKeyError("There are no specs of an env to go by.")
-            plan = resolve(chain, last, commit=False)
-            _check_fit(plan, leaves, batch_dims)
-        except (KeyError, TypeError, ValueError):
-            plan = resolve(chain, inferred_specs(leaves, batch_dims, None), commit=False)
-            _check_fit(plan, leaves, batch_dims)
+        return plan
+
+    plan = None
+    last = live or chain.input_specs or (members[0].input_specs if members else None)
+    if specs is None and last is not None and not last.recorded:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            plan = fitted(last)
+    plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, None))
     _check_actions_known(plan)
     if env is not None and any(step.transform.input_specs != step.before for step in plan.steps):
         # A snapshot if other shapes would displace statistics that the env has yet to fill.

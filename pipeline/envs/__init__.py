@@ -5,6 +5,7 @@ from pipeline.envs.checks import check_env_specs
 from pipeline.envs.gym import GymEnv, GymWrapper
 from pipeline.envs.parallel import ParallelEnv
 from pipeline.envs.presets import atari, mujoco
+from pipeline.envs.ray import RayEnv
 from pipeline.envs.serial import SerialEnv
 from pipeline.envs.to_gym import to_gymnasium
 from pipeline.envs.transformed import TransformedEnv
@@ -15,6 +16,7 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "ParallelEnv",
+    "RayEnv",
     "SerialEnv",
     "TransformedEnv",
     "atari",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -37,6 +38,22 @@ E = TypeVar("E", bound="EnvBase")
 Options = dict[str, Any] | None
 
 
+@dataclass(slots=True)
+class Shared:
+    """What an env has in common with the transformed envs around it.
+
+    Attributes:
+        clock: Ticks before a simulator moves. An env whose own time lags behind it has missed a
+            step, through an error or a call on an inner env.
+        reset_follows: Whether the rows that end in this step will be reset at once.
+        generator: Of random actions, once the env has been seeded.
+    """
+
+    clock: int = 0
+    reset_follows: bool = False
+    generator: torch.Generator | None = None
+
+
 class EnvBase:
     """An env, or a batch of envs, that takes and returns TensorDicts.
 
@@ -48,16 +65,12 @@ class EnvBase:
     # Envs talk to one another in frames, through the private methods at the end of this class.
     # Only the outermost env checks its input and builds TensorDicts.
 
-    def __init__(self, batch_size: tuple[int, ...], clock: list[int] | None = None) -> None:
+    def __init__(self, batch_size: tuple[int, ...], shared: Shared | None = None) -> None:
         self._batch = torch.Size(batch_size)
-        # Nested envs share a clock, which ticks before a simulator moves. An env whose own time
-        # lags behind it has missed a step, through an error or a call on an inner env.
-        # Its second entry tells the innermost env that rows which end will be reset at once.
-        self._clock = [0, False] if clock is None else clock
+        self._shared = Shared() if shared is None else shared
         self._time = -1
         self._frame: Frame = {}
         self._closed = False
-        self._generator: torch.Generator | None = None
         self._cached_layout: Layout | None = None
         self._running: Layout | None = None  # The layout of self._frame.
         self._stale = True  # Whether _sync has to run before the next step.
@@ -121,7 +134,7 @@ class EnvBase:
         if seed < 0:
             raise ValueError(f"seed must not be negative, but got {seed}.")
         self._seed(int(seed))
-        self._generator = torch.Generator().manual_seed(int(seed) % 2**64)
+        self._shared.generator = torch.Generator().manual_seed(int(seed) % 2**64)
         return int(seed) + self._batch.numel()
 
     def reset(
@@ -162,10 +175,10 @@ class EnvBase:
         return tensordict
 
     def _transition(self, tensordict: TensorDictBase, reset_follows: bool) -> None:
-        clock = self._clock
-        if self._stale or self._time != clock[0]:
+        shared = self._shared
+        if self._stale or self._time != shared.clock:
             self._check_running("step")
-        clock[1] = reset_follows
+        shared.reset_follows = reset_follows
         layout: Any = self._running
         before = self._frame
         if 1 in before[DONE].tobytes() and not layout.fillers:
@@ -200,7 +213,7 @@ class EnvBase:
 
     def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
         """Set a random action in ``tensordict``, by default the current root, and return it."""
-        if self._stale or self._time != self._clock[0]:
+        if self._stale or self._time != self._shared.clock:
             self._check_running("draw an action")
         data = self.observe() if tensordict is None else tensordict
         layout = self._layout
@@ -211,7 +224,7 @@ class EnvBase:
                 key,
                 self._masked_choice(spec)
                 if masked
-                else spec.rand(self._batch, generator=self._generator),
+                else spec.rand(self._batch, generator=self._shared.generator),
             )
         return data
 
@@ -242,7 +255,7 @@ class EnvBase:
             raise ValueError(f"max_steps must be at least 1, but got {max_steps}.")
         if policy is not None and not callable(policy):
             raise TypeError(f"policy must be a callable on a TensorDict, but got {policy!r}.")
-        restart = auto_reset or self._time != self._clock[0]
+        restart = auto_reset or self._time != self._shared.clock
         if self._stale:
             self._sync(keep_going=not restart)
         if restart:
@@ -286,7 +299,7 @@ class EnvBase:
         """Close the simulators. Specs and statistics can still be read."""
         if not self._closed:
             self._closed = True
-            self._clock[0] += 1
+            self._shared.clock += 1
             self._close()
 
     @property
@@ -316,7 +329,7 @@ class EnvBase:
 
     def _check_running(self, action: str) -> None:
         self._check_open()
-        if self._time != self._clock[0]:
+        if self._time != self._shared.clock:
             if not self._frame:
                 raise EnvStateError(
                     f"The env cannot {action} before its first reset. Call reset()."
@@ -425,7 +438,9 @@ class EnvBase:
         allowed = allowed | ended  # The action of a filler step means nothing.
         if not allowed.any(-1).all():
             raise ValueError(f"The action mask allows no action: {allowed}.")
-        scores = torch.rand(allowed.shape, generator=self._generator).masked_fill(~allowed, -1)
+        scores = torch.rand(allowed.shape, generator=self._shared.generator).masked_fill(
+            ~allowed, -1
+        )
         choice = scores.argmax(-1)
         if isinstance(spec, OneHot):
             choice = torch.nn.functional.one_hot(choice, spec.n)
@@ -461,7 +476,7 @@ class EnvBase:
     def _sync(self, keep_going: bool) -> None:
         """Get ready to step after an edit. Unless ``keep_going``, a reset comes next."""
         layout = self._layout
-        keep_going = keep_going and self._time == self._clock[0]
+        keep_going = keep_going and self._time == self._shared.clock
         frame = self._prepare(keep_going)
         if not keep_going:
             self._time, self._outdated = -1, []
@@ -473,13 +488,13 @@ class EnvBase:
 
     def _advance(self, actions: Frame) -> Frame:
         frame = self._frame = self._step(actions)
-        self._time = self._clock[0]
+        self._time = self._shared.clock
         return frame
 
     def _restart(self, rows: Rows | None, options: Options) -> Frame:
         first = self._reset(rows, options)
         self._frame = first if rows is None else merge(self._frame, rows, first)
-        self._time = self._clock[0]
+        self._time = self._shared.clock
         return first
 
     def _restart_ended(self) -> None:

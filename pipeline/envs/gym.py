@@ -87,11 +87,11 @@ class GymWrapper(EnvBase):
     def _step(self, actions: Frame) -> Frame:
         if self._device is not None:
             actions = {key: as_numpy(value) for key, value in actions.items()}
-        self._clock[0] += 1
+        self._shared.clock += 1
         return self._backend.step(actions)
 
     def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._clock[0] += 1
+        self._shared.clock += 1
         return self._backend.reset(rows, options)
 
     def _check_rows(self, rows: Rows, plain: bool) -> None:

@@ -47,7 +47,7 @@ def collect(
             chosen.write(t, actions)
             if written or others.by_key:
                 others.write_checked(t, written)
-            env._clock[1] = t + 1 < max_steps and not stop_at_end
+            env._shared.reset_follows = t + 1 < max_steps and not stop_at_end
             frame = env._advance(actions)
             nexts.write(t, frame)
             if layout.raw:

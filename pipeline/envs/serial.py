@@ -132,7 +132,7 @@ class SerialEnv(EnvBase):
         return stack_frames([env._frame for env in self._envs]) if keep_going else self._frame
 
     def _step(self, actions: Frame) -> Frame:
-        self._clock[0] += 1
+        self._shared.clock += 1
         if not self._simulators:
             rows = (take(actions, (index, ...)) for index in range(len(self._envs)))
             return stack_frames(self._each(EnvBase._advance, rows))
@@ -144,7 +144,7 @@ class SerialEnv(EnvBase):
             raise
 
     def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._clock[0] += 1
+        self._shared.clock += 1
         if not self._simulators:
             at, inner = zip(*self._split(rows))
             frames = self._each(EnvBase._restart, inner, itertools.repeat(options), at=at)

@@ -45,7 +45,7 @@ class TransformedEnv(EnvBase):
         self, base_env: Any, transform: Member | None = None, *, keep_raw: bool = False
     ) -> None:
         self._base = as_env(base_env)
-        super().__init__(self._base.batch_size, self._base._clock)
+        super().__init__(self._base.batch_size, self._base._shared)
         self._keep_raw = keep_raw
         self._plan: Plan | None = None
         self._runner: Any = None

@@ -136,17 +136,17 @@ class RemoteBatch(EnvBase):
                 "Pass break_when_any_done=False."
             )
         pool, data = self._pool, cloudpickle.dumps(policy)
-        restart = auto_reset or self._time != self._clock[0]
-        seeds = torch.randint(2**62, (len(pool.seats),), generator=self._generator).tolist()
+        restart = auto_reset or self._time != self._shared.clock
+        seeds = torch.randint(2**62, (len(pool.seats),), generator=self._shared.generator).tolist()
         requests = {
             worker: (max_steps, data, restart or worker in pool.replaced, seed, interaction_type())
             for worker, seed in enumerate(seeds)
         }
         self._sync(keep_going=False)
-        self._clock[0] += 1
+        self._shared.clock += 1
         parts = list(pool.ask("rollout", requests, pool.timeout * max_steps).values())
         self._frame = self._current()
-        self._time = self._clock[0]
+        self._time = self._shared.clock
         pool.replaced.clear()
         pool.setup.pop("seed", None)
         leaves = {
@@ -188,7 +188,7 @@ class RemoteBatch(EnvBase):
         self._has_chains = any(each.has_chains for each in descriptions)
         rewritten = {key for each in descriptions for key in each.rewritten}
         self._writers = {**self._writers, **dict.fromkeys(rewritten, (next(self._revisions),))}
-        self._edited_frame = self._current() if self._time == self._clock[0] else {}
+        self._edited_frame = self._current() if self._time == self._shared.clock else {}
         self._changed()
 
     def _current(self) -> Frame:
@@ -216,8 +216,8 @@ class RemoteBatch(EnvBase):
         return self._edited_frame
 
     def _step(self, actions: Frame) -> Frame:
-        pool, reset_follows = self._pool, self._clock[1]
-        self._clock[0] += 1
+        pool, reset_follows = self._pool, self._shared.reset_follows
+        self._shared.clock += 1
         if pool.transport.shares_memory:
             blocks.write(self._blocks["actions"], actions)
             requests = self._to_all(None, reset_follows)
@@ -251,7 +251,7 @@ class RemoteBatch(EnvBase):
 
     def _reset(self, rows: Rows | None, options: Options) -> Frame:
         pool = self._pool
-        self._clock[0] += 1
+        self._shared.clock += 1
         if rows is None:
             self._fresh[...] = False
             self._receive(pool.ask_all("reset", None, options))

@@ -19,6 +19,7 @@ from pipeline.errors import WorkerError
 
 # Starting a worker imports torch, which a short timeout for steps must not cut off.
 _START_SECONDS = 300.0
+CLOSE, CLOSE_SECONDS = pickle.dumps(("close", (), None)), 5.0
 
 
 @dataclass
@@ -143,7 +144,8 @@ class Pool:
             )
         recover = recover and self.restart
         replies = self.transport.exchange(messages, timeout or self.timeout, recover)
-        results, trouble = {}, {}
+        results: dict[int, Any] = {}
+        trouble: dict[int, Any] = {}
         for worker in requests:
             reply = replies.get(worker)
             if type(reply) is bytes:
@@ -212,6 +214,7 @@ def _error_for(failure: Failure, seat: Seat) -> WorkerError:
 def _worker_error(message: str, kind: type) -> WorkerError:
     bases = (WorkerError,) if issubclass(WorkerError, kind) else (WorkerError, kind)
     cls: Any = type("WorkerError", bases, {"__module__": WorkerError.__module__})
-    error = cls.__new__(cls)
+    # Its own __init__ may need arguments that only the worker has.
+    error: WorkerError = kind.__new__(cls)  # type: ignore[call-overload]
     error.args = (message,)
     return error

@@ -10,7 +10,6 @@ import contextlib
 import json
 import mmap
 import os
-import pickle
 import select
 import signal
 import subprocess
@@ -21,7 +20,7 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.envs.remote.pool import Lost
+from pipeline.envs.remote.pool import CLOSE, CLOSE_SECONDS, Lost
 from pipeline.envs.remote.worker import Worker
 
 _BOOT = (
@@ -30,8 +29,6 @@ _BOOT = (
 )
 _THREAD_LIMITS = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 _THREAD_LIMITS["OPENCV_FOR_THREADS_NUM"] = "1"
-_CLOSE = pickle.dumps(("close", (), None))
-_CLOSE_SECONDS = 5.0
 _CHECK_SECONDS = 0.25  # How often to look for a dead worker whose own children keep its pipe open.
 
 
@@ -106,7 +103,7 @@ class _Child:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(_CLOSE_SECONDS)
+                self.process.wait(CLOSE_SECONDS)
         for descriptor in self.channel.incoming, self.channel.outgoing, self.lifeline:
             os.close(descriptor)
 
@@ -214,12 +211,12 @@ def _stop(children: dict[int, _Child], memory: int, owner: int) -> None:
     """Let idle workers close their envs, then end whatever is left."""
     if os.getpid() != owner:  # A forked copy of the parent is exiting.
         return
-    deadline = time.monotonic() + _CLOSE_SECONDS
+    deadline = time.monotonic() + CLOSE_SECONDS
     idle = [child for child in children.values() if not child.busy]
     try:
         for child in idle:
             with contextlib.suppress(OSError):
-                child.channel.send(_CLOSE, deadline)
+                child.channel.send(CLOSE, deadline)
         for child in idle:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(max(deadline - time.monotonic(), 0))
@@ -256,10 +253,10 @@ def serve(requests: int, replies: int, lifeline: int, memory: int) -> None:
     channel, worker = _Channel(requests, replies), Worker(lambda size: mmap.mmap(memory, size))
     message = None
     with contextlib.suppress(EOFError, BrokenPipeError):
-        while message != _CLOSE:
+        while message != CLOSE:
             message = channel.receive()
             if message is not None:
-                channel.send(worker.handle(message), time.monotonic() + _CLOSE_SECONDS)
+                channel.send(worker.handle(message), time.monotonic() + CLOSE_SECONDS)
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(0)  # Unloading torch would take most of a second.

@@ -121,12 +121,12 @@ class Worker:
 
     def reset(self, mask: np.ndarray | None, options: Options) -> dict[str, Frame | None]:
         env = self._env
-        running = env._time == env._clock[0]
+        running = env._time == env._shared.clock
         env._restart(mask.nonzero() if running and mask is not None else None, options)
         return self._deliver({"current": env._frame})
 
     def current(self) -> dict[str, Frame | None]:
-        if self._env._time != self._env._clock[0]:  # This worker has replaced one that died.
+        if self._env._time != self._env._shared.clock:  # This worker has replaced one that died.
             self._env._restart(None, None)
         return self._deliver({"current": self._env._frame})
 

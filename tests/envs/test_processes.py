@@ -1,0 +1,144 @@
+"""ParallelEnv's processes, and Ray's, as the operating system sees them."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import psutil
+import pytest
+from retry.api import retry_call
+
+from pipeline.envs import GymEnv, ParallelEnv, SerialEnv
+from tests.toys import Counting, assert_same
+
+ROOT = Path(__file__).parents[2]
+
+SCRIPT = """
+import multiprocessing, sys, time
+import gymnasium as gym
+from pipeline.envs import ParallelEnv
+
+class Stuck(gym.Wrapper):
+    def step(self, action):
+        print("stepping", flush=True)
+        time.sleep(600)
+
+multiprocessing.set_start_method("spawn")
+env = ParallelEnv(1, lambda: Stuck(gym.make("CartPole-v1")))
+env.rollout(1)
+"""
+
+
+def assert_gone(processes):
+    def check():
+        for process in processes:
+            assert not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+
+    retry_call(check, exceptions=(AssertionError, psutil.NoSuchProcess), tries=100, delay=0.1)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "kill -9"])
+def test_a_stuck_worker_does_not_outlive_its_parent(how, tmp_path):
+    (tmp_path / "main.py").write_text(SCRIPT)
+    command = [sys.executable, tmp_path / "main.py"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as parent:
+        assert parent.stdout.readline() == b"stepping\n"
+        workers = psutil.Process(parent.pid).children(recursive=True)
+        parent.send_signal(how)
+        parent.wait(30)
+    assert len(workers) == 1
+    assert_gone(workers)
+
+
+def test_idle_workers_rest_and_close_leaves_nothing(tmp_path):
+    class Closing(Counting):
+        def close(self):
+            (tmp_path / "closed").touch()
+
+    gym.register("Closing-v0", Closing)
+    me = psutil.Process()
+    files, shared = me.num_fds(), set(Path("/dev/shm").glob("*"))
+    try:
+        with ParallelEnv(1, lambda: GymEnv("Closing-v0"), workers=8) as env:
+            env.rollout(5)
+            (worker,) = map(psutil.Process, env.worker_pids)
+            time.sleep(0.2)
+            used = worker.cpu_times()
+            time.sleep(0.5)
+            assert worker.cpu_times() == used
+            assert worker.num_threads() == 1
+    finally:
+        del gym.registry["Closing-v0"]
+    assert not worker.is_running() and (tmp_path / "closed").exists()
+    assert (me.num_fds(), set(Path("/dev/shm").glob("*"))) == (files, shared)
+
+
+def test_the_env_is_usable_after_ctrl_c_in_a_step():
+    parent = os.getpid()
+
+    class Interrupting(Counting):
+        def step(self, action):
+            if self.episode == 0:
+                os.kill(parent, signal.SIGINT)
+                time.sleep(0.3)
+            return super().step(action)
+
+    with ParallelEnv(1, Interrupting) as env:
+        with pytest.raises(KeyboardInterrupt):
+            env.rollout(1)
+        assert env.rollout(5)["next", "observation"].tolist() == [[[12], [13]]]
+
+
+def test_a_stuck_worker_raises_after_the_timeout():
+    class Stuck(Counting):
+        def step(self, action):
+            time.sleep(600)
+
+    env = ParallelEnv(1, Stuck, timeout=1)
+    worker = psutil.Process(env.worker_pids[0])
+    with pytest.raises(TimeoutError, match="env 0.*timeout=1"):
+        env.rollout(1)
+    assert not worker.is_running()
+
+
+def test_envs_whose_specs_differ_are_refused_at_the_start():
+    before = psutil.Process().children()
+    with pytest.raises(ValueError, match=r"'action' is Categorical\(n=2.*Categorical\(n=3"):
+        ParallelEnv(2, [Counting, lambda: Counting(action_space=gym.spaces.Discrete(3))], 2)
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_vector_envs_with_fillers_run_in_workers():
+    results = []
+    for kind, settings in (SerialEnv, {}), (ParallelEnv, {"workers": 1}):
+        with kind(2, lambda: gym.make_vec("CartPole-v1", 3), **settings) as env:
+            env.set_seed(0)
+            results.append(env.rollout(40, break_when_any_done=False))
+    assert not results[0]["valid"].all()
+    assert_same(*results)
+
+
+RAY_SCRIPT = """
+import psutil, ray
+from pipeline.envs import RayEnv
+from tests.toys import Counting
+
+for _ in range(2):
+    with RayEnv(1, Counting) as env:
+        assert env.rollout(5)["observation"].tolist() == [[[1], [2]]]
+        family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        hosts = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
+        assert hosts and all(host.endswith("127.0.0.1") for host in hosts), hosts
+    assert not ray.is_initialized()
+"""
+
+
+def test_ray_env_starts_a_cluster_on_loopback_and_stops_it():
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    subprocess.run(
+        [sys.executable, "-c", RAY_SCRIPT], cwd=ROOT, env=environment, check=True, timeout=240
+    )

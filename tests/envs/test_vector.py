@@ -1,0 +1,110 @@
+import functools
+
+import gymnasium as gym
+import pytest
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from tensordict import TensorDict
+
+from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, step_mdp
+from pipeline.objectives import GAE
+from pipeline.transforms import CatFrames, Compose, LastAction, RewardSum, StepCounter, VecNorm
+from tests.toys import Counting, Opaque, assert_same
+
+MAKERS = [functools.partial(gym.make, "CartPole-v1", max_episode_steps=25)] * 3
+
+
+def collect(base, *more):
+    with TransformedEnv(base, Compose(VecNorm(), CatFrames(3, -1), RewardSum(), *more)) as env:
+        env.set_seed(5)
+        return env.rollout(60, break_when_any_done=False)
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_every_autoreset_mode_gives_the_data_of_a_serial_env(kind, mode):
+    data = collect(GymWrapper(kind(MAKERS, autoreset_mode=mode)), StepCounter(20))
+    assert data["next", "terminated"].any() and data["next", "truncated"].any()
+    assert_same(data, collect(SerialEnv(3, MAKERS), StepCounter(20)))
+
+
+def test_an_unknown_same_step_env_needs_no_fillers():
+    env = GymWrapper(Opaque(MAKERS, AutoresetMode.SAME_STEP))
+    assert not env.can_reset_rows
+    assert_same(collect(env), collect(SerialEnv(3, MAKERS)))
+
+
+def test_a_filler_row_starts_the_new_history_and_is_counted_once():
+    chain = Compose(
+        norm := VecNorm(out_keys="z"), CatFrames(2, -1, "observation"), RewardSum(), LastAction()
+    )
+    env = TransformedEnv(Opaque([lambda: Counting(3)] * 2), chain)
+    data = env.rollout(
+        8, lambda td: td.set("action", torch.ones(2, dtype=torch.long)), break_when_any_done=False
+    )[0]
+    assert data["valid"].flatten().tolist() == [True, True, True, False] * 2
+    assert data["observation"][2:5].tolist() == [[2, 3], [3, 4], [11, 11]]
+    assert data["next", "observation"][2:5].tolist() == [[3, 4], [11, 11], [11, 12]]
+    assert data["next", "episode_reward"].flatten().tolist() == [1, 3, 6, 0] * 2
+    assert data["next", "last_action"].tolist() == [1, 1, 1, 0] * 2
+    assert norm.statistics.count("observation") == 2 * 9
+
+    data["state_value"] = data["next", "state_value"] = torch.zeros(8, 1)
+    assert GAE(1.0, 1.0, None)(data)["advantage"][:3].flatten().tolist() == [6, 5, 3]
+
+
+def test_step_mdp_marks_the_filler_that_follows_an_end():
+    env = GymWrapper(Opaque([lambda: Counting(1), lambda: Counting(2)]))
+    root = step_mdp(env.rand_step(env.reset()))
+    assert root["valid"].tolist() == [[False], [True]]
+    assert_same(root, env.observe())
+
+
+def test_the_native_cartpole_refuses_partial_resets_and_truncating_chains():
+    env = TransformedEnv(GymEnv("CartPole-v1", num_envs=2))
+    root = env.reset()
+    with pytest.raises(ValueError, match="cannot reset some rows"):
+        env.reset(TensorDict(_reset=torch.tensor([[True], [False]])))
+    env.append_transform(StepCounter(5))
+    with pytest.raises(ValueError, match="StepCounter.*max_episode_steps"):
+        env.observe()
+    env.transform.pop()
+    assert_same(env.observe(), root)
+
+
+def test_a_callable_cannot_end_episodes_where_rows_cannot_be_reset():
+    def stop(data):
+        return data.set("truncated", data["observation"] > 1)
+
+    env = TransformedEnv(Opaque([Counting] * 2), stop)
+    with pytest.raises(ValueError, match="max_episode_steps"):
+        env.rollout(2)
+
+
+def test_an_unknown_env_without_autoreset_says_how_to_go_on():
+    env = GymWrapper(Opaque([lambda: Counting(1), lambda: Counting(5)], AutoresetMode.DISABLED))
+    with pytest.raises(ValueError, match="can_reset_rows=True"):
+        env.rollout(3, break_when_any_done=False)
+
+
+def test_ale_gives_the_true_last_observation_in_both_modes():
+    results = []
+    for mode in AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP:
+        settings = {"max_num_frames_per_episode": 120, "noop_max": 0, "autoreset_mode": mode}
+        with GymEnv("ALE/Pong-v5", num_envs=2, repeat_action_probability=0, **settings) as env:
+            env.set_seed(0)
+            results.append(env.rollout(35, break_when_any_done=False))
+    assert_same(*results)
+    end = results[1]["next", "done"][0].flatten().nonzero().item()
+    assert not results[1]["next", "observation"][0, end].equal(
+        results[1]["observation"][0, end + 1]
+    )
+
+
+@pytest.mark.parametrize("kind", [SyncVectorEnv, AsyncVectorEnv])
+def test_attributes_of_a_vector_env_come_one_for_each_row(kind):
+    with GymWrapper(kind(MAKERS)) as env:
+        env.set_attr("gravity", [1.0, 2.0, 3.0])
+        with pytest.raises(AttributeError, match="gravty"):
+            env.get_attr("gravty")
+        assert env.get_attr("gravity") == env.call("get_wrapper_attr", "gravity") == [1.0, 2.0, 3.0]

@@ -6,15 +6,16 @@ import warnings
 import cv2
 import torch
 
-from benchmarks import advantages, chains, memory, timing
+from benchmarks import advantages, batches, buffers, chains, memory, timing, training, workers
 
 
 def main(wanted: list[str]) -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     warnings.simplefilter("ignore")
-    jobs = {race.__name__: (timing.run, race) for m in (chains, advantages) for race in m.RACES}
-    jobs["memory"] = (memory.main,)
+    modules = (chains, advantages, buffers, batches, workers, training)
+    jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
+    jobs |= {job.__name__: (job,) for job in (workers.break_even, *memory.REPORTS)}
     chosen = [name for name in jobs if not wanted or any(word in name for word in wanted)]
     if not chosen:
         sys.exit(f"No benchmark matches {wanted}. The names are: {', '.join(jobs)}")

@@ -1,12 +1,9 @@
-"""Adding to and sampling from a full replay buffer, and the memory that Atari steps take in one."""
+"""Adding to and sampling from a full replay buffer."""
 
-import gc
 import itertools
-import tracemalloc
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
 from stable_baselines3.common.buffers import ReplayBuffer as SB3Buffer
 from tensordict import TensorDict
@@ -15,7 +12,6 @@ from torchrl.data import ReplayBuffer as TorchRLBuffer
 
 from benchmarks.timing import OURS, Race
 from pipeline.data import ReplayBuffer
-from pipeline.envs import atari
 
 BATCH, EPISODE = 256, 1000
 
@@ -79,35 +75,3 @@ def replay_buffer_tenfold(stack):
 
 
 RACES = [replay_buffer, replay_buffer_tenfold]
-
-
-def main(steps=100_000):
-    with atari("ALE/Breakout-v5", keep_raw=True) as env:
-        env.set_seed(0)
-        # Random play ends a game of Breakout often, and each end costs one more frame.
-        raw = env.rollout(EPISODE, break_when_any_done=False)["raw"]
-
-        def fill(count):
-            buffer = ReplayBuffer(count, env.transform)
-            for _ in range(count // EPISODE):
-                buffer.extend(raw, from_reset=True)
-            assert buffer.sample(32)["observation"].shape == (32, 4, 84, 84)
-            return buffer
-
-        warm = fill(EPISODE)  # Loads the kernels, whose memory is not the buffer's.
-        gc.collect()
-        process = psutil.Process()
-        before = process.memory_info().rss
-        tracemalloc.start()
-        buffer = fill(steps)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        resident = process.memory_info().rss - before
-    frames = steps * warm[0]["observation"][0].nbytes
-    print(f"\n{steps:,} Atari steps, against {frames / 1e6:,.0f} MB of frames (target: 1.15x)")
-    for name, size in ("arrays", buffer.nbytes), ("resident", resident), ("peak allocated", peak):
-        print(f"  {name:<22}{size / 1e6:12,.1f} MB   {size / frames:6.3f}x", flush=True)
-
-
-if __name__ == "__main__":
-    main()

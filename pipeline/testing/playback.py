@@ -44,13 +44,14 @@ def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Episod
                 continue
             if not left:
                 first: Frame = {key: as_array(step[key]) for key in specs.observation_keys}
-                first |= dict.fromkeys(FLAGS, unset) | {FIRST: flagged}
+                first |= {**dict.fromkeys(FLAGS, unset), FIRST: flagged}
                 episodes.append([first | {REWARD: specs[REWARD]._zeros(())}])
                 left = next(lengths)
             frame: Frame = {
                 key: as_array(step["next"][key]) for key in (*specs.observation_keys, REWARD)
             }
-            frame |= {flag: as_numpy(step["next", flag]) for flag in FLAGS} | {FIRST: unset}
+            frame.update({flag: as_numpy(step["next", flag]) for flag in FLAGS})
+            frame[FIRST] = unset
             episodes[-1].append(frame)
             left = 0 if frame[DONE].any() else left - 1
     for episode in episodes:
@@ -80,12 +81,12 @@ class Playback(EnvBase):
         return Layout(self._specs, self._batch)
 
     def _step(self, actions: Frame) -> Frame:
-        self._clock[0] += 1
+        self._shared.clock += 1
         self._position += 1
         return self._current(np.arange(len(self._episode))) | actions
 
     def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._clock[0] += 1
+        self._shared.clock += 1
         chosen = np.arange(len(self._episode)) if rows is None else rows[0]
         self._episode[chosen] += 1
         self._position[chosen] = 0

@@ -87,7 +87,7 @@ class _Train(TrainConfig):
         return 0
 
     def _trainer(self, typed: set[str]) -> Trainer:
-        options = {f.name: getattr(self, f.name) for f in dataclasses.fields(TrainConfig)}
+        options: Any = {f.name: getattr(self, f.name) for f in dataclasses.fields(TrainConfig)}
         if self.resume is None:
             if not self.env_id:
                 raise _UsageError("Give an ENV_ID, such as CartPole-v1, or --resume DIR.")

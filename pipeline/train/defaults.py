@@ -29,9 +29,12 @@ _DISCRETE: dict[str, Any] = {
 }
 _CONTINUOUS = _DISCRETE | {
     "steps": 1_000_000,
-    "envs": 8,
-    "rollout_steps": 256,
+    "envs": 16,
+    "rollout_steps": 128,
+    "epochs": 10,
     "learning_rate": 6e-4,
+    "gamma": 0.995,
+    "lmbda": 0.97,
 }
 _PIXELS = _DISCRETE | {
     "steps": 10_000_000,
@@ -54,7 +57,7 @@ def with_defaults(config: TrainConfig, specs: FrameSpecs) -> TrainConfig:
         defaults = _CONTINUOUS
     else:
         defaults = _DISCRETE
-    open_options = {n: value for n, value in defaults.items() if getattr(config, n) is None}
+    open_options: Any = {n: value for n, value in defaults.items() if getattr(config, n) is None}
     return dataclasses.replace(config, **open_options)
 
 

@@ -46,6 +46,9 @@ def export_policy(run: Folder, out: Folder) -> dict[str, Any]:
     try:
         with _quiet():
             program = torch.export.export(step, (inputs,), strict=False)
+            # Stack traces would put the paths of this machine into a file that is handed on.
+            for node in program.graph.nodes:
+                node.meta.pop("stack_trace", None)
             if out.suffix == ".onnx":
                 content = _as_onnx(program, inputs, manifest)
             else:

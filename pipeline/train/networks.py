@@ -93,7 +93,8 @@ class Actor(TensorDictModuleBase):
         super().__init__()
         self._actions = _action_descriptions(specs)
         self.action_keys = list(self._actions)
-        self.in_keys, self.out_keys = list(encoder.inputs), [*self.action_keys, "action_log_prob"]
+        self.in_keys: list[Any] = list(encoder.inputs)
+        self.out_keys: list[Any] = [*self.action_keys, "action_log_prob"]
         self.encoder, self.body = encoder, _tanh_layers(widths)
         heads = (make_head(key, specs[key], widths[-1], initial_std) for key in self.action_keys)
         self.heads = nn.ModuleList(heads)
@@ -145,7 +146,8 @@ class Critic(TensorDictModuleBase):
 
     def __init__(self, encoder: Encoder, widths: list[int]) -> None:
         super().__init__()
-        self.in_keys, self.out_keys = list(encoder.inputs), ["state_value"]
+        self.in_keys: list[Any] = list(encoder.inputs)
+        self.out_keys = ["state_value"]
         self.encoder = encoder
         self.body = _tanh_layers(widths).append(orthogonal(nn.Linear(widths[-1], 1), 1.0))
 

@@ -22,7 +22,7 @@ from pipeline.train.chain_files import change_chain, read_chain
 from pipeline.train.checkpoints import Checkpoint, Folder
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import default_chain, with_defaults
-from pipeline.train.networks import build_networks
+from pipeline.train.networks import Actor, Critic, build_networks
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
 from pipeline.train.returns import EpisodeReturns
@@ -51,6 +51,15 @@ class Trainer:
     ...     trainer.train()["step"]
     256
     """
+
+    config: TrainConfig
+    env: TransformedEnv
+    actor: Actor
+    critic: Critic
+    step: int
+    metrics: dict[str, Any]
+    _ppo: PPO
+    _returns: EpisodeReturns
 
     def __init__(self, config: TrainConfig, *, transform: Transform | None = None) -> None:
         if not isinstance(config, TrainConfig):
@@ -105,7 +114,6 @@ class Trainer:
             progress: Show a bar on a terminal, and plain lines elsewhere.
         """
         config: Any = self.config
-        self.actor.check_fit(self.env.specs)
         with (
             deferred_signals() as interrupted,
             _torch_threads(config.threads),
@@ -115,27 +123,42 @@ class Trainer:
             log = config.out and metrics.MetricsLog(config.out, self.step)
             self._edit(None, display)
             while self.step < config.steps and not (self.reached_target or interrupted):
-                started = time.perf_counter()
-                length = min(
-                    config.rollout_steps, math.ceil((config.steps - self.step) / config.envs)
-                )
-                rollout = self._collect(length)
-                returns = [value for _, value in self._returns.add(rollout)]
-
-                remaining = 1 - self.step / config.steps if config.anneal else 1
-                learning_rate = config.learning_rate * remaining
-                losses = self._ppo.update(rollout, learning_rate)
-
-                self._record(rollout.numel(), returns, time.perf_counter() - started)
-                self.metrics |= losses | {"learning_rate": learning_rate}
+                self.update()
                 if log:
                     log.write(self.metrics)
                 display.show(self.metrics)
-
                 self._edit(callback, display)
                 if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
                     self.save()
             self.save()
+        return self.metrics
+
+    def update(self) -> dict[str, Any]:
+        """Collect one rollout, learn from it, and return the metrics. It writes no files."""
+        config: Any = self.config
+        left, started = config.steps - self.step, time.perf_counter()
+        if left <= 0:
+            raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
+        self.actor.check_fit(self.env.specs)
+
+        rollout = self._collect(min(config.rollout_steps, math.ceil(left / config.envs)))
+        returns = [value for _, value in self._returns.add(rollout)]
+        learning_rate = config.learning_rate * (left / config.steps if config.anneal else 1)
+        losses = self._ppo.update(rollout, learning_rate)
+
+        self.step += rollout.numel()
+        self._recent.extend(returns)
+        seconds = time.perf_counter() - started
+        self.metrics = {
+            "step": self.step,
+            "seconds": self.metrics.get("seconds", 0.0) + seconds,
+            "steps_per_second": rollout.numel() / seconds,
+            "episodes": self.metrics.get("episodes", 0) + len(returns),
+            "mean_return": statistics.fmean(self._recent) if self._recent else None,
+            "learning_rate": learning_rate,
+            **losses,
+            "returns": returns,
+        }
         return self.metrics
 
     @property
@@ -171,11 +194,9 @@ class Trainer:
             self._spaces = {name: space_to_config(bare.get_attr(name)) for name in names}
         if config.workers > config.envs:
             raise ValueError(f"{config.workers} workers are too many for {config.envs} envs.")
-        self.config: TrainConfig = config
-        self.step: int = 0
-        self.metrics: dict[str, Any] = {}
+        self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._in_episodes = False
+        self._left_at: int | None = None
         batch = make_batch(config.env_id, config.env_kwargs, config.envs, config.workers)
         try:
             self.env = TransformedEnv(batch, chain, keep_raw=True)
@@ -183,7 +204,7 @@ class Trainer:
             with _torch_threads(config.threads):
                 self.actor, self.critic = build_networks(
                     self.env.specs,
-                    saved and saved.in_keys(),
+                    None if saved is None else saved.in_keys(),
                     config.hidden_sizes,
                     config.initial_std,
                 )
@@ -196,30 +217,19 @@ class Trainer:
             raise
 
     def _collect(self, length: int) -> Any:
+        if not self.env.keep_raw:
+            self.env.keep_raw = True
         # After a reset or an evaluation from outside, the sums so far belong to lost episodes.
-        restart = not self._in_episodes or self.env._clock[0] != self._left_at
+        restart = self.env._shared.clock != self._left_at
         if restart:
             # Drawn and not counted, so that no two seeds, and no two sessions, share an env.
             self.env.set_seed(int(torch.randint(2**30, ())))
             self._returns = EpisodeReturns(self.env.batch_size[0])
-        self._in_episodes = False
         rollout = self.env.rollout(
             length, self._ppo.explore, break_when_any_done=False, auto_reset=restart
         )
-        self._in_episodes, self._left_at = True, self.env._clock[0]
+        self._left_at = self.env._shared.clock
         return rollout
-
-    def _record(self, steps: int, returns: list[float], seconds: float) -> None:
-        self.step += steps
-        self._recent.extend(returns)
-        self.metrics = {
-            "step": self.step,
-            "seconds": self.metrics.get("seconds", 0.0) + seconds,
-            "steps_per_second": steps / seconds,
-            "episodes": self.metrics.get("episodes", 0) + len(returns),
-            "mean_return": statistics.fmean(self._recent) if self._recent else None,
-            "returns": returns,
-        }
 
     def _edit(self, callback: Callable[[Trainer], object] | None, display: Progress) -> None:
         """Make the edits that are due. If one fails, save the run as it was before them."""
@@ -241,8 +251,6 @@ class Trainer:
             if before is not None and out is not None:
                 before.save(out)
             raise
-        if not self.env.keep_raw:
-            self.env.keep_raw = True
 
     def _rehearse_edits(self) -> None:
         """Try the planned edits on a copy, so that a bad one fails now and not hours later."""

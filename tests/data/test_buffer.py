@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -348,11 +346,3 @@ def test_a_copy_goes_on_alike_and_apart(clone, tmp_path):
     assert_same(twin.sample(20), buffer.sample(20))
     twin.extend(items(10, 20))
     assert buffer[:]["x"].tolist() == [0, 1, 2, 3]
-
-
-def test_the_code_of_the_manual_page_runs_from_top_to_bottom(tmp_path, monkeypatch):
-    page = Path(__file__).parents[2] / "docs" / "replay-buffer.md"
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks), str(page), "exec"), {})

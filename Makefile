@@ -6,7 +6,9 @@ DEV := .venv
 .PHONY: demo test bench
 
 demo: $(DEMO)/.installed
-	$(DEMO)/bin/python examples/ppo_cartpole.py
+	$(DEMO)/bin/pipeline train CartPole-v1 --target-return 475 \
+		--chain examples/cartpole_chain.json \
+		--chain-at 10000 examples/cartpole_chain_zero_padded.json
 
 test: $(DEV)/.installed
 	$(DEV)/bin/ruff check .

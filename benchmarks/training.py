@@ -40,7 +40,7 @@ def training(stack):
         OURS: trainer.update,
         "SB3": lambda: peer.learn(ROLLOUT, reset_num_timesteps=False),
     }
-    return Race(f"A step of PPO on {ENV_ID}", contenders, {"SB3": 1.7}, units=ROLLOUT, turns=5)
+    return Race(f"A step of PPO on {ENV_ID}", contenders, {"SB3": 2}, units=ROLLOUT, turns=5)
 
 
 RACES = [training]

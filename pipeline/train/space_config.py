@@ -18,7 +18,7 @@ def space_to_config(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": list(space.shape)}
+        return {"type": "MultiBinary", "n": np.array(space.n).tolist()}
     common = {"shape": list(space.shape), "dtype": space.dtype.name}
     if isinstance(space, spaces.MultiDiscrete):
         counts = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
@@ -40,7 +40,7 @@ def space_from_config(config: dict[str, Any]) -> spaces.Space[Any]:
     if kind == "Discrete":
         return spaces.Discrete(config["n"], start=config["start"])
     if kind == "MultiBinary":
-        return spaces.MultiBinary(config["shape"])
+        return spaces.MultiBinary(config["n"])
     shape, dtype = config["shape"], config["dtype"]
     if kind == "MultiDiscrete":
         return spaces.MultiDiscrete(config["nvec"], dtype, start=config["start"])

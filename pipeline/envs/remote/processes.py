@@ -30,6 +30,7 @@ _BOOT = (
 _THREAD_LIMITS = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 _THREAD_LIMITS["OPENCV_FOR_THREADS_NUM"] = "1"
 _CHECK_SECONDS = 0.25  # How often to look for a dead worker whose own children keep its pipe open.
+_AWAKE_SECONDS = 200e-6
 
 
 class _Channel:
@@ -170,7 +171,7 @@ class Processes:
         for pipe in waiting:
             poller.register(pipe, select.POLLIN)
         while waiting:
-            events = poller.poll(min(timeout, _CHECK_SECONDS) * 1000)
+            events = _poll(poller, min(timeout, _CHECK_SECONDS) * 1000)
             for pipe in [pipe for pipe, _ in events] or list(waiting):
                 child = self._children[waiting[pipe]]
                 reply = _read(child) if events else _check(child, timeout, deadline)
@@ -186,6 +187,16 @@ class Processes:
             for worker in list(self._children):
                 self._discard(worker)
         self._stop()
+
+
+def _poll(poller: Any, milliseconds: float | None) -> list[tuple[int, int]]:
+    """Wait for a pipe. Waking a core costs more than a light step, so stay awake at first."""
+    end = time.perf_counter() + _AWAKE_SECONDS
+    while not (events := poller.poll(0)):
+        if time.perf_counter() > end:
+            return poller.poll(milliseconds)
+        os.sched_yield()
+    return events
 
 
 def _read(child: _Child) -> bytes | Lost | None:
@@ -251,9 +262,12 @@ def serve(requests: int, replies: int, lifeline: int, memory: int) -> None:
     if poller.poll(0):  # It died while this process was starting.
         return
     channel, worker = _Channel(requests, replies), Worker(lambda size: mmap.mmap(memory, size))
+    poller.unregister(lifeline)
+    poller.register(requests, select.POLLIN)
     message = None
     with contextlib.suppress(EOFError, BrokenPipeError):
         while message != CLOSE:
+            _poll(poller, None)
             message = channel.receive()
             if message is not None:
                 channel.send(worker.handle(message), time.monotonic() + CLOSE_SECONDS)

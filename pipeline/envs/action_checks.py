@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -13,6 +14,8 @@ from pipeline.keys import Key
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
 
 ActionReader = Callable[[Any], Array]
+
+_FEW = 32  # Up to this many, Python numbers are cheaper than calls into NumPy.
 
 
 def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
@@ -35,6 +38,13 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
                 return choices[choice] if choice < len(choices) else np.array(choice, np.int64)
         return read_any(value)
 
+    def read_few_numbers(value: Any) -> Array:
+        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
+            numbers = value.tolist()
+            if math.isfinite(sum(numbers)):
+                return np.array(numbers, array_dtype)
+        return read_any(value)
+
     def read_regular(value: Any) -> Array:
         if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
             try:
@@ -49,11 +59,14 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
     if isinstance(spec, Categorical) and dtype == torch.int64:
         count = spec.n
         if not shape:
-            choices = [np.array(choice, np.int64) for choice in range(min(count, 32))]
+            choices = [np.array(choice, np.int64) for choice in range(min(count, _FEW))]
             return read_one_choice
         # Seen as unsigned, a negative choice is a very large one.
         allowed = lambda array: array.view(np.uint64) < count  # noqa: E731
     elif dtype.is_floating_point and not _is_discrete(spec):
+        if len(shape) == 1 and shape[0] <= _FEW:
+            array_dtype = NUMPY_DTYPES[dtype]
+            return read_few_numbers
         allowed = np.isfinite
     else:
         return read_any

@@ -20,7 +20,6 @@ from pipeline.errors import EnvStateError, MissingKeyError
 from pipeline.keys import (
     ACTION_MASK,
     DONE,
-    FIRST,
     NEXT,
     RAW,
     VALID,
@@ -196,7 +195,7 @@ class EnvBase:
         if layout.raw:
             tensordict.set(RAW, layout.emit_raw(self._raw()))
         if layout.fillers:
-            tensordict.set(VALID, as_tensor(~frame[FIRST], layout.specs[DONE].device))
+            tensordict.set(VALID, layout.valid(frame))
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
         """Step, reset the envs whose episodes ended, and return the transition and next root."""

@@ -104,6 +104,11 @@ class Layout:
             return frame
         return {**frame, **self._unset_flags, VALID: ~frame[DONE]}
 
+    def valid(self, following: Frame) -> torch.Tensor:
+        """Return whether the step that led to this frame was a real one, and no filler."""
+        valid, spec = torch.from_numpy(~following[FIRST]), self.root_specs[VALID]
+        return valid if spec._fits_numpy else valid.to(spec.device)
+
     @cached_property
     def _unset_flags(self) -> Frame:
         return dict.fromkeys(FLAGS, np.zeros((*self.batch, 1), bool))

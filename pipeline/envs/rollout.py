@@ -6,13 +6,14 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, interaction_type, set_interaction_type
 
 from pipeline import arrays
 from pipeline.arrays import Array, any_true, as_array, as_tensor
-from pipeline.keys import DONE, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
+from pipeline.keys import DONE, FLAGS, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
 
 if TYPE_CHECKING:
     from pipeline.envs.base import EnvBase
@@ -112,13 +113,17 @@ class _Columns:
         self._batch, self._capacity, self._keys = batch, capacity, keys
         self._before_time = (slice(None),) * len(batch)
         self._kinds: dict[Key, Any] = {}
+        self._has_flags = DONE in keys
+        self._unless_ended: list[tuple[Key, Array]] = []
 
     def write(self, t: int, frame: Frame) -> None:
         if t == 0:
-            dims = len(self._batch)
-            self.by_key = {k: self._allocate(frame[k], frame[k].shape[dims:]) for k in self._keys}
+            for key in self._keys:
+                self._allocate(key, frame[key], frame[key].shape[len(self._batch) :])
+            self._list_columns()
         index = (*self._before_time, t) if self._before_time else t
-        for key, column in self.by_key.items():
+        ended = self._has_flags and 1 in frame[DONE].tobytes()
+        for key, column in self.by_key.items() if ended else self._unless_ended:
             column[index] = frame[key]
 
     def write_checked(self, t: int, frame: Frame) -> None:
@@ -145,10 +150,17 @@ class _Columns:
         if capacity != self._capacity:
             self._capacity, kept = capacity, (*self._before_time, slice(filled))
             # One key at a time, so that the old and the new storage never both exist whole.
+            self._unless_ended = []
             for key in self.by_key:
                 old = self.by_key[key]
-                self.by_key[key] = self._allocate(old, old.shape[len(self._batch) + 1 :])
+                self._allocate(key, old, old.shape[len(self._batch) + 1 :])
                 self.by_key[key][kept] = old[kept]
+            self._list_columns()
 
-    def _allocate(self, like: Array, shape: tuple[int, ...]) -> Array:
-        return arrays.empty(like, (*self._batch, self._capacity, *shape))
+    def _allocate(self, key: Key, like: Array, shape: tuple[int, ...]) -> None:
+        shape = (*self._batch, self._capacity, *shape)
+        # Flags start out false, and are written only on the steps that end an episode.
+        self.by_key[key] = np.zeros(shape, bool) if key in FLAGS else arrays.empty(like, shape)
+
+    def _list_columns(self) -> None:
+        self._unless_ended = [item for item in self.by_key.items() if item[0] not in FLAGS]

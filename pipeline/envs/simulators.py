@@ -88,8 +88,8 @@ class Simulator(Backend):
         )
         frame = {**self.observed(observation, info), **actions, **_GOING_ON}
         if isinstance(reward, float):
-            frame[REWARD] = np.empty(1, np.float32)
-            frame[REWARD][0] = reward
+            rewards = frame[REWARD] = np.empty(1, np.float32)
+            rewards[0] = reward
         else:
             frame[REWARD] = column(REWARD, np.array(reward, np.float32), ())
         if terminated or truncated:

@@ -16,6 +16,7 @@ from tensordict.nn import (
 )
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn import functional
 
 from pipeline.envs import EnvBase
 from pipeline.keys import NEXT, Key, as_keys, is_under, path
@@ -75,11 +76,15 @@ def build_networks(
     return Actor(encoder, widths, specs, initial_std), Critic(encoder, widths)
 
 
+class _TanhLayer(nn.Linear):
+    """One module for both steps, because calling a module costs more than a small layer does."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight, self.bias).tanh_()
+
+
 def _tanh_layers(widths: list[int]) -> nn.Sequential:
-    layers = nn.Sequential()
-    for narrow, wide in itertools.pairwise(widths):
-        layers.extend([orthogonal(nn.Linear(narrow, wide)), nn.Tanh()])
-    return layers
+    return nn.Sequential(*(orthogonal(_TanhLayer(*pair)) for pair in itertools.pairwise(widths)))
 
 
 def _action_descriptions(specs: FrameSpecs) -> dict[Key, str]:

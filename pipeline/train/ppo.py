@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
+from torch.optim.adam import adam
 
 from pipeline.objectives import (
     GAE,
@@ -17,6 +18,9 @@ from pipeline.objectives import (
     value_loss,
 )
 from pipeline.train.networks import Actor, Critic, joint_log_prob
+
+_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
+_ADAM |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
 class PPO:
@@ -31,7 +35,9 @@ class PPO:
         self.parameters = list(self.networks.parameters())
         self.vector = nn.utils.parameters_to_vector(self.parameters).detach()
         nn.utils.vector_to_parameters(self.vector, self.parameters)
-        self.optimizer = torch.optim.Adam([self.vector], eps=1e-5, fused=True)
+        # Adam's state. Its functional form spares a step the optimiser class's bookkeeping.
+        self.moments = {name: torch.zeros_like(self.vector) for name in ("exp_avg", "exp_avg_sq")}
+        self.moments["step"] = self.vector.new_zeros(())
 
     def explore(self, root: TensorDictBase) -> TensorDictBase:
         """Sample actions. Their log-probabilities cost less later, for the whole rollout."""
@@ -44,7 +50,6 @@ class PPO:
     def update(self, rollout: TensorDictBase, learning_rate: float) -> dict[str, float]:
         """Learn from a rollout of ``explore``. If the loss is not finite, learn nothing."""
         actor, config = self.actor, self.config
-        self.optimizer.param_groups[0]["lr"] = learning_rate
         earlier = self.state_dict()
 
         data = self.gae(rollout.exclude("raw").to(self.device))
@@ -71,7 +76,7 @@ class PPO:
                 if config.entropy_coeff:
                     bonus = sum(distribution.entropy().mean() for distribution in now)
                     loss = loss - config.entropy_coeff * bonus
-                self._descend(loss)
+                self._descend(loss, learning_rate)
                 reports.append((objective.detach(), error.detach(), clipped, log_ratio.detach()))
 
         objectives, errors, clips, log_ratios = zip(*reports)
@@ -89,24 +94,30 @@ class PPO:
             ),
         }
 
-    def _descend(self, loss: Tensor) -> None:
+    def _descend(self, loss: Tensor, learning_rate: float) -> None:
         parts = torch.autograd.grad(loss, self.parameters)
         gradient = torch.cat([part.reshape(-1) for part in parts])
         excess = torch.linalg.vector_norm(gradient).div_(self.config.max_grad_norm).clamp_min_(1)
-        self.vector.grad = gradient.div_(excess)
-        self.optimizer.step()
+        adam(
+            params=[self.vector],
+            grads=[gradient.div_(excess)],
+            exp_avgs=[self.moments["exp_avg"]],
+            exp_avg_sqs=[self.moments["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[self.moments["step"]],
+            lr=learning_rate,
+            **_ADAM,
+        )
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return copies of the networks' and the optimiser's tensors."""
-        moments = self.optimizer.state.get(self.vector, {})
-        state = self.networks.state_dict() | {f"optimizer.{n}": t for n, t in moments.items()}
+        state = self.networks.state_dict() | {f"optimizer.{n}": t for n, t in self.moments.items()}
         return {name: tensor.clone() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
         self.networks.load_state_dict({name: state[name] for name in self.networks.state_dict()})
-        moments = {n.partition(".")[2]: t for n, t in state.items() if n.startswith("optimizer.")}
-        saved = self.optimizer.state_dict() | {"state": {0: moments} if moments else {}}
-        self.optimizer.load_state_dict(saved)
+        for name, tensor in self.moments.items():
+            tensor.copy_(state[f"optimizer.{name}"])
 
 
 def _cause(data: TensorDictBase, actor: Actor) -> str:

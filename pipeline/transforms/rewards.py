@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.jit import compiled
 from pipeline.keys import REWARD, Frame, Key, join, path
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
@@ -103,17 +104,25 @@ def discounted_sums(keys: list[Key], frame: Frame, state: State, gamma: float) -
 
 def sum_kernel(transform: Transform, gamma: float) -> Callable[[Frame, State], State]:
     """Return ``discounted_sums`` for NumPy arrays."""
-    keys, discount = transform.in_keys, np.array(float(gamma))
+    specs, keys, add = transform.input_specs, transform.in_keys, compiled(_discount_and_add)
+    assert specs is not None
+    discount = float(gamma)
+    halves = any(specs[key].dtype == torch.float16 for key in keys)  # Numba has no such type.
 
     def update(frame: Frame, state: State) -> State:
         sums = {}
         for key in keys:
-            if state is None:
-                sums[key] = np.zeros(frame[key].shape)
-            else:
-                # With one dtype and no Python scalar, NumPy takes its short path.
-                total = sums[key] = frame[key].astype(np.float64)
-                total += state[key] if gamma == 1 else state[key] * discount
+            x = frame[key]
+            total = sums[key] = np.zeros(x.shape)
+            if state is not None:
+                add(state[key], discount, x.astype(np.float64) if halves else x, total)
         return sums
 
     return update
+
+
+def _discount_and_add(sums: np.ndarray, gamma: float, added: np.ndarray, out: np.ndarray) -> None:
+    """Kernel: ``out = sums * gamma + added``."""
+    old, x, new = sums.ravel(), added.ravel(), out.ravel()
+    for i in range(new.size):
+        new[i] = old[i] * gamma + x[i]

@@ -21,6 +21,7 @@ from pipeline.specs import TensorSpec
 # the sums of squared deviations.
 TOTAL, UNSENT = 0, 1
 COUNT, DECAYED, MEAN = 0, 1, 2
+_LANES = 64
 
 
 class Statistics:
@@ -222,25 +223,31 @@ def _add_samples(table: np.ndarray, batch: np.ndarray, decay: float) -> bool:
     if size == 0 or samples.size == 0:
         return True
     added = samples.size // size
-    sums = np.zeros(2 * size)
-    for i in range(added):
-        for j in range(size):
-            sums[j] += samples[i * size + j]
+    # Short samples are summed several at a time, in lanes that the compiler can vectorise.
+    width = size * max(min(added, _LANES // size), 1)
+    means, squares = np.zeros((2, width))
+    for start in range(0, samples.size, width):
+        for j in range(np.uint64(min(width, samples.size - start))):
+            means[j] += samples[np.uint64(start) + j]
+    for j in range(width - 1, size - 1, -1):
+        means[j - size] += means[j]
+    for j in range(width):
+        means[j] = means[j] / added if j < size else means[j - size]
+    for start in range(0, samples.size, width):
+        for j in range(np.uint64(min(width, samples.size - start))):
+            deviation = samples[np.uint64(start) + j] - means[j]
+            squares[j] += deviation * deviation
+    for j in range(width - 1, size - 1, -1):
+        squares[j - size] += squares[j]
     for j in range(size):
-        sums[j] /= added
-    for i in range(added):
-        for j in range(size):
-            deviation = samples[i * size + j] - sums[j]
-            sums[size + j] += deviation * deviation
-    for j in range(2 * size):
-        if not math.isfinite(sums[j]):
+        if not (math.isfinite(means[j]) and math.isfinite(squares[j])):
             return False
     for row in table:
         kept = row[COUNT] * decay
         count = kept + added
         for j in range(size):
-            shift = sums[j] - row[MEAN + j]
-            spread = sums[size + j] + shift * shift * (kept * added / count)
+            shift = means[j] - row[MEAN + j]
+            spread = squares[j] + shift * shift * (kept * added / count)
             row[MEAN + j] += shift * (added / count)
             row[MEAN + size + j] = row[MEAN + size + j] * decay + spread
         row[COUNT] = count

@@ -13,6 +13,7 @@ from torch import nn
 
 from pipeline.arrays import NUMPY_DTYPES, first_non_finite_row
 from pipeline.errors import NonFiniteError
+from pipeline.jit import compiled
 from pipeline.keys import Frame, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import within
@@ -166,11 +167,30 @@ class Clipping(TensorTransform):
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
         low, high = (limit.numpy() for limit in self._typed_limits(spec))
-        if spec.shape:
-            return lambda x: np.minimum(np.maximum(x, low), high)
-        return lambda x: np.asarray(np.minimum(np.maximum(x, low), high))
+        if spec.dtype not in (torch.float32, torch.float64) or not spec.shape.numel():
+            return lambda x: np.asarray(np.minimum(np.maximum(x, low), high))
+        limits = np.array([np.broadcast_to(side, spec.shape).ravel() for side in (low, high)])
+        kernel = compiled(_clamp)
+
+        def clamp(x: np.ndarray) -> np.ndarray:
+            out = np.empty(x.shape, x.dtype)
+            kernel(x, limits, out)
+            return out
+
+        return clamp
 
     _array_unmap = _array_map
+
+
+def _clamp(batch: np.ndarray, limits: np.ndarray, result: np.ndarray) -> None:
+    """Kernel: clamp each sample to the two rows of ``limits``. NaN stays NaN."""
+    size = limits.shape[1]
+    samples, out = batch.ravel().reshape(-1, size), result.reshape(-1, size)
+    for i in range(len(samples)):
+        for j in range(size):
+            x, low, high = samples[i, j], limits[0, j], limits[1, j]
+            x = low if x < low else x
+            out[i, j] = high if x > high else x
 
 
 class ClipTransform(Clipping):

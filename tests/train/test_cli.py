@@ -187,22 +187,21 @@ def test_the_checkpoint_loads_at_any_moment_and_after_a_kill(tmp_path):
 
 
 @posix
-def test_a_full_disk_leaves_the_last_checkpoint(tmp_path):
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, capsys):
     import resource
 
-    # The first checkpoint fits, and the next, with the optimiser's moments in it, does not.
-    def fill_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (80_000, 80_000))
+    def fill_disk():  # Half a checkpoint fits.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
 
-    words = ["CartPole-v1", *SMALL, "--steps", 64, "--out", tmp_path]
-    with training(*words, prepare=fill_disk) as process:
+    assert run(capsys, "train", "CartPole-v1", *SMALL, "--steps", 32, "--out", tmp_path)[0] == 0
+    with training("--resume", tmp_path, "--steps", 64, prepare=fill_disk) as process:
         err = process.communicate(timeout=120)[1]
     assert process.returncode == 1
     assert re.fullmatch(
         r"pipeline: Cannot write .*File too large. The earlier file is intact.\n", err
     )
-    with Trainer.resume(tmp_path) as trainer:
-        assert (trainer.step, trainer.train()["step"]) == (0, 64)
+    with Trainer.resume(tmp_path, steps=64) as trainer:
+        assert (trainer.step, trainer.train()["step"]) == (32, 64)
 
 
 def test_the_curriculum_example_runs_through_its_stages(capsys, monkeypatch):

@@ -1,4 +1,4 @@
-"""Run the benchmarks whose names contain any of the arguments, or all of them."""
+"""Run the benchmarks whose names contain any of the arguments, or all but the largest."""
 
 import sys
 import warnings
@@ -7,6 +7,7 @@ import cv2
 import torch
 
 from benchmarks import advantages, batches, buffers, chains, memory, timing, training, workers
+from benchmarks.startup import startup
 
 
 def main(wanted: list[str]) -> None:
@@ -15,8 +16,9 @@ def main(wanted: list[str]) -> None:
     warnings.simplefilter("ignore")
     modules = (chains, advantages, buffers, batches, workers, training)
     jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
-    jobs |= {job.__name__: (job,) for job in (workers.break_even, *memory.REPORTS)}
+    jobs |= {job.__name__: (job,) for job in (startup, workers.break_even, *memory.REPORTS)}
     chosen = [name for name in jobs if not wanted or any(word in name for word in wanted)]
+    chosen = [name for name in chosen if name != "log_index_tenfold" or name in wanted]
     if not chosen:
         sys.exit(f"No benchmark matches {wanted}. The names are: {', '.join(jobs)}")
     for name in chosen:

@@ -90,7 +90,7 @@ def log_index(_):
 
 
 def log_index_tenfold(_):
-    """Needs about 7 GB of memory."""
+    """Needs about 7 GB of memory, so it runs only when it is named."""
     return indexing(100_000_000, turns=1)
 
 

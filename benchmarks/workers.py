@@ -43,7 +43,9 @@ def parallel_cartpoles(stack):
         "Gymnasium": vector_stepper(closing(stack, gymnasium), actions),
     }
     title = "Main chain, two CartPoles in two workers, a step"
-    return Race(title, contenders, {"SB3": 2, "Gymnasium": 2}, seconds_per_turn=0.1)
+    targets = {"SB3": 2, "Gymnasium": 2}
+    # Turns are long, because the system takes a while to spread woken processes over the cores.
+    return Race(title, contenders, targets, turns=11, seconds_per_turn=1)
 
 
 def parallel_pongs(stack):

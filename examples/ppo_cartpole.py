@@ -14,6 +14,7 @@ from tensordict.nn import (
 )
 from torch import nn
 
+from pipeline.data import split
 from pipeline.envs import SerialEnv, TransformedEnv
 from pipeline.objectives import GAE, ClipPPOLoss
 from pipeline.transforms import CatFrames, Compose, Exclude, Rename, RewardNorm, RewardSum, VecNorm
@@ -75,7 +76,7 @@ with env, Progress() as progress:
         returns.extend(data["next", "episode_reward"][data["next", "done"]].tolist())
         samples = data.exclude("next").reshape(-1)
         for _ in range(EPOCHS):
-            for minibatch in samples[torch.randperm(len(samples))].split(MINIBATCH):
+            for minibatch in split(samples[torch.randperm(len(samples))], MINIBATCH):
                 out = ppo(minibatch)
                 optimiser.zero_grad()
                 (out["loss_objective"] + out["loss_critic"] + out["loss_entropy"]).backward()

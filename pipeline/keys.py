@@ -20,6 +20,7 @@ NEXT = "next"
 RAW = "raw"
 VALID = "valid"
 TIME = "time"
+STEPS_TO_NEXT = "steps_to_next_obs"  # Marks n-step transitions.
 
 # These two travel in frames but never reach the user's data.
 FIRST = "_first"

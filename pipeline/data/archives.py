@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
-import secrets
 import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +14,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from pipeline.data.allocation import chunks
+from pipeline.files import replacing
 
 __all__: list[str] = []
 
@@ -25,20 +24,9 @@ HEADER = "header.json"
 @contextlib.contextmanager
 def writing(path: Path, header: dict[str, Any]) -> Iterator[zipfile.ZipFile]:
     """Yield an archive that replaces ``path`` once it is whole and on the disk."""
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a directory. Give the name of a file.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("xb") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.writestr(HEADER, json.dumps(header))
-                yield archive
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(HEADER, json.dumps(header))
+        yield archive
 
 
 def write_rows(

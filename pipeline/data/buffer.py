@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from pipeline.arguments import as_count, as_number
 from pipeline.data import buffer_files, sampling
 from pipeline.data.fields import Fields, as_stored, check_keys, fields_of
 from pipeline.data.indices import as_positions, as_updates
@@ -21,7 +22,6 @@ from pipeline.data.readers import Reader, reader_for
 from pipeline.data.storage import Storage
 from pipeline.data.streams import Streams
 from pipeline.keys import TIME, VALID, Frame, flatten, nest, path
-from pipeline.objectives.arguments import as_count, as_number
 from pipeline.transforms import Transform
 from pipeline.transforms.compose import Member, as_transform
 

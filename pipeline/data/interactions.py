@@ -11,6 +11,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch.utils.data import Dataset
 
+from pipeline.arguments import as_count
 from pipeline.arrays import as_numpy, as_tensor
 from pipeline.data.batches import stack
 from pipeline.data.columns import Column
@@ -27,7 +28,6 @@ from pipeline.keys import (
     Frame,
     nest,
 )
-from pipeline.transforms.tensor import check_count
 
 __all__ = ["InteractionWindows", "collate"]
 
@@ -89,7 +89,7 @@ class InteractionWindows(Dataset[TensorDictBase]):
         reward: str | None = "reward",
         time: str | None = None,
     ) -> None:
-        check_count("frame_size", frame_size)
+        as_count("frame_size", frame_size)
         self.frame_size = int(frame_size)
         named = [user, item, *(name for name in (reward, time) if name is not None)]
         columns = {name: Column(log, name) for name in named}

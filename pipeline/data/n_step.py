@@ -11,8 +11,7 @@ from pipeline.data.readers import Reader
 from pipeline.data.sampling import walk
 from pipeline.data.storage import Storage
 from pipeline.errors import MissingKeyError
-from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, Frame, is_under
-from pipeline.objectives.entries import STEPS_TO_NEXT
+from pipeline.keys import DONE, NEXT, REWARD, STEPS_TO_NEXT, TERMINATED, Frame, is_under
 
 __all__: list[str] = []
 

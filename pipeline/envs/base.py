@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from pipeline.arrays import CPU, Rows, any_true, as_numpy, as_tensor, merge, true_rows
-from pipeline.envs.action_checks import refuse_action
+from pipeline.arrays import Rows, any_true, as_tensor, merge, true_rows
+from pipeline.envs.input_checks import check_carried, check_container, check_new_bounds, reset_mask
 from pipeline.envs.layout import Layout
+from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
+from pipeline.envs.transitions import replace_root
 from pipeline.errors import EnvStateError, MissingKeyError
 from pipeline.keys import (
-    ACTION_MASK,
     DONE,
     NEXT,
     RAW,
@@ -29,7 +30,7 @@ from pipeline.keys import (
     join,
     path,
 )
-from pipeline.specs import Composite, FrameSpecs, OneHot, TensorSpec
+from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.transforms import saved_state
 from pipeline.transforms.plan import Writers
 
@@ -152,7 +153,7 @@ class EnvBase:
             options: Passed to Gymnasium's ``reset``.
         """
         self._check_open()
-        mask = self._reset_mask(tensordict)
+        mask = reset_mask(tensordict, self._batch)
         rows = None if mask is None or mask.all() else mask.nonzero() if mask.ndim else ()
         if rows is not None:
             self._check_running("reset some of its rows")
@@ -187,10 +188,11 @@ class EnvBase:
             or tensordict.is_locked
             or tensordict.batch_size != self._batch
         ):
-            self._check_container(tensordict)
+            check_container(tensordict, self._batch)
         frame = self._advance(self._read_actions(tensordict))
         if self._outdated:
-            self._replace_root(tensordict, before)
+            replace_root(tensordict, layout.emit_root(before), layout, self._outdated)
+            self._outdated = []
         tensordict.set(NEXT, layout.emit_next(frame))
         if layout.raw:
             tensordict.set(RAW, layout.emit_raw(self._raw()))
@@ -215,16 +217,9 @@ class EnvBase:
         if self._stale or self._time != self._shared.clock:
             self._check_running("draw an action")
         data = self.observe() if tensordict is None else tensordict
-        layout = self._layout
+        layout, generator = self._layout, self._shared.generator
         for key in layout.action_keys:
-            spec = layout.specs[key]
-            masked = spec._masked and ACTION_MASK in self._frame
-            data.set(
-                key,
-                self._masked_choice(spec)
-                if masked
-                else spec.rand(self._batch, generator=self._shared.generator),
-            )
+            data.set(key, random_action(layout.specs[key], self._frame, generator))
         return data
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -348,31 +343,6 @@ class EnvBase:
             f"The episode has ended{where}. Call reset() first, or use step_and_maybe_reset()."
         )
 
-    def _check_container(self, data: Any) -> None:
-        if not isinstance(data, TensorDictBase):
-            raise TypeError(f"step takes a TensorDict that holds the action, but got {data!r}.")
-        if data.is_locked:
-            raise ValueError('The TensorDict is locked, so "next" cannot be set. Pass a copy.')
-        if data.batch_size != self._batch[: data.batch_dims]:
-            raise ValueError(
-                f"The TensorDict has batch shape {tuple(data.batch_size)}, but the env has "
-                f"{tuple(self._batch)}."
-            )
-
-    def _reset_mask(self, data: TensorDictBase | None) -> np.ndarray | None:
-        if data is not None and not isinstance(data, (TensorDictBase, Mapping)):
-            raise TypeError(f"reset takes a TensorDict, and a seed as seed=, but got {data!r}.")
-        mask = None if data is None else data.get("_reset", None)
-        if mask is None:
-            return None
-        mask = torch.as_tensor(mask)
-        if mask.dtype != torch.bool or mask.shape not in (self._batch, (*self._batch, 1)):
-            raise ValueError(
-                f'"_reset" must be bool of shape {(*self._batch, 1)}, but is {mask.dtype} of '
-                f"shape {tuple(mask.shape)}."
-            )
-        return as_numpy(mask).reshape(self._batch)
-
     def _read_actions(self, data: TensorDictBase) -> Frame:
         layout: Any = self._running
         actions = {}
@@ -382,10 +352,10 @@ class EnvBase:
             except KeyError:
                 value = self._unwritten(data, key)
             actions[key] = read(value)
-        if NEXT in data:
-            self._check_carried(data)
         if self._outdated:
-            self._check_new_bounds(actions)
+            check_new_bounds(actions, layout, self._outdated)
+        elif NEXT in data:
+            check_carried(data, layout)
         return actions
 
     def _unwritten(self, data: TensorDictBase, key: Key) -> torch.Tensor:
@@ -397,53 +367,6 @@ class EnvBase:
         name = join(path(key)[1:])
         current = self._frame.get(name, self._frame[key])
         return as_tensor(current)
-
-    def _check_carried(self, data: TensorDictBase) -> None:
-        written = flatten(data[NEXT], (NEXT,))
-        undeclared = [key for key in written if key not in self._layout.carried_keys]
-        # With flags in it, "next" is left over from an earlier step.
-        if undeclared and (NEXT, DONE) not in written and not self._outdated:
-            raise ValueError(
-                f"The policy wrote {undeclared}, which the env would drop. To carry state from "
-                "step to step, declare it with a TensorDictPrimer."
-            )
-
-    def _check_new_bounds(self, actions: Frame) -> None:
-        """An action chosen for the chain before an edit must make sense for the one after it."""
-        specs = self._layout.specs
-        for key in self._layout.action_keys:
-            changed = any(old.specs.get(key) != specs[key] for old in self._outdated)
-            if changed and not specs[key].is_in(as_tensor(actions[key])):
-                refuse_action(key, actions[key], specs[key])
-
-    def _replace_root(self, data: TensorDictBase, frame: Frame) -> None:
-        layout = self._layout
-        old = {key for layout in self._outdated for key in layout.specs.observation_keys}
-        for key in old.difference(layout.action_keys):
-            if data.pop(key, None) is not None:
-                # Remove the branches that this leaves empty.
-                for depth in range(len(path(key)) - 1, 0, -1):
-                    if not flatten(data[path(key)[:depth]]):
-                        del data[path(key)[:depth]]
-        for key, value in flatten(layout.emit_root(frame)).items():
-            data.set(key, value)
-        self._outdated = []
-
-    def _masked_choice(self, spec: Any) -> torch.Tensor:
-        allowed = as_tensor(self._frame[ACTION_MASK], CPU)
-        ended = as_tensor(self._frame[DONE]).reshape(
-            self._batch + (1,) * (allowed.ndim - len(self._batch))
-        )
-        allowed = allowed | ended  # The action of a filler step means nothing.
-        if not allowed.any(-1).all():
-            raise ValueError(f"The action mask allows no action: {allowed}.")
-        scores = torch.rand(allowed.shape, generator=self._shared.generator).masked_fill(
-            ~allowed, -1
-        )
-        choice = scores.argmax(-1)
-        if isinstance(spec, OneHot):
-            choice = torch.nn.functional.one_hot(choice, spec.n)
-        return choice.to(spec.device, spec.dtype)
 
     # Bookkeeping around what each kind of env implements.
 

@@ -10,6 +10,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 from gymnasium.utils import EzPickle
 
+from pipeline.arguments import as_count
 from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.base import EnvBase, Options
 from pipeline.envs.extras import InfoKeys
@@ -19,7 +20,6 @@ from pipeline.envs.vector import VectorSimulator
 from pipeline.errors import import_extra, missing_extra
 from pipeline.keys import Frame
 from pipeline.specs.spec import Device, as_device
-from pipeline.transforms.tensor import check_count
 
 
 class GymWrapper(EnvBase):
@@ -52,7 +52,7 @@ class GymWrapper(EnvBase):
         frame_skip: int = 1,
         can_reset_rows: bool | None = None,
     ) -> None:
-        check_count("frame_skip", frame_skip)
+        as_count("frame_skip", frame_skip)
         settings = (not categorical_action_encoding, info_keys, from_pixels)
         self._backend: Backend
         with _naming_extras(f"The env {env}"):
@@ -147,7 +147,7 @@ class GymEnv(GymWrapper):
         if from_pixels:
             make_kwargs.setdefault("render_mode", "rgb_array")
         if frame_skip is not None:
-            check_count("frame_skip", frame_skip)
+            as_count("frame_skip", frame_skip)
             if is_atari(id):
                 make_kwargs["frameskip"], frame_skip = frame_skip, None
         if num_envs is not None and (from_pixels or (frame_skip or 1) > 1):
@@ -192,7 +192,7 @@ def is_atari(id: str) -> bool:
 def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
     is_atari(id)
     if num_envs is not None:
-        check_count("num_envs", num_envs)
+        as_count("num_envs", num_envs)
     with _naming_extras(f"The env {id}"):
         return gym.make(id, **kwargs) if num_envs is None else gym.make_vec(id, num_envs, **kwargs)
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.envs.action_checks import ActionReader, action_reader
 from pipeline.envs.emitters import Emit, emitter
+from pipeline.envs.input_checks import ActionReader, action_reader
 from pipeline.keys import (
     DONE,
     FIRST,

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from pipeline.arguments import as_count
 from pipeline.keys import ACTION_MASK, FIRST, FLAGS
 from pipeline.specs import FrameSpecs
 from pipeline.transforms.plan import resolve
-from pipeline.transforms.tensor import check_count
 
 if TYPE_CHECKING:
     from pipeline.envs.transformed import TransformedEnv
@@ -60,7 +60,7 @@ class Profile(dict[str, float]):
 
 
 def profile(env: TransformedEnv, steps: int) -> Profile:
-    check_count("steps", steps)
+    as_count("steps", steps)
     chains: list[Any] = [env]
     while hasattr(chains[0].base_env, "transform"):
         chains.insert(0, chains[0].base_env)

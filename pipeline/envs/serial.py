@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from pipeline.arguments import as_count
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
 from pipeline.envs.base import EnvBase, Options
 from pipeline.envs.checkpoint import Checkpoint
@@ -20,7 +21,6 @@ from pipeline.envs.simulators import Simulator, one_each, reset_each, step_each
 from pipeline.errors import NonFiniteError
 from pipeline.keys import Frame
 from pipeline.transforms import Compose
-from pipeline.transforms.tensor import check_count
 
 MakeEnv = Callable[[], Any]
 
@@ -207,7 +207,7 @@ class SerialEnv(EnvBase):
 
 
 def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
-    check_count("n", n)
+    as_count("n", n)
     makers = list(make_env) if isinstance(make_env, (list, tuple)) else [make_env] * n
     if len(makers) != n:
         raise ValueError(f"make_env lists {len(makers)} functions, but n is {n}.")

@@ -1,12 +1,13 @@
-"""Going from one transition to the root of the next."""
+"""The root of a transition: from the step before, or anew after an edit."""
 
 from __future__ import annotations
 
 import torch
 from tensordict import TensorDictBase
 
+from pipeline.envs.layout import Layout
 from pipeline.errors import MissingKeyError
-from pipeline.keys import ACTION, DONE, FLAGS, NEXT, RAW, REWARD, VALID
+from pipeline.keys import ACTION, DONE, FLAGS, NEXT, RAW, REWARD, VALID, flatten, path
 
 
 def step_mdp(
@@ -40,3 +41,18 @@ def step_mdp(
         root.update({flag: torch.zeros_like(following[flag]) for flag in FLAGS})
     dropped = [REWARD] * exclude_reward + [ACTION] * exclude_action + list(FLAGS) * exclude_done
     return root.exclude(*dropped)
+
+
+def replace_root(
+    data: TensorDictBase, root: TensorDictBase, layout: Layout, outdated: list[Layout]
+) -> None:
+    """Put ``root`` in place of the observations from before an edit. The policy's keys stay."""
+    old = {key for earlier in outdated for key in earlier.specs.observation_keys}
+    for key in old.difference(layout.action_keys):
+        if data.pop(key, None) is not None:
+            # Remove the branches that this leaves empty.
+            for depth in range(len(path(key)) - 1, 0, -1):
+                if not flatten(data[path(key)[:depth]]):
+                    del data[path(key)[:depth]]
+    for key, value in flatten(root).items():
+        data.set(key, value)

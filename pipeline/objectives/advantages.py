@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.arguments import as_number, check_flags, check_same_shape
 from pipeline.jit import compiled
-from pipeline.objectives.arguments import as_number, check_flags, check_same_shape
 
 __all__ = ["generalized_advantage_estimate", "standardize_advantage"]
 

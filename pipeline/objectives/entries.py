@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from tensordict import TensorDictBase
 from torch import Tensor
 
+from pipeline.arguments import check_flags
 from pipeline.keys import VALID, Key, as_key, as_keys, time_dim
-from pipeline.objectives.arguments import check_flags
 
 __all__: list[str] = []
 
-STEPS_TO_NEXT = "steps_to_next_obs"
+from pipeline.keys import STEPS_TO_NEXT
 
 _Keys = TypeVar("_Keys")
 _RENAME = "If it has another name, pass that to set_keys."

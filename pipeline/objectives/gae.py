@@ -9,9 +9,9 @@ from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from pipeline.arguments import as_number
 from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, join
 from pipeline.objectives.advantages import generalized_advantage_estimate, standardize_advantage
-from pipeline.objectives.arguments import as_number
 from pipeline.objectives.entries import (
     read_column,
     read_flag,

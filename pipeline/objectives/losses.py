@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.objectives.arguments import as_number, check_same_shape
+from pipeline.arguments import as_number, check_same_shape
 
 __all__ = [
     "clipped_surrogate_loss",

@@ -59,11 +59,6 @@ def stored_heads(actor: torch.nn.Module, data: TensorDictBase) -> list[Distribut
                 read(data, key, advice)
             dist = module.get_dist(data.select(*module.in_keys).detach())
             heads += heads_of(dist, as_key(module.out_keys[0])).values()
-    if not heads:
-        raise TypeError(
-            "The KL penalty needs an actor that contains a ProbabilisticTensorDictModule, but "
-            f"{type(actor).__name__} has none. Add one, or use ClipPPOLoss."
-        )
     return heads
 
 

@@ -10,10 +10,10 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
+from pipeline.arguments import as_count, as_number
 from pipeline.keys import ACTION, TIME, VALID, Key, join, path
 from pipeline.objectives import losses, policy
 from pipeline.objectives.advantages import standardize_advantage
-from pipeline.objectives.arguments import as_count, as_number
 from pipeline.objectives.entries import check_tensordict, read, read_column, read_valid, with_keys
 from pipeline.objectives.networks import check_critic, overwrite_fillers, predict_value, run
 
@@ -270,6 +270,7 @@ class KLPENPPOLoss(PPOLoss):
 
     Has the keys and options of :class:`PPOLoss`. It also reads the distribution's parameters as
     the actor stored them (``logits``, or ``loc`` and ``scale``), and returns the mean ``kl``.
+    For an actor without a ``ProbabilisticTensorDictModule``, it is estimated from the ratios.
     Each call then adapts ``beta``, a buffer, which stays within a factor of a million of its
     first value.
 
@@ -326,7 +327,12 @@ class KLPENPPOLoss(PPOLoss):
         rows: Tensor | None,
     ) -> dict[str, Tensor]:
         old = policy.stored_heads(self.actor_network, data)
-        kl = _at(policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl), rows).mean()
+        if old:
+            kl = _at(
+                policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl), rows
+            ).mean()
+        else:  # The stored actions are draws from the old policy, so this estimate is unbiased.
+            kl = (log_ratio.expm1() - log_ratio).mean()
         loss = losses.surrogate_loss(log_ratio, advantage) + self.beta.item() * kl
         self._adapt(kl.item())
         return {"loss_objective": loss, "kl": kl.detach()}

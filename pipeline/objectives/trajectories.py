@@ -11,11 +11,10 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from pipeline.keys import ACTION, DONE, NEXT, REWARD, TERMINATED, Key, as_key, join
+from pipeline.arguments import as_count, as_number, check_same_shape
+from pipeline.keys import ACTION, DONE, NEXT, REWARD, STEPS_TO_NEXT, TERMINATED, Key, as_key, join
 from pipeline.objectives.advantages import continues, generalized_advantage_estimate
-from pipeline.objectives.arguments import as_count, as_number, check_same_shape
 from pipeline.objectives.entries import (
-    STEPS_TO_NEXT,
     read,
     read_column,
     read_flag,

@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from pipeline.arguments import as_count
 from pipeline.arrays import as_array, as_tensor
 from pipeline.envs import TransformedEnv
 from pipeline.envs.serial import as_env
@@ -23,7 +24,6 @@ from pipeline.transforms.compose import Member, as_transform
 from pipeline.transforms.guard import HookError
 from pipeline.transforms.plan import resolve
 from pipeline.transforms.runner import Runner
-from pipeline.transforms.tensor import check_count
 
 _ROWS = [0, 1, 2]  # Each env of the batch begins with the episode of its own number.
 
@@ -63,7 +63,7 @@ def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int =
     ...     print(error.broken)
     {2: 'observation', 3: 'observation'}
     """
-    check_count("steps", steps)
+    as_count("steps", steps)
     subject, base = as_transform(transform), as_env(env)
     with torch.random.fork_rng(devices=[]):
         found = dict(_breaches(subject, *record(base, steps, seed), steps, seed))

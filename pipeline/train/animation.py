@@ -11,7 +11,7 @@ from tensordict import TensorDictBase
 
 from pipeline.envs import EnvBase
 from pipeline.errors import import_extra, missing_extra
-from pipeline.train.files import write_atomically
+from pipeline.files import write_atomically
 
 _MOST_FRAMES = 1000
 _SHORTEST_FRAME_MS = 20  # Browsers play shorter frames far too slowly.

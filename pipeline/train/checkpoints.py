@@ -13,9 +13,9 @@ import safetensors
 import safetensors.torch
 import torch
 
+from pipeline.files import write_atomically
 from pipeline.keys import Key, as_key
 from pipeline.train.config import TrainConfig
-from pipeline.train.files import write_atomically
 from pipeline.train.simulators import without_module
 from pipeline.transforms import Compose, from_config
 

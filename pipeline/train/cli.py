@@ -21,6 +21,7 @@ from tyro.conf import Positional, arg
 
 from pipeline.envs import TransformedEnv
 from pipeline.errors import MissingKeyError
+from pipeline.files import write_atomically
 from pipeline.train.animation import Recorder
 from pipeline.train.chain_files import read_chain
 from pipeline.train.checkpoints import Checkpoint
@@ -28,7 +29,6 @@ from pipeline.train.config import EnvKwargs, TrainConfig
 from pipeline.train.defaults import default_chain, with_defaults
 from pipeline.train.evaluation import evaluate
 from pipeline.train.exporting import export_policy
-from pipeline.train.files import write_atomically
 from pipeline.train.plotting import plot_runs
 from pipeline.train.policy import load_actor
 from pipeline.train.simulators import make_env

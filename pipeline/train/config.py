@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from pipeline.objectives.arguments import as_count, as_number
+from pipeline.arguments import as_count, as_number
 
 _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,

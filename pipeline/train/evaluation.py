@@ -9,8 +9,8 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
+from pipeline.arguments import as_count
 from pipeline.envs import EnvBase, TransformedEnv
-from pipeline.objectives.arguments import as_count
 from pipeline.train.returns import EpisodeReturns
 from pipeline.transforms import Compose
 

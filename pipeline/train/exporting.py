@@ -17,8 +17,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from pipeline.errors import import_extra
+from pipeline.files import write_atomically
 from pipeline.train.checkpoints import Folder
-from pipeline.train.files import write_atomically
 from pipeline.train.policy import Policy, load_policy
 
 VERSION = 1

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import import_extra
+from pipeline.files import write_atomically
 from pipeline.train.checkpoints import Folder
-from pipeline.train.files import write_atomically
 
 VERSION = 1
 FILE_NAME = "metrics.jsonl"

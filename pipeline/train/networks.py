@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from pipeline.arguments import as_count, as_number
 from pipeline.envs import EnvBase
 from pipeline.keys import NEXT, Key, as_keys, is_under, path
-from pipeline.objectives.arguments import as_count, as_number
 from pipeline.specs import FrameSpecs
 from pipeline.train.encoder import Encoder, Input, is_image, orthogonal
 from pipeline.train.heads import describe_action, make_head

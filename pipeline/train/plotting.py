@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from pipeline.errors import import_extra
+from pipeline.files import write_atomically
 from pipeline.train.checkpoints import Checkpoint, Folder
-from pipeline.train.files import write_atomically
 from pipeline.train.metrics import read_metrics
 
 _PANELS = {"mean_return": "Return", "explained_variance": "Explained variance"}

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.keys import ACTION, ACTION_MASK, NEXT, Frame, Key, as_key, is_under
 from pipeline.specs import (
@@ -24,7 +25,7 @@ from pipeline.specs import (
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import State
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec, check_count
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec
 from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, clamp_rounding
 
 
@@ -183,7 +184,7 @@ class ActionDiscretizer(TensorTransform):
     def _check_settings(self) -> None:
         self.SamplingStrategy(self.sampling)
         for count in np.ravel(self.num_intervals):
-            check_count("num_intervals", count)
+            as_count("num_intervals", count)
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         out = self.out_action_key or self.action_key

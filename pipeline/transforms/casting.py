@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
 from pipeline.specs import (
@@ -24,7 +25,7 @@ from pipeline.specs.spec import Device, as_device, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import State
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, check_count
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform
 
 
 class DTypeCastTransform(TensorTransform):
@@ -191,7 +192,7 @@ class OneHotEncode(TensorTransform):
     def _check_settings(self) -> None:
         super()._check_settings()
         if self.num_classes is not None:
-            check_count("num_classes", self.num_classes)
+            as_count("num_classes", self.num_classes)
 
     def _fits(self, spec: TensorSpec) -> bool:
         return not spec.dtype.is_floating_point

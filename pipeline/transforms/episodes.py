@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.arguments import as_count
 from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, as_key, join
 from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.transforms.base import Transform
 from pipeline.transforms.history import check_fill
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import Hooks, State
-from pipeline.transforms.tensor import check_count
 
 
 class StepCounter(Transform):
@@ -33,7 +33,7 @@ class StepCounter(Transform):
 
     def _check_settings(self) -> None:
         if self.max_steps is not None:
-            check_count("max_steps", self.max_steps)
+            as_count("max_steps", self.max_steps)
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         flags = () if self.max_steps is None else (TRUNCATED, DONE)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from pipeline.arguments import as_count
 from pipeline.jit import compiled
 from pipeline.keys import NEXT, Frame, Key, is_under, join, path
 from pipeline.specs import Binary, FrameSpecs, OneHot, TensorSpec
@@ -16,7 +17,6 @@ from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import Hooks, State
 from pipeline.transforms.tensor import (
     action_spec,
-    check_count,
     check_dim,
     one_observation,
     rearranged,
@@ -59,7 +59,7 @@ class CatFrames(Transform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_count("N", self.N)
+        as_count("N", self.N)
         check_dim("dim", self.dim)
         if self.padding not in ("same", "constant"):
             raise ValueError(f'padding must be "same" or "constant", but got {self.padding!r}.')
@@ -163,7 +163,7 @@ class TimeMaxPool(Transform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_count("T", self.T)
+        as_count("T", self.T)
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         if self._declared.in_keys is not None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.jit import compiled
 from pipeline.specs import Bounded, TensorSpec, Unbounded
@@ -16,7 +17,7 @@ from pipeline.specs.spec import within
 from pipeline.transforms import image_kernels
 from pipeline.transforms.base import KeyList
 from pipeline.transforms.image_kernels import BLUE, GREEN, PIXEL_STEPS, RED, WEIGHT_STEPS
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, check_count, rearranged
+from pipeline.transforms.tensor import ArrayFunction, TensorTransform, rearranged
 
 _KERNEL_DTYPES = (torch.uint8, torch.float32)
 
@@ -136,8 +137,8 @@ class _Sized(TensorTransform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_count("w", self.w)
-        check_count("h", self.h)
+        as_count("w", self.w)
+        as_count("h", self.h)
 
     def _fits(self, spec: TensorSpec) -> bool:
         # Three or four columns under many rows are the channels of an [H, W, C] image.
@@ -248,8 +249,8 @@ class Crop(_Cropping):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        check_count("top", self.top, 0)
-        check_count("left", self.left, 0)
+        as_count("top", self.top, 0)
+        as_count("left", self.left, 0)
 
     def _corner(self, height: int, width: int) -> tuple[int, int]:
         return self.top, self.left

@@ -238,10 +238,5 @@ def check_dim(name: str, dim: Any) -> None:
         )
 
 
-def check_count(name: str, count: Any, least: int = 1) -> None:
-    if not isinstance(count, (int, np.integer)) or isinstance(count, bool) or count < least:
-        raise ValueError(f"{name} must be an int of at least {least}, but got {count!r}.")
-
-
 def _a(noun: str) -> str:
     return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"

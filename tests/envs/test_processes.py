@@ -8,11 +8,13 @@ import time
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 import psutil
 import pytest
 from retry.api import retry_call
 
-from pipeline.envs import GymEnv, ParallelEnv, SerialEnv
+from pipeline.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv
+from pipeline.transforms import Compose, VecNorm
 from tests.toys import Counting, assert_same
 
 ROOT = Path(__file__).parents[2]
@@ -142,3 +144,22 @@ def test_ray_env_starts_a_cluster_on_loopback_and_stops_it():
     subprocess.run(
         [sys.executable, "-c", RAY_SCRIPT], cwd=ROOT, env=environment, check=True, timeout=240
     )
+
+
+def test_a_worker_that_dies_between_learning_and_replying_leaves_the_statistics_exact():
+    norm = VecNorm("observation", "z")
+
+    def dies_on(data):
+        if data["observation"].item() == 103:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return data
+
+    def make(offset):
+        return TransformedEnv(Counting(50, offset), Compose(norm.shared_copy(), dies_on))
+
+    env = ParallelEnv(2, [lambda: make(0), lambda: make(100)], 2, restart=True)
+    with env, pytest.warns(RuntimeWarning, match="env 1.*restarted"):
+        env.rollout(3, break_when_any_done=False)
+    delivered = np.array([1, 2, 3, 4, 101, 102, 101, 102])
+    assert norm.statistics.count("observation") == len(delivered)
+    assert norm.statistics.var("observation").item() == pytest.approx(delivered.var(), 1e-12)

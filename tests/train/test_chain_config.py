@@ -119,7 +119,7 @@ def test_a_version_1_file_loads():
         ({"type": "VecNorm", "inkeys": ["a"]}, "nearest valid name is 'in_keys'"),
         ({"type": "CatFrames", "n": 4, "dim": -1}, "nearest valid name is 'N'"),
         ({"type": "CatFrames", "N": 4}, "needs the argument 'dim'"),
-        ({"type": "CatFrames", "N": 0, "dim": -1}, "N must be an int of at least 1"),
+        ({"type": "CatFrames", "N": 0, "dim": -1}, "N must be at least 1"),
         ({"type": "CatFrames", "N": True, "dim": -1}, "expected int, but got True"),
         ({"type": "CatTensors", "sort": "false"}, "expected bool, but got 'false'"),
         ({"type": "VecNorm", "frozen": "no"}, "expected bool"),

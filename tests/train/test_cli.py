@@ -176,14 +176,18 @@ def test_the_checkpoint_loads_at_any_moment_and_after_a_kill(tmp_path):
         wait_for_updates(tmp_path)
         for _ in range(40):
             Checkpoint.load(tmp_path)
-        partial = tmp_path / ".checkpoint.safetensors.partial"
-        retry_call(partial.stat, exceptions=OSError, tries=10**6, logger=None)
+        retry_call(
+            lambda: next(tmp_path.glob("*.partial")),
+            exceptions=StopIteration,
+            tries=10**6,
+            logger=None,
+        )
         process.kill()
     step = Checkpoint.load(tmp_path).run["step"]
     with Trainer.resume(tmp_path, steps=step + 32) as trainer:
         trainer.train()
     assert [row["step"] for row in read_metrics(tmp_path)] == list(range(32, step + 33, 32))
-    assert not partial.exists()
+    assert not list(tmp_path.glob("*.partial"))
 
 
 @posix

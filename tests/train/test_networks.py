@@ -6,7 +6,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from torch import distributions
 
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, mujoco
-from pipeline.objectives import GAE, ClipPPOLoss
+from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss
 from pipeline.train import make_actor_critic
 from pipeline.train.ppo import PPO
 from pipeline.transforms import ActionClip
@@ -38,6 +38,16 @@ def test_the_networks_work_with_rollout_gae_and_the_clipped_loss(name):
     assert result["kl_approx"].abs() < 1e-5
     (result["loss_objective"] + result["loss_critic"] + result["loss_entropy"]).backward()
     assert all(p.grad is not None and p.grad.isfinite().all() for p in loss.parameters())
+
+
+def test_the_kl_penalty_is_estimated_for_the_default_actor():
+    torch.manual_seed(0)
+    env = GymEnv("Pendulum-v1", num_envs=20)
+    actor, critic = make_actor_critic(env, initial_std=1.0)
+    data = GAE(0.9, 0.9, critic)(env.rollout(200, actor))
+    actor.heads[0].linear.bias.data += 0.5
+    # Between Gaussians of deviation 1, it is half the squared distance of the means.
+    assert KLPENPPOLoss(actor, critic)(data)["kl"].item() == pytest.approx(0.125, abs=0.015)
 
 
 def scrambled(action_space):

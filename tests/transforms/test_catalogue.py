@@ -302,7 +302,7 @@ def test_a_module_is_not_trained_by_the_chain():
 @pytest.mark.parametrize(
     ("build", "error", "message"),
     [
-        (lambda: T.CatFrames(0, -1), ValueError, "N must be an int of at least 1"),
+        (lambda: T.CatFrames(0, -1), ValueError, "N must be at least 1"),
         (lambda: T.CatFrames(2, 0), ValueError, "negative int"),
         (lambda: T.CatFrames(2, -1, padding="zeros"), ValueError, "padding must be"),
         (lambda: T.CatFrames(2, -1, ["a", "b"], ["c"]), ValueError, "one distinct output key"),
@@ -317,7 +317,7 @@ def test_a_module_is_not_trained_by_the_chain():
         (T.ClipTransform, TypeError, "needs a lower limit"),
         (lambda: T.RewardClipping(1, -1), ValueError, "must not exceed"),
         (lambda: T.StepCounter(0), ValueError, "max_steps"),
-        (lambda: T.TimeMaxPool(T=1.5), ValueError, "T must be an int"),
+        (lambda: T.TimeMaxPool(T=1.5), TypeError, "T must be an int"),
         (lambda: T.PermuteTransform((0, 1)), ValueError, "from the right"),
         (lambda: T.FlattenObservation(-1, -2), ValueError, "comes after"),
         (lambda: T.DTypeCastTransform(np.float64, torch.float32), TypeError, "torch.dtype"),

@@ -15,6 +15,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import interaction_type
 
+from pipeline.arguments import as_count
 from pipeline.arrays import Rows, take
 from pipeline.envs.base import EnvBase, Options
 from pipeline.envs.layout import Layout
@@ -26,7 +27,6 @@ from pipeline.envs.simulators import one_each
 from pipeline.errors import EnvStateError
 from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TIME, TRUNCATED, Frame, join, nest
 from pipeline.transforms import Compose
-from pipeline.transforms.tensor import check_count
 
 
 class RemoteBatch(EnvBase):
@@ -43,7 +43,7 @@ class RemoteBatch(EnvBase):
     ) -> None:
         makers = factories(n, make_env)
         if workers is not None:
-            check_count("workers", workers)
+            as_count("workers", workers)
         if not 0 < timeout < math.inf:
             raise ValueError(
                 f"timeout must be a finite number of seconds above 0, but got {timeout}."
@@ -129,7 +129,7 @@ class RemoteBatch(EnvBase):
                 max_steps, policy, break_when_any_done=break_when_any_done, auto_reset=auto_reset
             )
         self._check_open()
-        check_count("max_steps", max_steps)
+        as_count("max_steps", max_steps)
         if break_when_any_done:
             raise ValueError(
                 "With remote_policy=True no worker hears of another's episodes ending. "

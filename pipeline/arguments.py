@@ -1,4 +1,4 @@
-"""Checks of the numbers and tensors that objectives take as arguments."""
+"""Checks of the numbers and tensors that are passed as arguments."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ def as_number(name: str, value: object, low: float = 0.0, high: float = math.inf
     return number
 
 
-def as_count(name: str, value: object) -> int:
-    """Return ``value`` as an int of at least 1, or raise."""
+def as_count(name: str, value: object, least: int = 1) -> int:
+    """Return ``value`` as an int of at least ``least``, or raise."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
-    if int(value) < 1:
-        raise ValueError(f"{name} must be at least 1, but got {value!r}.")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, but got {value!r}.")
     return int(value)
 
 

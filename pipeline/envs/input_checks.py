@@ -1,17 +1,21 @@
-"""Checking the policy's actions, before anything steps."""
+"""Checking what is passed to ``step`` and ``reset``, before anything moves."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import torch
+from tensordict import TensorDictBase
 
-from pipeline.arrays import NUMPY_DTYPES, Array, as_array
-from pipeline.keys import Key
+from pipeline.arrays import NUMPY_DTYPES, Array, as_array, as_numpy, as_tensor
+from pipeline.keys import DONE, NEXT, Frame, Key, flatten
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
+
+if TYPE_CHECKING:
+    from pipeline.envs.layout import Layout
 
 ActionReader = Callable[[Any], Array]
 
@@ -94,9 +98,56 @@ def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
         if not cast.isfinite().all():
             raise ValueError(f"{key!r} holds NaN or infinity: {value}. Check the policy's output.")
     elif not (spec._allows(cast.cpu()) and cast.double().equal(value.double())):
-        refuse_action(key, value, spec)
+        _refuse_action(key, value, spec)
     return cast
 
 
-def refuse_action(key: Key, value: Any, spec: TensorSpec) -> NoReturn:
+def _refuse_action(key: Key, value: Any, spec: TensorSpec) -> NoReturn:
     raise ValueError(f"{key!r} is {value}, which is outside its spec {spec}.")
+
+
+def check_new_bounds(actions: Frame, layout: Layout, outdated: list[Layout]) -> None:
+    """An action chosen for the chain before an edit must make sense for the one after it."""
+    for key in layout.action_keys:
+        spec = layout.specs[key]
+        changed = any(old.specs.get(key) != spec for old in outdated)
+        if changed and not spec.is_in(as_tensor(actions[key])):
+            _refuse_action(key, actions[key], spec)
+
+
+def check_container(data: Any, batch: torch.Size) -> None:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"step takes a TensorDict that holds the action, but got {data!r}.")
+    if data.is_locked:
+        raise ValueError('The TensorDict is locked, so "next" cannot be set. Pass a copy.')
+    if data.batch_size != batch[: data.batch_dims]:
+        raise ValueError(
+            f"The TensorDict has batch shape {tuple(data.batch_size)}, but the env has "
+            f"{tuple(batch)}."
+        )
+
+
+def check_carried(data: TensorDictBase, layout: Layout) -> None:
+    written = flatten(data[NEXT], (NEXT,))
+    undeclared = [key for key in written if key not in layout.carried_keys]
+    # With flags in it, "next" is left over from an earlier step.
+    if undeclared and (NEXT, DONE) not in written:
+        raise ValueError(
+            f"The policy wrote {undeclared}, which the env would drop. To carry state from "
+            "step to step, declare it with a TensorDictPrimer."
+        )
+
+
+def reset_mask(data: TensorDictBase | None, batch: torch.Size) -> np.ndarray | None:
+    if data is not None and not isinstance(data, (TensorDictBase, Mapping)):
+        raise TypeError(f"reset takes a TensorDict, and a seed as seed=, but got {data!r}.")
+    mask = None if data is None else data.get("_reset", None)
+    if mask is None:
+        return None
+    mask = torch.as_tensor(mask)
+    if mask.dtype != torch.bool or mask.shape not in (batch, (*batch, 1)):
+        raise ValueError(
+            f'"_reset" must be bool of shape {(*batch, 1)}, but is {mask.dtype} of '
+            f"shape {tuple(mask.shape)}."
+        )
+    return as_numpy(mask).reshape(batch)

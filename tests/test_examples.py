@@ -1,0 +1,35 @@
+"""The examples about envs and PPO. The others are tested beside the parts that they show."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def output_of(capsys, monkeypatch):
+    def run(name):
+        monkeypatch.setattr(sys, "argv", [name])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_wrapping_an_env_replays_what_it_recorded(output_of):
+    assert "Offline equals online: True" in output_of("wrap_an_env.py")
+
+
+def test_swapping_transforms_keeps_the_episode_going(output_of):
+    shown = re.findall(r"step +(\d+), observation \((\d+),\)", output_of("swap_transforms.py"))
+    assert shown == [("3", "12"), ("6", "6"), ("9", "3"), ("12", "3")]
+
+
+def test_the_ppo_example_solves_cartpole_across_a_swap(output_of):
+    out = output_of("ppo_cartpole.py")
+    assert "Swapped CatFrames" in out
+    assert float(re.search(r"Reached a mean return of ([\d.]+) ", out)[1]) >= 475

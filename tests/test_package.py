@@ -1,0 +1,122 @@
+"""The package as a whole: its layers, its public names, and what importing it needs."""
+
+import ast
+import importlib
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
+
+# A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
+LEVELS = {"specs": 1, "transforms": 2, "envs": 3, "objectives": 4, "data": 4, "train": 5}
+LEVELS |= {"testing": 6, "__main__": 6}
+PEERS = {"torchrl", "stable_baselines3", "treevalue", "torchvision"}
+
+
+def imports():
+    for file in sorted((ROOT / "pipeline").rglob("*.py")):
+        part = file.relative_to(ROOT).with_suffix("").parts[1]
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((file, part, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{file} has a relative import"
+                for alias in node.names:
+                    yield file, part, [*node.module.split("."), alias.name]
+
+
+def test_imports_point_down_and_never_to_a_peer():
+    assert {init.parent.name for init in ROOT.glob("pipeline/*/__init__.py")} < LEVELS.keys()
+    for file, part, name in imports():
+        assert name[0] not in PEERS, file
+        if name[0] == "pipeline" and name[1] != part and name[1] in LEVELS:
+            assert LEVELS[name[1]] < LEVELS.get(part, 0), f"{file} imports {'.'.join(name)}"
+
+
+def signature(function):
+    full = inspect.signature(function)
+    parameters = [each.replace(annotation=each.empty) for each in full.parameters.values()]
+    return str(full.replace(parameters=parameters, return_annotation=full.empty))
+
+
+def describe(name, value):
+    if not inspect.isclass(value):
+        yield f"{name}{signature(value)}"
+        return
+    ours = [base for base in value.__mro__ if base.__module__.startswith("pipeline.")]
+    builds = any("__init__" in vars(base) for base in ours)
+    yield f"{name}{signature(value.__init__) if builds else ''}".replace("(self, ", "(")
+    parent = next((base for base in ours[1:] if base.__name__ in exported(base)), None)
+    if parent:
+        yield f"{name} is a {parent.__name__}"
+    inherited = members(parent) if parent else set()
+    yield from (f"{name}.{member}" for member in members(value) - inherited)
+
+
+def members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("pipeline.")]
+    found = {name: getattr(cls, name) for base in ours for name in vars(base) if name[0] != "_"}
+    return {
+        name + (signature(entry) if inspect.isfunction(entry) or inspect.ismethod(entry) else "")
+        for name, entry in found.items()
+    }
+
+
+def exported(cls):
+    return importlib.import_module(".".join(cls.__module__.split(".")[:2])).__all__
+
+
+def public_names():
+    lines = set()
+    for package in LEVELS.keys() - {"__main__"} | {"errors"}:
+        module = importlib.import_module(f"pipeline.{package}")
+        for name in module.__all__:
+            lines.update(describe(f"{package}.{name}", getattr(module, name)))
+    return sorted(lines)
+
+
+def test_the_public_names_and_signatures_are_those_on_the_list():
+    """A line may be added, or gain an optional argument. Any other change breaks users' code.
+
+    To write the list again, run ``python -m tests.test_package``.
+    """
+    assert public_names() == PUBLIC_NAMES.read_text().splitlines()
+
+
+FIRST_STEP = """
+import sys
+from pipeline.envs import GymEnv, TransformedEnv
+from pipeline.transforms import CatFrames, Compose, VecNorm
+
+assert not {"numba", "ray", "matplotlib", "tyro"} & sys.modules.keys()
+env = TransformedEnv(GymEnv("CartPole-v1"), Compose(VecNorm(), CatFrames(4, -1)))
+print(sys.modules["pipeline"].__file__, env.rollout(3)["observation"].shape[-1])
+"""
+
+
+def test_it_imports_lightly_and_runs_where_kernels_cannot_be_cached(tmp_path):
+    package = tmp_path / "pipeline"
+    shutil.copytree(ROOT / "pipeline", package, ignore=shutil.ignore_patterns("__pycache__"))
+    # A file in the place of each cache folder stops even root from writing there.
+    for init in package.rglob("__init__.py"):
+        init.with_name("__pycache__").touch()
+    blocked = dict.fromkeys(("HOME", "XDG_CACHE_HOME"), str(package / "__pycache__"))
+    done = subprocess.run(
+        [sys.executable, "-c", FIRST_STEP],
+        cwd=tmp_path,
+        env=os.environ | blocked | {"NUMBA_CACHE_DIR": ""},
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.stdout.split() == [str(package / "__init__.py"), "16"], done.stderr
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+if __name__ == "__main__":
+    PUBLIC_NAMES.write_text("\n".join(public_names()) + "\n")

@@ -1,6 +1,9 @@
-"""Every Python block of the README and the manual runs, and every link leads somewhere."""
+"""Every code block of the README and the manual runs, and every link leads somewhere."""
 
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,8 +12,8 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page):
-    return list(re.finditer(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+def blocks(page, language="python"):
+    return list(re.finditer(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S))
 
 
 @pytest.mark.parametrize(
@@ -22,6 +25,22 @@ def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
     for block in blocks(page):
         padding = "\n" * block.string.count("\n", 0, block.start(1))  # Keeps line numbers true.
         exec(compile(padding + block[1], page, "exec"), namespace)
+
+
+# The targets use the environment that is running, and "make test" is not started from within itself.
+MAKE = 'make() { [ "$1" = test ] || command make -o "$VENV/.installed" DEMO="$VENV" "$@"; }\n'
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name
+)
+def test_the_commands_on_a_page_succeed(page, tmp_path):
+    for name in "Makefile", "examples":
+        (tmp_path / name).symlink_to(ROOT / name)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    script = MAKE + "".join(block[1] for block in blocks(page, "sh"))
+    environment = os.environ | {"PATH": path, "VENV": sys.prefix, "SDL_VIDEODRIVER": "dummy"}
+    subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=600)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

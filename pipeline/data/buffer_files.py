@@ -1,4 +1,4 @@
-"""The saved form of a replay buffer, which docs/replay-buffer.md describes."""
+"""The saved form of a replay buffer, which docs/formats.md describes."""
 
 from __future__ import annotations
 

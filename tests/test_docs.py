@@ -27,7 +27,7 @@ def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch)
         exec(compile(padding + block[1], page, "exec"), namespace)
 
 
-# The targets use the environment that is running, and "make test" is not started from within itself.
+# The targets use the running environment, and "make test" is not started from within itself.
 MAKE = 'make() { [ "$1" = test ] || command make -o "$VENV/.installed" DEMO="$VENV" "$@"; }\n'
 
 

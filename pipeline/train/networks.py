@@ -8,12 +8,8 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import (
-    CompositeDistribution,
-    InteractionType,
-    TensorDictModuleBase,
-    interaction_type,
-)
+from tensordict.nn import CompositeDistribution, InteractionType, TensorDictModuleBase
+from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional

@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import interaction_type
+from tensordict.nn.probabilistic import interaction_type
 
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, take

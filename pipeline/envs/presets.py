@@ -6,6 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 
+from pipeline.arguments import as_count
 from pipeline.envs.gym import GymEnv, GymWrapper, is_atari, make_simulator
 from pipeline.envs.transformed import TransformedEnv
 from pipeline.errors import import_extra
@@ -28,6 +29,7 @@ def atari(
     noop_max: int = 30,
     frame_skip: int = 4,
     end_of_life: bool = False,
+    max_episode_steps: int | None = None,
     num_envs: int | None = None,
     keep_raw: bool = False,
     device: Device = None,
@@ -43,19 +45,30 @@ def atari(
         frame_skip: Emulator frames for each step, in place of the env's own skip.
         end_of_life: End an episode at each lost life, and go on with the same game after the
             reset. ``"episode_reward"`` is then the return of one life.
-        num_envs: Use ALE's own vector env.
+        max_episode_steps: Truncate a game after this many steps, each of ``frame_skip`` frames.
+        num_envs: Use ALE's own vector env, which supports neither of the last two.
     """
     if not is_atari(id):
         raise ValueError(f'{id!r} is not an Atari env, such as "ALE/Pong-v5".')
+    if "frameskip" in make_kwargs:
+        raise TypeError("The preset does the skipping itself. Pass frame_skip, not frameskip.")
+    if num_envs is not None and (end_of_life or max_episode_steps is not None):
+        raise ValueError(
+            "ALE's vector env starts a new game after each lost life, and limits episodes by "
+            "max_num_frames_per_episode. For end_of_life or max_episode_steps, put single presets "
+            "in a SerialEnv or ParallelEnv."
+        )
     chain = Compose(CatFrames(frames, -3, ["observation"]), RewardClipping(-1, 1))
     if num_envs is None:
         import_extra("cv2", "atari", "The Atari preset")
         env = make_simulator(id, None, **{"obs_type": "grayscale", **make_kwargs}, frameskip=1)
         env = gym.wrappers.AtariPreprocessing(env, noop_max=noop_max, frame_skip=frame_skip)
+        if max_episode_steps is not None:
+            env = gym.wrappers.TimeLimit(env, as_count("max_episode_steps", max_episode_steps))
         env = gym.wrappers.ReshapeObservation(_EndOfLife(env) if end_of_life else env, (1, 84, 84))
     else:
         recipe = {"stack_num": 1, "reward_clipping": False, "use_fire_reset": False}
-        recipe |= {"noop_max": noop_max, "frameskip": frame_skip, "episodic_life": end_of_life}
+        recipe |= {"noop_max": noop_max, "frameskip": frame_skip}
         env = make_simulator(id, num_envs, **{**recipe, **make_kwargs})
     base = TransformedEnv(GymWrapper(env, device=device), RewardSum())
     return TransformedEnv(base, chain, keep_raw=keep_raw)

@@ -30,9 +30,14 @@ class VectorSimulator(Backend):
                 "A SAME_STEP vector env cannot render an episode's last frame. For from_pixels, "
                 "use another autoreset mode or a SerialEnv."
             )
+        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
+        if info_keys and self._is_ale and self._mode == AutoresetMode.SAME_STEP:
+            raise ValueError(
+                "In SAME_STEP mode, ALE gives no info for an episode's last step. For info_keys, "
+                "use its default autoreset mode."
+            )
         spaces = (env.single_observation_space, env.single_action_space)
         super().__init__(env, (env.num_envs,), spaces, one_hot, info_keys, pixels)
-        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
         if can_reset_rows is None:
             known = self._is_ale or isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
             # A wrapper may keep state of its own that a partial reset would spoil. Without

@@ -10,11 +10,9 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from pipeline.arguments import check_flags
-from pipeline.keys import VALID, Key, as_key, as_keys, time_dim
+from pipeline.keys import STEPS_TO_NEXT, VALID, Key, as_key, as_keys, time_dim
 
 __all__: list[str] = []
-
-from pipeline.keys import STEPS_TO_NEXT
 
 _Keys = TypeVar("_Keys")
 _RENAME = "If it has another name, pass that to set_keys."

@@ -27,15 +27,7 @@ _DISCRETE: dict[str, Any] = {
     "hidden_sizes": (64, 64),
     "threads": 1,
 }
-_CONTINUOUS = _DISCRETE | {
-    "steps": 1_000_000,
-    "envs": 16,
-    "rollout_steps": 128,
-    "epochs": 10,
-    "learning_rate": 6e-4,
-    "gamma": 0.995,
-    "lmbda": 0.97,
-}
+_CONTINUOUS = _DISCRETE | {"steps": 1_000_000, "rollout_steps": 128, "learning_rate": 1e-3}
 _PIXELS = _DISCRETE | {
     "steps": 10_000_000,
     "envs": 8,

@@ -69,7 +69,10 @@ class Transform(nn.Module):
     _pairwise = False  # Whether each of out_keys depends on its own entry of in_keys alone.
     _lagged = False  # Whether history already counts the step that brought the reward or action.
     _frozen = False
-    _revision = 0  # Counts changes of settings, after which episode state no longer applies.
+    _revision = 0  # Counts changes of settings.
+    _state_revision = 0  # Counts those after which episode state no longer applies.
+    _beside_state: tuple[str, ...] = ()  # The settings that leave episode state as valid as it was.
+    _beside_tensors: tuple[str, ...] = ()  # The switches that give saved tensors their meaning.
     _owners: tuple[weakref.ref[Any], ...] = ()
     _declared: Keys
     _keys: Keys
@@ -320,10 +323,14 @@ class Transform(nn.Module):
             owner._changed()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        same = type(value) in (bool, int, float, str, type(None)) and name in vars(self)
+        same = same and type(vars(self)[name]) is type(value) and vars(self)[name] == value
         super().__setattr__(name, value)
         # Changing a setting is an edit; a counter that a hook keeps on self is not.
-        if name in _all_setting_names(type(self)):
+        if not same and name in _all_setting_names(type(self)):
             vars(self)["_revision"] = self._revision + 1
+            if name not in self._beside_state:
+                vars(self)["_state_revision"] = self._revision
             self._changed()
 
     def extra_repr(self) -> str:

@@ -16,6 +16,8 @@ from pipeline.transforms.history import check_fill
 from pipeline.transforms.plan import Keys
 from pipeline.transforms.stage import Hooks, State
 
+_MOST_STEPS = torch.iinfo(torch.int64).max
+
 
 class StepCounter(Transform):
     """Adds ``"step_count"``, int64 of shape ``[1]``, and truncates episodes at ``max_steps``.
@@ -25,6 +27,8 @@ class StepCounter(Transform):
     >>> data["next", "step_count"].flatten(), data["next", "truncated"].flatten()
     (tensor([1, 2, 3]), tensor([False, False,  True]))
     """
+
+    _beside_state = ("max_steps",)
 
     def __init__(self, max_steps: int | None = None, *, step_count_key: Key = "step_count") -> None:
         super().__init__((), [step_count_key])
@@ -40,41 +44,31 @@ class StepCounter(Transform):
         return Keys((), (as_key(self.step_count_key), *flags))
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
-        most = self.max_steps or torch.iinfo(torch.int64).max
+        most = self.max_steps or _MOST_STEPS
         spec = Bounded(0, most, (1,), specs[DONE].device, torch.int64)
         return specs.with_entry(self.out_keys[0], spec)
 
+    # Whether the limit is reached is state, so that a new limit takes effect with the next step.
+
     def update(self, frame: Frame, state: State) -> State:
-        if state is None:
-            return {"count": torch.zeros_like(frame[FIRST], dtype=torch.int64)}
-        return {"count": state["count"] + 1}
+        if state is not None:
+            count = state["count"] + 1
+        elif torch.is_tensor(frame[FIRST]):
+            count = torch.zeros_like(frame[FIRST], dtype=torch.int64)
+        else:
+            count = np.zeros(frame[FIRST].shape, np.int64)
+        return {"count": count, "over": count >= (self.max_steps or _MOST_STEPS)}
 
     def render(self, frame: Frame, state: Any) -> Frame:
-        out = {self.out_keys[0]: state["count"]}
-        if self.max_steps is not None:
-            out[TRUNCATED] = frame[TRUNCATED] | (state["count"] >= self.max_steps)
-            out[DONE] = frame[TERMINATED] | out[TRUNCATED]
-        return frame | out
+        key, count, most = self.out_keys[0], state["count"], self.max_steps
+        if most is None:
+            return frame | {key: count}
+        truncated = frame[TRUNCATED] | state["over"]
+        count = count.clamp_max(most) if torch.is_tensor(count) else np.minimum(count, most)
+        return frame | {key: count, TRUNCATED: truncated, DONE: frame[TERMINATED] | truncated}
 
     def _kernel(self) -> Hooks:
-        def update(frame: Frame, state: State) -> State:
-            start = state is None
-            return (
-                {"count": np.zeros(frame[FIRST].shape, np.int64)}
-                if start
-                else self.update(frame, state)
-            )
-
-        key, most = self.out_keys[0], self.max_steps
-
-        def render(frame: Frame, state: Any) -> Frame:
-            count = frame[key] = state["count"]
-            if most is not None:
-                truncated = frame[TRUNCATED] = frame[TRUNCATED] | (count >= most)
-                frame[DONE] = frame[TERMINATED] | truncated
-            return frame
-
-        return Hooks(update=update, render=render)
+        return self._hooks()
 
 
 class InitTracker(Transform):

@@ -37,6 +37,11 @@ class FunctionTransform(Transform):
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        if type(function).__module__.startswith("torch.nn."):
+            raise TypeError(
+                f"A {type(function).__name__} takes tensors, and a callable in a chain gets a "
+                "TensorDict. Use ModuleTransform(module, in_keys, out_keys)."
+            )
         super().__init__()
         self.function = function
 

@@ -127,7 +127,7 @@ class GrayScale(TensorTransform):
 class _Sized(TensorTransform):
     """Gives images ``w`` rows and ``h`` columns, which is the order that TorchRL has."""
 
-    _takes = "image of shape [..., H, W]"
+    _takes = "image of shape [..., H, W] (ToTensorImage moves channels to the front)"
 
     def __init__(self, w: int, h: int | None, in_keys: KeyList, out_keys: KeyList) -> None:
         super().__init__(in_keys, out_keys)

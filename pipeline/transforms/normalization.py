@@ -209,6 +209,7 @@ class RewardNorm(_RunningNorm):
     """
 
     _centre = False
+    _beside_state = ("eps", "clip")
     history = 0  # The return feeds the statistics, and the output depends on those alone.
 
     def __init__(

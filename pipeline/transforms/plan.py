@@ -95,7 +95,8 @@ class Plan:
         for step in self.steps:
             own = (step.transform, step.transform._revision)
             specs = {**step.before, **step.received}
-            grounds.append((own, {key: (specs[key], writers.get(key, ())) for key in step.reads}))
+            inputs = {key: (specs[key], writers.get(key, ())) for key in step.reads}
+            grounds.append(((step.transform, step.transform._state_revision), inputs))
             written = {
                 key: (*dict.fromkeys(w for s in sources for w in writers.get(s, ())), own)
                 for key, sources in step.flows()

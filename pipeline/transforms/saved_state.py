@@ -90,7 +90,8 @@ def load_hook(transform: Transform, state: dict[str, Any], prefix: str, *_: Any)
 def _identity(transform: Transform) -> dict[str, Any]:
     declared = transform._declared._asdict()
     keys = {name: [list(path(key)) for key in keys] for name, keys in declared.items() if keys}
-    return {"type": type(transform).__name__, **keys}
+    settings = {name: bool(getattr(transform, name)) for name in transform._beside_tensors}
+    return {"type": type(transform).__name__, **keys, **settings}
 
 
 def _read(

@@ -38,6 +38,7 @@ class ObservationNorm(TensorTransform):
     tensor([2.])
     """
 
+    _beside_tensors = ("standard_normal",)
     loc: torch.Tensor
     scale: torch.Tensor
 
@@ -294,7 +295,7 @@ class ModuleTransform(Transform):
                 raise TypeError("A tensordict module names its own keys; leave them out here.")
             in_keys, out_keys = as_keys(module.in_keys), as_keys(module.out_keys)
         super().__init__(in_keys, out_keys)
-        self.module = module.eval()
+        self.module = module
 
     def train(self, mode: bool = True) -> ModuleTransform:
         return self
@@ -321,6 +322,17 @@ class ModuleTransform(Transform):
         return frame | {k: y.reshape(batch + y.shape[1:]) for k, y in zip(self.out_keys, outputs)}
 
     def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        # A learner may share the module, and need it in training mode between calls.
+        training = [part for part in self.module.modules() if part.training]
+        try:
+            for part in training:
+                part.training = False
+            return self._outputs([x.clone() for x in inputs])  # A layer may work in place.
+        finally:
+            for part in training:
+                part.training = True
+
+    def _outputs(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if isinstance(self.module, TensorDictModuleBase):
             data = self.module(nest(dict(zip(self.in_keys, inputs)), inputs[0].shape[:1]))
             return [data[key] for key in self.out_keys]

@@ -242,3 +242,22 @@ def test_a_profile_covers_every_stage_and_leaves_the_statistics():
     assert list(seconds)[:3] == ["base env", "base_env.[0] RenameTransform", "base_env.[1] VecNorm"]
     assert "[0] RewardSum" in seconds and min(seconds.values()) > 0
     torch.testing.assert_close(env.state_dict(), state)
+
+
+@pytest.mark.parametrize(
+    ("limit", "counts"), [(6, [5, 6]), (8, [5, 6, 7, 8]), (5, [5]), (2, [2])], ids=str
+)
+def test_a_step_counter_keeps_its_count_when_the_limit_changes(limit, counts):
+    env = TransformedEnv(Counting(100), StepCounter(6))
+    env.rollout(4)
+    env.transform[0].max_steps = limit
+    assert not env.observe()["done"] and env.observation_spec.is_in(env.observe())
+    data = env.rollout(50, auto_reset=False)
+    assert data["next", "step_count"].flatten().tolist() == counts
+
+
+def test_assigning_a_setting_its_own_value_keeps_the_history():
+    env = TransformedEnv(Counting(100), CatFrames(3, -1))
+    env.rollout(2)
+    env.transform[0].N = 3
+    assert env.observe()["observation"].tolist() == [1, 2, 3]

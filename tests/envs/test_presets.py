@@ -4,7 +4,7 @@ import pytest
 import torch
 from gymnasium import wrappers
 
-from pipeline.envs import atari, check_env_specs, mujoco
+from pipeline.envs import GymEnv, atari, check_env_specs, mujoco
 
 
 def test_atari_equals_gymnasiums_recipe_and_reports_the_raw_return():
@@ -40,6 +40,17 @@ def test_a_lost_life_ends_the_episode_and_not_the_game():
     assert last["next", "terminated"]
     assert env.reset()["observation"][0].equal(last["next", "observation"][-1])
     assert env.get_attr("ale").lives() == 4
+
+
+def test_a_time_limit_counts_steps_and_not_frames():
+    assert atari("ALE/Pong-v5", max_episode_steps=12).rollout(99).shape == (12,)
+
+
+def test_atari_refuses_what_ales_vector_env_would_get_wrong():
+    with pytest.raises(ValueError, match="new game after each lost life"):
+        atari("ALE/Breakout-v5", end_of_life=True, num_envs=2)
+    with pytest.raises(ValueError, match="no info for an episode's last step"):
+        GymEnv("ALE/Pong-v5", num_envs=2, autoreset_mode="SameStep", info_keys=["lives"])
 
 
 def test_atari_refuses_another_kind_of_env():

@@ -381,3 +381,12 @@ def test_a_transform_that_does_not_fit_fails_to_resolve(make, message):
         env.reset()
     env.transform.clear()
     assert env.reset()["x"].shape == (2,)
+
+
+def test_a_module_runs_in_eval_mode_on_copies_and_is_left_in_its_own_mode():
+    module = torch.nn.Sequential(torch.nn.Hardtanh(0, 1, inplace=True), torch.nn.Dropout(1.0))
+    data = TransformedEnv(Counting(), T.ModuleTransform(module, "observation", "z")).rollout(2)
+    assert (data["observation"].tolist(), data["z"].tolist()) == ([[1], [2]], [[1], [1]])
+    assert module[1].training
+    with pytest.raises(TypeError, match="Use ModuleTransform"):
+        T.Compose(module)

@@ -133,3 +133,10 @@ def test_a_damaged_state_dict_loads_nothing(name, value, message):
     with pytest.raises(ValueError, match=message):
         env.transform.load_state_dict(state)
     torch.testing.assert_close(snapshot(env.transform), before)
+
+
+def test_a_scale_that_multiplies_is_not_loaded_as_one_that_divides():
+    dividing = ObservationNorm(0.0, 3.0, standard_normal=True)
+    with pytest.raises(ValueError, match="another chain.*standard_normal"):
+        dividing.load_state_dict(ObservationNorm(0.0, 2.0).state_dict())
+    assert dividing.scale == 3

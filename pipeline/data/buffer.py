@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterator
 from numbers import Integral
 from pathlib import Path
@@ -193,6 +194,14 @@ class ReplayBuffer:
         if 0 in batch:
             return
         streams = streams or self._allocate(fields)
+        needs_order = (self.n_step or 1) > 1 or (from_reset and self.transform is not None)
+        if needs_order and names == [None] and streams.looks_flattened(steps):
+            warnings.warn(
+                "This flat batch looks like consecutive steps, but each of its rows is stored as a "
+                "step of another env, with no history and no steps after it. Pass the rollout "
+                'unflattened, or name one env\'s steps with data.refine_names("time").',
+                stacklevel=2,
+            )
         count = streams.storage.count
         try:
             streams.extend(steps, batch, names.index(TIME) if TIME in names else None, from_reset)

@@ -132,7 +132,7 @@ class Storage:
         old = np.flatnonzero((before >= 0) & (before < count))
         earlier = before[new] - count
         for key, root in self.shared.items():
-            before[new[_differ(steps[root][new], steps[key][earlier])]] = MISSING
+            before[new[differ(steps[root][new], steps[key][earlier])]] = MISSING
         before[old[~self.continues(steps, old, before[old])]] = MISSING
         self._reserve(int((before < 0).sum()))
         self._place(before)
@@ -148,7 +148,7 @@ class Storage:
         """Return whether these rows' roots equal ``"next"`` of held steps that nothing follows."""
         tails, same = ~self.following[earlier % self.capacity], np.ones(len(earlier), bool)
         for key, root in self.shared.items():
-            same &= ~_differ(steps[root][rows], self.tails[key][tails])
+            same &= ~differ(steps[root][rows], self.tails[key][tails])
         return same
 
     def restore(self, count: int, previous: np.ndarray) -> int:
@@ -225,7 +225,7 @@ class Storage:
         return out
 
 
-def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Return which rows differ in their bits, so that a NaN equals itself."""
     if not len(first):
         return np.zeros(0, bool)

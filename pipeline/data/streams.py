@@ -7,10 +7,12 @@ import math
 import numpy as np
 
 from pipeline.data.fields import NEXT_FLAGS
-from pipeline.data.storage import MISSING, START, Storage
+from pipeline.data.storage import MISSING, START, Storage, differ
 from pipeline.keys import VALID, Frame
 
 __all__: list[str] = []
+
+_EVIDENCE = 8  # Fewer matching rows could be chance, where there are few different observations.
 
 
 class Streams:
@@ -71,6 +73,15 @@ class Streams:
             storage.append({key: value[rows] for key, value in steps.items()}, heads[kept[chunk]])
         storage.count += skipped
         self.heads = np.where(heads[total:] < 0, heads[total:], heads[total:] + skipped)
+
+    def looks_flattened(self, steps: Frame) -> bool:
+        """Whether the first rows of a flat batch go on from one another, as steps in time do."""
+        pairs = [(steps[root][:64], steps[key][:64]) for key, root in self.storage.shared.items()]
+        if not pairs or len(pairs[0][0]) <= _EVIDENCE:
+            return False
+        moved = np.any([differ(root, after)[:-1] for root, after in pairs], 0)
+        broken = np.any([differ(root[1:], after[:-1]) for root, after in pairs], 0)
+        return np.sum(moved & ~broken) >= max(_EVIDENCE, 0.6 * np.sum(moved))
 
     def merge(self, other: Storage) -> np.ndarray:
         """Write the steps of other storage with their links, and return the slots they had."""

@@ -460,6 +460,10 @@ class EnvBase:
     def _inner_envs(self) -> list[EnvBase]:
         return []
 
+    def _bar_to_evaluation(self) -> str | None:
+        """Name a transform in this env that learns, or that may change the reward."""
+        return next(filter(None, (env._bar_to_evaluation() for env in self._inner_envs())), None)
+
     def _seed(self, seed: int) -> None:
         raise NotImplementedError
 

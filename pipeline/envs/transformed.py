@@ -13,7 +13,7 @@ from pipeline.envs.base import EnvBase, Options
 from pipeline.envs.layout import Layout
 from pipeline.envs.serial import as_env
 from pipeline.errors import EnvStateError, NonFiniteError
-from pipeline.keys import DONE, FIRST, FLAGS, NEXT, Frame, Key, join
+from pipeline.keys import DONE, FIRST, FLAGS, NEXT, REWARD, Frame, Key, join
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.compose import ChainView, Member, already_owned
@@ -257,6 +257,15 @@ class TransformedEnv(EnvBase):
 
     def _inner_envs(self) -> list[EnvBase]:
         return [self._base]
+
+    def _bar_to_evaluation(self) -> str | None:
+        assert self._layout and self._plan
+        for step in self._plan.steps:
+            if REWARD in step.writes:
+                return f"the {step.name} can change the reward"
+            if step.transform._hooks().learn and not step.transform.frozen:
+                return f"the {step.name} is learning"
+        return super()._bar_to_evaluation()
 
     def _check_rows(self, rows: Rows, plain: bool) -> None:
         self._base._check_rows(rows, plain)

@@ -26,8 +26,9 @@ def evaluate(
 ) -> list[float]:
     """Return the returns of whole episodes, summed before the chains around ``env`` change them.
 
-    Those chains learn nothing meanwhile. Each env of a batch plays its own share of the episodes,
-    so short ones are not favoured. Afterwards ``env`` needs a reset.
+    Those chains learn nothing meanwhile. A chain inside a batch must be frozen and leave the reward
+    alone. Each env of a batch plays its own share of the episodes, so short ones are not favoured.
+    Afterwards ``env`` needs a reset.
 
     Args:
         deterministic: Take the most likely actions. Otherwise sample them.
@@ -41,10 +42,19 @@ def evaluate(
     episodes, max_steps = as_count("episodes", episodes), as_count("max_steps", max_steps)
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected an env of this library, but got {env!r}. Use GymWrapper.")
+    if not callable(policy):
+        raise TypeError(
+            f"policy must be a callable on a TensorDict, such as trainer.actor, but got {policy!r}."
+        )
     chain = Compose()
     while isinstance(env, TransformedEnv):
         chain.insert(0, env.transform.shared_copy(frozen=True))
         env = env.base_env
+    if bar := env._bar_to_evaluation():
+        raise ValueError(
+            f"evaluate gives raw returns and learns nothing, but inside the batch {bar}. Evaluate "
+            "one env, or put that transform in a chain around the batch."
+        )
     frozen, rows = TransformedEnv(env, chain, keep_raw=True), env.batch_size.numel()
     owed = [len(range(row, episodes, rows)) for row in range(rows)]
     lengths, sums, returns = [0] * rows, EpisodeReturns(rows), []
@@ -63,6 +73,7 @@ def evaluate(
             if max(lengths) >= max_steps:
                 raise RuntimeError(
                     f"An episode has not ended after {max_steps} steps. Make the env with "
-                    "max_episode_steps, or allow more with max_steps."
+                    "max_episode_steps (--env-kwargs on the command line), or pass evaluate a "
+                    "higher max_steps."
                 )
     return returns

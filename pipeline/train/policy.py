@@ -17,6 +17,11 @@ from pipeline.train.networks import Actor, build_networks
 from pipeline.train.program import Program
 from pipeline.train.space_config import space_from_config
 
+_ATARI_ADVICE = (
+    " For Atari, wrap the env as AtariPreprocessing(gym.make(id, frameskip=1)), and pass "
+    "observation[None]."
+)
+
 
 def load_policy(run: Folder) -> Policy:
     """Return the policy of the last checkpoint in ``run``. The simulator is not needed.
@@ -58,6 +63,8 @@ class Policy:
         self._actions = codec_for(self.action_space, ACTION, one_hot=False)
         specs, chain = FrameSpecs(self._observations.specs, self._actions.specs), saved.chain()
         self._program = Program(chain, specs, load_actor(saved, chain.transform_specs(specs)))
+        from_atari = self.observation_space == gym.spaces.Box(0, 255, (1, 84, 84), np.uint8)
+        self._advice = _ATARI_ADVICE if from_atari else ""
         self.reset()
 
     def reset(self) -> None:
@@ -66,8 +73,11 @@ class Policy:
 
     def act(self, observation: Any) -> Any:
         """Return the action for the episode's next observation. Call it once for each."""
-        frame = {}
-        for key, array in self._observations.read(observation, ()).items():
+        try:
+            arrays, frame = self._observations.read(observation, ()), {}
+        except ValueError as error:
+            raise ValueError(f"{error}{self._advice}") from None
+        for key, array in arrays.items():
             frame[key], spec = torch.from_numpy(array), self._observations.specs[key]
             if not np.isfinite(array).all():
                 raise NonFiniteError(key, (), "The policy's history is unchanged.")

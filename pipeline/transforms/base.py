@@ -69,6 +69,7 @@ class Transform(nn.Module):
     _pairwise = False  # Whether each of out_keys depends on its own entry of in_keys alone.
     _lagged = False  # Whether history already counts the step that brought the reward or action.
     _frozen = False
+    _reads_only = False  # Made by shared_copy(frozen=True), so no other copy can unfreeze it.
     _revision = 0  # Counts changes of settings.
     _state_revision = 0  # Counts those after which episode state no longer applies.
     _beside_state: tuple[str, ...] = ()  # The settings that leave episode state as valid as it was.
@@ -229,7 +230,7 @@ class Transform(nn.Module):
 
     def unfreeze(self: T) -> T:
         for _, leaf in self._leaves():
-            leaf._frozen = False
+            leaf._frozen = leaf._reads_only = False
         return self
 
     def reset_stats(self) -> None:
@@ -264,7 +265,9 @@ class Transform(nn.Module):
         shared: list[Any] = [leaf.statistics for _, leaf in self._leaves()]
         shared += [*self.parameters(), *self.buffers()]
         twin = copy.deepcopy(self, {id(item): item for item in shared})
-        return twin if frozen is None else twin.freeze() if frozen else twin.unfreeze()
+        for _, leaf in twin._leaves() if frozen is not None else ():
+            leaf._frozen = leaf._reads_only = bool(frozen)
+        return twin
 
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         """Return statistics, parameters and buffers as tensors. Episode state is left out."""

@@ -225,7 +225,7 @@ class OneHotEncode(TensorTransform):
         return torch.cat([self._encode(flat[..., i], n) for i, n in enumerate(_counts(spec))], -1)
 
     def _encode(self, x: torch.Tensor, classes: int) -> torch.Tensor:
-        _check_indices(x, classes)
+        _check_indices(self, x, classes)
         return (x.long().unsqueeze(-1) == torch.arange(classes, device=x.device)).to(self.dtype)
 
 
@@ -265,7 +265,7 @@ class Embed(TensorTransform):
         return Unbounded(spec.shape + self.table.shape[1:], self.table.device, self.table.dtype)
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
-        _check_indices(x, len(self.table))
+        _check_indices(self, x, len(self.table))
         rows = self.table.index_select(0, x.long().reshape(-1).to(self.table.device))
         return rows.reshape(x.shape + self.table.shape[1:])
 
@@ -274,10 +274,11 @@ def _counts(spec: Any) -> list[int]:
     return np.broadcast_to(spec._nvec.numpy(), spec.shape).ravel().tolist()
 
 
-def _check_indices(x: torch.Tensor, count: int) -> None:
+def _check_indices(transform: TensorTransform, x: torch.Tensor, count: int) -> None:
     if not torch.compiler.is_compiling() and x.numel():
         low, high = map(int, x.long().aminmax())
         if low < 0 or high >= count:
             raise IndexError(
-                f"Expected integers from 0 to {count - 1}, but got {low if low < 0 else high}."
+                f"The {type(transform).__name__} of {transform.in_keys} takes integers from 0 to "
+                f"{count - 1}, but got {low if low < 0 else high}."
             )

@@ -146,6 +146,19 @@ def test_a_flattened_rollout_asks_for_time_and_one_whole_step_among_many_is_foun
     assert buffer.sample(100)[KEY].tolist() == [[1, 1]] * 100
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_flattened_rollout_gets_a_warning_where_order_matters():
+    env = GymEnv("CartPole-v1", num_envs=12)
+    env.set_seed(0)
+    data = env.rollout(20, break_when_any_done=False)
+    ReplayBuffer(500).extend(data.reshape(-1))
+    ReplayBuffer(500, n_step=3, gamma=0.9).extend(data[:, 0])
+    with pytest.warns(UserWarning, match="looks like consecutive steps"):
+        ReplayBuffer(500, n_step=3, gamma=0.9).extend(data.reshape(-1))
+    with pytest.warns(UserWarning, match="looks like consecutive steps"):
+        ReplayBuffer(500, T.CatFrames(2, -1)).extend(data.reshape(-1), from_reset=True)
+
+
 def test_old_steps_come_out_as_an_env_with_the_edited_chain_would_have_given_them():
     env = live_env(BASES["three envs"](), T.CatFrames(2, -1))
     buffer = ReplayBuffer(100, env.transform)

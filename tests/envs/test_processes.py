@@ -14,6 +14,7 @@ import pytest
 from retry.api import retry_call
 
 from pipeline.envs import GymEnv, ParallelEnv, SerialEnv, TransformedEnv
+from pipeline.train import evaluate
 from pipeline.transforms import Compose, VecNorm
 from tests.toys import Counting, assert_same
 
@@ -163,3 +164,14 @@ def test_a_worker_that_dies_between_learning_and_replying_leaves_the_statistics_
     delivered = np.array([1, 2, 3, 4, 101, 102, 101, 102])
     assert norm.statistics.count("observation") == len(delivered)
     assert norm.statistics.var("observation").item() == pytest.approx(delivered.var(), 1e-12)
+
+
+def test_a_frozen_copy_in_a_worker_stays_frozen_when_the_original_thaws():
+    norm = VecNorm().freeze()
+    makers = [lambda f=f: TransformedEnv(Counting(), norm.shared_copy(f)) for f in (True, None)]
+    with ParallelEnv(2, makers, workers=1) as env:
+        norm.unfreeze()
+        env.reset()
+        assert norm.statistics.count("observation") == 1
+        with pytest.raises(ValueError, match="is learning"):
+            evaluate(env, env.rand_action)

@@ -252,3 +252,18 @@ def test_evaluation_does_not_favour_short_episodes(batch):
 def test_an_endless_episode_ends_the_evaluation():
     with pytest.raises(RuntimeError, match="not ended after 50 steps"):
         evaluate(GymWrapper(gym.make("CliffWalking-v1")), stay, 1, max_steps=50)
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [(T.VecNorm, "VecNorm at position 0 is learning"), (lambda: T.RewardScaling(0, 2), "reward")],
+)
+def test_evaluate_refuses_a_chain_inside_a_batch_that_would_spoil_it(make, cause):
+    def stay(root):
+        return root.set("action", torch.zeros(2, dtype=torch.int64))
+
+    env = SerialEnv(2, lambda: TransformedEnv(Counting(), make()))
+    with pytest.raises(ValueError, match=cause):
+        evaluate(env, stay, 2)
+    env.edit_transforms(lambda chain: chain.__setitem__(0, T.VecNorm().freeze()))
+    assert evaluate(env, stay, 2) == [3, 3]

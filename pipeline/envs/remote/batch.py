@@ -278,6 +278,10 @@ class RemoteBatch(EnvBase):
     def _raw(self) -> Frame:
         return blocks.read(self._blocks["raw"])
 
+    def _bar_to_evaluation(self) -> str | None:
+        self._check_open()
+        return next(filter(None, self._pool.ask_all("bar_to_evaluation").values()), None)
+
     def _seed(self, seed: int) -> None:
         pool, each = self._pool, self._batch[1:].numel()
         pool.setup["seed"] = lambda seat: (seed + seat.rows.start * each,)

@@ -135,7 +135,8 @@ class WorkerLinks:
 
     def set_frozen(self, name: str, frozen: bool, transforms: list[Transform]) -> None:
         """Follow the parent's transform. A copy that was frozen on its own stays frozen."""
-        users = [t for t in transforms if t.statistics is self._statistics[name]]
+        statistics = self._statistics[name]
+        users = [t for t in transforms if t.statistics is statistics and not t._reads_only]
         if frozen:
             self._paused[name] = [t for t in users if not t.frozen]
         for transform in users if frozen else self._paused.pop(name, users):

@@ -146,6 +146,9 @@ class Worker:
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
         return cloudpickle.dumps(self._env._reach(verb, name, pickle.loads(argument)))
 
+    def bar_to_evaluation(self) -> str | None:
+        return self._env._bar_to_evaluation()
+
     def state(self) -> bytes:
         return pickle.dumps(self._env.state_dict())
 

@@ -85,7 +85,7 @@ class TrainConfig:
     """The largest norm of a gradient."""
     hidden_sizes: tuple[int, ...] | None = None
     """Widths of the tanh layers, in the actor and in the critic."""
-    initial_std: float = 1.0
+    initial_std: float = 0.5
     """The standard deviation of continuous actions at the start."""
     checkpoint_seconds: float = 30.0
     """Save after the first update that ends this long after the last save."""

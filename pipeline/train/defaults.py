@@ -27,7 +27,12 @@ _DISCRETE: dict[str, Any] = {
     "hidden_sizes": (64, 64),
     "threads": 1,
 }
-_CONTINUOUS = _DISCRETE | {"steps": 1_000_000, "rollout_steps": 128, "learning_rate": 1e-3}
+_CONTINUOUS = _DISCRETE | {
+    "steps": 1_000_000,
+    "rollout_steps": 128,
+    "learning_rate": 6e-4,
+    "entropy_coeff": 0.005,  # Without it, the noise can die down while Hopper only stands still.
+}
 _PIXELS = _DISCRETE | {
     "steps": 10_000_000,
     "envs": 8,

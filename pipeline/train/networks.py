@@ -27,7 +27,7 @@ def make_actor_critic(
     *,
     in_keys: Key | Iterable[Key] | None = None,
     hidden_sizes: Sequence[int] | None = None,
-    initial_std: float = 1.0,
+    initial_std: float = 0.5,
 ) -> tuple[Actor, Critic]:
     """Return an actor and a critic for ``env``, ready for ``rollout``, ``GAE`` and ``ClipPPOLoss``.
 

@@ -32,8 +32,6 @@ def chain_file(file, *transforms):
 @pytest.mark.parametrize("continuous", [False, True])
 def test_it_learns_to_act_on_the_observation(continuous):
     options = {"steps": 2048, "envs": 8, "minibatch_size": 64, "epochs": 4, "learning_rate": 3e-3}
-    # With noise as wide as the bounds, the best mean lies beyond them until the noise has shrunk.
-    options["initial_std"] = 0.5
     with Trainer(small("Bandit-v0", env_kwargs={"continuous": continuous}, **options)) as trainer:
         trainer.train()
         assert min(evaluate(trainer.env, trainer.actor, 16, seed=0)) > 0.85

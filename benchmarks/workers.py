@@ -87,8 +87,9 @@ def break_even():
             "RayEnv": closing(stack, RayEnv(count, make, workers=2)),
         }
         contenders = {name: tensordict_stepper(env, actions) for name, env in envs.items()}
+        envs["remote"] = closing(stack, RayEnv(count, make, workers=2))
         remote = {"break_when_any_done": False, "auto_reset": False, "remote_policy": True}
-        contenders["RayEnv, remote policy"] = lambda: envs["RayEnv"].rollout(steps, **remote)
+        contenders["RayEnv, remote policy"] = lambda: envs["remote"].rollout(steps, **remote)
         print(f"\nµs for a step of {count} envs in two workers, by extra µs of work in each env")
         print(f"  {'extra':>6}" + "".join(f"{name:>24}" for name in contenders))
         for extra in 0, 10, 30, 100, 300, 1000:

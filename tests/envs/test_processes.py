@@ -36,6 +36,14 @@ env.rollout(1)
 """
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A run that a shell started in the background ignores Ctrl-C, and so would its children."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 def assert_gone(processes):
     def check():
         for process in processes:

@@ -14,7 +14,9 @@ test: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	$(DEV)/bin/pytest -q
+	@# The env tests, which start many processes, take about half the time and run beside the rest.
+	$(DEV)/bin/pytest -q tests/envs & envs=$$!; \
+		$(DEV)/bin/pytest -q --ignore tests/envs; rest=$$?; wait $$envs && exit $$rest
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks $(ONLY)

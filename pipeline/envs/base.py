@@ -189,10 +189,10 @@ class EnvBase:
             or tensordict.batch_size != self._batch
         ):
             check_container(tensordict, self._batch)
+        outdated = self._outdated
         frame = self._advance(self._read_actions(tensordict))
-        if self._outdated:
-            replace_root(tensordict, layout.emit_root(before), layout, self._outdated)
-            self._outdated = []
+        if outdated:
+            replace_root(tensordict, layout.emit_root(before), layout, outdated)
         tensordict.set(NEXT, layout.emit_next(frame))
         if layout.raw:
             tensordict.set(RAW, layout.emit_raw(self._raw()))
@@ -410,6 +410,8 @@ class EnvBase:
 
     def _advance(self, actions: Frame) -> Frame:
         frame = self._frame = self._step(actions)
+        if self._outdated:  # Here and not in step, which is never called on an inner env.
+            self._outdated = []
         self._time = self._shared.clock
         return frame
 

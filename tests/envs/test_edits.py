@@ -261,3 +261,14 @@ def test_assigning_a_setting_its_own_value_keeps_the_history():
     env.rollout(2)
     env.transform[0].N = 3
     assert env.observe()["observation"].tolist() == [1, 2, 3]
+
+
+def test_an_inner_env_lets_go_of_the_specs_from_before_its_edits():
+    inner = TransformedEnv(Counting(100), CatFrames(1, -1))
+    env, specs = TransformedEnv(inner), []
+    for count in range(2, 8):
+        inner.transform[0].N = count
+        env.rollout(1, auto_reset=False)
+        specs.append(weakref.ref(inner._layout))
+    gc.collect()
+    assert [ref() is not None for ref in specs] == [False] * 5 + [True]

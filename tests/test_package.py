@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
 
 # A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
-LEVELS = {"specs": 1, "transforms": 2, "envs": 3, "objectives": 4, "data": 4, "train": 5}
-LEVELS |= {"testing": 6, "__main__": 6}
+LEVELS = {"specs": 1, "engine": 2, "transforms": 3, "envs": 4}
+LEVELS |= {"models": 5, "objectives": 5, "data": 5, "train": 6, "testing": 6, "__main__": 7}
 PEERS = {"torchrl", "stable_baselines3", "treevalue", "torchvision"}
 
 

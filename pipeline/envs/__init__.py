@@ -1,12 +1,12 @@
 """Envs that take and return TensorDicts: Gymnasium's, batches of them, and transformed ones."""
 
+from pipeline.envs.backends.gym import GymEnv, GymWrapper
 from pipeline.envs.base import EnvBase
+from pipeline.envs.batches.parallel import ParallelEnv
+from pipeline.envs.batches.ray import RayEnv
+from pipeline.envs.batches.serial import SerialEnv
 from pipeline.envs.checks import check_env_specs
-from pipeline.envs.gym import GymEnv, GymWrapper
-from pipeline.envs.parallel import ParallelEnv
 from pipeline.envs.presets import atari, mujoco
-from pipeline.envs.ray import RayEnv
-from pipeline.envs.serial import SerialEnv
 from pipeline.envs.to_gym import to_gymnasium
 from pipeline.envs.transformed import TransformedEnv
 from pipeline.envs.transitions import step_mdp

@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arrays import Rows, any_true, as_tensor, merge, true_rows
+from pipeline.engine.plan import Writers
 from pipeline.envs.input_checks import check_carried, check_container, check_new_bounds, reset_mask
 from pipeline.envs.layout import Layout
 from pipeline.envs.random_actions import random_action
@@ -32,7 +33,6 @@ from pipeline.keys import (
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.transforms import saved_state
-from pipeline.transforms.plan import Writers
 
 E = TypeVar("E", bound="EnvBase")
 Options = dict[str, Any] | None

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from pipeline.arguments import as_count
+from pipeline.engine.plan import resolve
 from pipeline.keys import ACTION_MASK, FIRST, FLAGS
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.plan import resolve
 
 if TYPE_CHECKING:
     from pipeline.envs.transformed import TransformedEnv

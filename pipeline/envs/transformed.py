@@ -8,18 +8,18 @@ from typing import Any, NoReturn
 import numpy as np
 
 from pipeline.arrays import CPU, Rows, any_true, as_array, as_tensor, true_rows
+from pipeline.engine.host import Runner, States, merge_states
+from pipeline.engine.host_stage import LEARN, RENDER, First, in_whole_batch
+from pipeline.engine.plan import Plan, bind, resolve
 from pipeline.envs import report
 from pipeline.envs.base import EnvBase, Options
+from pipeline.envs.batches.serial import as_env
 from pipeline.envs.layout import Layout
-from pipeline.envs.serial import as_env
 from pipeline.errors import EnvStateError, NonFiniteError
 from pipeline.keys import DONE, FIRST, FLAGS, NEXT, REWARD, Frame, Key, join
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.compose import ChainView, Member, already_owned
-from pipeline.transforms.plan import Plan, bind, resolve
-from pipeline.transforms.runner import Runner, States, merge_states
-from pipeline.transforms.stage import LEARN, RENDER, First, in_whole_batch
 
 
 class TransformedEnv(EnvBase):

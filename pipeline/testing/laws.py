@@ -12,8 +12,11 @@ from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import as_count
 from pipeline.arrays import as_array, as_tensor
+from pipeline.engine.guard import HookError
+from pipeline.engine.host import Runner
+from pipeline.engine.plan import resolve
 from pipeline.envs import TransformedEnv
-from pipeline.envs.serial import as_env
+from pipeline.envs.batches.serial import as_env
 from pipeline.keys import NEXT, RAW, Frame, Key, flatten, is_under, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.testing.comparisons import Mismatch, expect_equal, expect_specs
@@ -21,9 +24,6 @@ from pipeline.testing.playback import Episode, Playback, record
 from pipeline.testing.watched_hooks import watched, without_kernels
 from pipeline.transforms import CatFrames, Compose, ObservationNorm, Transform
 from pipeline.transforms.compose import Member, as_transform
-from pipeline.transforms.guard import HookError
-from pipeline.transforms.plan import resolve
-from pipeline.transforms.runner import Runner
 
 _ROWS = [0, 1, 2]  # Each env of the batch begins with the episode of its own number.
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
+from pipeline.engine.host_stage import HOOKS
 from pipeline.keys import Frame
 from pipeline.testing.comparisons import Mismatch
 from pipeline.transforms import Transform
 from pipeline.transforms.function import FunctionTransform
-from pipeline.transforms.stage import HOOKS
 
 # What a tensor is to the transform, its key, the tensor, and its values when it was seen.
 Snapshot = list[tuple[str, Any, torch.Tensor, torch.Tensor]]

@@ -1,13 +1,13 @@
 """Training a policy with PPO, and evaluating and deploying it together with its chain."""
 
-from pipeline.train.cli import main
+from pipeline.models.networks import make_actor_critic
+from pipeline.train.cli.commands import main
 from pipeline.train.config import TrainConfig
+from pipeline.train.deploy.exporting import export_policy
+from pipeline.train.deploy.policy import Policy, load_policy
 from pipeline.train.evaluation import evaluate
-from pipeline.train.exporting import export_policy
-from pipeline.train.metrics import read_metrics
-from pipeline.train.networks import make_actor_critic
-from pipeline.train.plotting import plot_runs
-from pipeline.train.policy import Policy, load_policy
+from pipeline.train.runs.metrics import read_metrics
+from pipeline.train.runs.plotting import plot_runs
 from pipeline.train.trainer import Trainer
 
 __all__ = [

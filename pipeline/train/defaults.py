@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from pipeline.envs.gym import is_atari
+from pipeline.envs.backends.gym import is_atari
+from pipeline.models.encoder import is_image
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.train.config import TrainConfig
-from pipeline.train.encoder import is_image
 from pipeline.transforms import ActionClip, CatFrames, Compose, RewardClipping, RewardNorm, VecNorm
 
 _DISCRETE: dict[str, Any] = {

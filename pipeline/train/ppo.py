@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
+from pipeline.models.networks import Actor, Critic, joint_log_prob
 from pipeline.objectives import (
     GAE,
     clipped_surrogate_loss,
@@ -17,7 +18,6 @@ from pipeline.objectives import (
     standardize_advantage,
     value_loss,
 )
-from pipeline.train.networks import Actor, Critic, joint_log_prob
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
 _ADAM |= {"amsgrad": False, "maximize": False, "fused": True}

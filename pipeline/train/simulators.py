@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline import envs
-from pipeline.envs.gym import is_atari
+from pipeline.envs.backends.gym import is_atari
 
 
 def make_env(env_id: str, env_kwargs: Mapping[str, Any]) -> envs.EnvBase:

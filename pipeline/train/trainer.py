@@ -17,18 +17,18 @@ import torch
 
 from pipeline.envs import TransformedEnv
 from pipeline.keys import path
-from pipeline.train import checkpoints, metrics
+from pipeline.models.networks import Actor, Critic, build_networks
 from pipeline.train.chain_files import change_chain, read_chain
-from pipeline.train.checkpoints import Checkpoint, Folder
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import default_chain, with_defaults
-from pipeline.train.networks import Actor, Critic, build_networks
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
 from pipeline.train.returns import EpisodeReturns
+from pipeline.train.runs import checkpoints, metrics
+from pipeline.train.runs.checkpoints import Checkpoint, Folder
+from pipeline.train.runs.space_config import space_to_config
 from pipeline.train.signals import deferred_signals
 from pipeline.train.simulators import make_batch, make_env, without_module
-from pipeline.train.space_config import space_to_config
 from pipeline.transforms import Compose, Transform, to_config
 
 RECENT_EPISODES = 20

@@ -11,6 +11,8 @@ import torch
 
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
+from pipeline.engine.host_stage import State
+from pipeline.engine.plan import Keys
 from pipeline.keys import ACTION, ACTION_MASK, NEXT, Frame, Key, as_key, is_under
 from pipeline.specs import (
     Binary,
@@ -23,8 +25,6 @@ from pipeline.specs import (
     Unbounded,
 )
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import State
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec
 from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, clamp_rounding
 

@@ -13,12 +13,12 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from pipeline.engine.host_stage import HOOKS, Hooks, State
+from pipeline.engine.plan import Keys
+from pipeline.engine.recorded import run_recorded
 from pipeline.keys import Frame, Key, as_keys
 from pipeline.specs import Composite, FrameSpecs
 from pipeline.transforms import saved_state, sharing
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.recorded import run_recorded
-from pipeline.transforms.stage import HOOKS, Hooks, State
 from pipeline.transforms.statistics import Statistics
 
 T = TypeVar("T", bound="Transform")

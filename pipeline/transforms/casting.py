@@ -10,6 +10,8 @@ from torch import nn
 
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
+from pipeline.engine.host_stage import State
+from pipeline.engine.plan import Keys
 from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
 from pipeline.specs import (
     Binary,
@@ -23,8 +25,6 @@ from pipeline.specs import (
 )
 from pipeline.specs.spec import Device, as_device, within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import State
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform
 
 

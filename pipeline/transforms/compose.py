@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from pipeline.engine.plan import resolve
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import Transform
 from pipeline.transforms.function import FunctionTransform
-from pipeline.transforms.plan import resolve
 
 Member = Transform | Callable[..., Any]
 Index = int | slice | Sequence[int]

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import pipeline.transforms
+from pipeline.engine.plan import Keys, describe
 from pipeline.keys import as_key
 from pipeline.transforms.base import Transform
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.config_values import conformed, decode, encode
-from pipeline.transforms.plan import Keys, describe
 
 __all__ = ["from_config", "register_transform", "to_config"]
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
+from pipeline.engine.host_stage import Hooks, State
+from pipeline.engine.plan import Keys
 from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, as_key, join
 from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.transforms.base import Transform
 from pipeline.transforms.history import check_fill
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import Hooks, State
 
 _MOST_STEPS = torch.iinfo(torch.int64).max
 

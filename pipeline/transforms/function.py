@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from pipeline.engine.host_stage import State
 from pipeline.keys import (
     ACTION_MASK,
     DONE,
@@ -23,7 +24,6 @@ from pipeline.keys import (
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import Transform
 from pipeline.transforms.probe import probe
-from pipeline.transforms.stage import State
 
 # One made-up frame can hide a change, as doubling a zero in place does.
 _TRIALS = 8

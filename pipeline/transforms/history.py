@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
+from pipeline.engine.host_stage import Hooks, State
+from pipeline.engine.plan import Keys
 from pipeline.jit import compiled
 from pipeline.keys import NEXT, Frame, Key, is_under, join, path
 from pipeline.specs import Binary, FrameSpecs, OneHot, TensorSpec
 from pipeline.specs.spec import including
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import Hooks, State
 from pipeline.transforms.tensor import (
     action_spec,
     check_dim,

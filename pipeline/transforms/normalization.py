@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from pipeline.engine.host_stage import Hooks, State, skipping_first_frames
+from pipeline.engine.plan import Keys
 from pipeline.jit import compiled
 from pipeline.keys import REWARD, Frame, Key, nest
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.compose import Compose
-from pipeline.transforms.plan import Keys
 from pipeline.transforms.rewards import discounted_sums, sum_kernel
-from pipeline.transforms.stage import Hooks, State, skipping_first_frames
 from pipeline.transforms.statistics import Statistics, standardise
 from pipeline.transforms.values import ObservationNorm, check_clip
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.engine.host_stage import Hooks, State
+from pipeline.engine.plan import Keys
 from pipeline.jit import compiled
 from pipeline.keys import REWARD, Frame, Key, join, path
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import Hooks, State
 from pipeline.transforms.values import Clipping, ObservationNorm
 
 

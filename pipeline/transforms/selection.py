@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from pipeline.arrays import NUMPY_DTYPES
+from pipeline.engine.host_stage import Hooks, State
+from pipeline.engine.plan import Keys
 from pipeline.keys import NEXT, Frame, Key, as_key, as_keys, is_under, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
-from pipeline.transforms.stage import Hooks, State
 from pipeline.transforms.tensor import action_spec, check_dim
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from pipeline.arrays import as_array
+from pipeline.engine.guard import check_output
+from pipeline.engine.host_stage import Hooks, State, overridden_by_user
+from pipeline.engine.plan import Keys
 from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.guard import check_output
-from pipeline.transforms.plan import Keys
 from pipeline.transforms.probe import probe
-from pipeline.transforms.stage import Hooks, State, overridden_by_user
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
 

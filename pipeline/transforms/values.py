@@ -12,15 +12,15 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from pipeline.arrays import NUMPY_DTYPES, first_non_finite_row
+from pipeline.engine.host_stage import Hooks, State
+from pipeline.engine.plan import Keys
 from pipeline.errors import NonFiniteError
 from pipeline.jit import compiled
 from pipeline.keys import Frame, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.plan import Keys
 from pipeline.transforms.probe import probe
-from pipeline.transforms.stage import Hooks, State
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, one_observation
 
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
-from pipeline.data.interactions import InteractionWindows, collate
+from pipeline.data.datasets.interactions import InteractionWindows, collate
 from pipeline.keys import flatten
 from pipeline.transforms import CatTensors, Compose, Embed, FlattenObservation, OneHotEncode
 from tests.toys import assert_same
@@ -329,8 +329,8 @@ def test_a_chain_gives_an_embedded_state_with_each_form_of_action(windows, encod
 def test_windows_need_neither_pandas_nor_minari():
     code = (
         "import sys; sys.modules.update(pandas=None, minari=None)\n"
-        "import pipeline.data.minari\n"
-        "from pipeline.data.interactions import InteractionWindows\n"
+        "import pipeline.data.datasets.minari\n"
+        "from pipeline.data.datasets.interactions import InteractionWindows\n"
         f"assert len(InteractionWindows({LOG}, 2, time='time')[:]) == 3"
     )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector.utils import concatenate, create_empty_array
 from minari.data_collector import EpisodeBuffer
 
-from pipeline.data.buffer import ReplayBuffer
-from pipeline.data.minari import from_minari
+from pipeline.data.buffer.replay_buffer import ReplayBuffer
+from pipeline.data.datasets.minari import from_minari
 from pipeline.envs import GymWrapper, TransformedEnv
 from pipeline.transforms import CatFrames, Compose, RewardSum
 from tests.toys import Sampling, assert_same

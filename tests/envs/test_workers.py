@@ -11,7 +11,7 @@ import torch
 from tensordict import TensorDict
 
 from pipeline.envs import GymEnv, ParallelEnv, RayEnv, SerialEnv, TransformedEnv, check_env_specs
-from pipeline.envs.remote import cluster
+from pipeline.envs.batches import cluster
 from pipeline.errors import EnvStateError, WorkerError
 from pipeline.transforms import (
     CatFrames,

@@ -13,7 +13,7 @@ from PIL import Image
 from retry.api import retry_call
 
 from pipeline.train import Trainer, main, read_metrics
-from pipeline.train.checkpoints import Checkpoint
+from pipeline.train.runs.checkpoints import Checkpoint
 from tests.train.worlds import train
 
 ROOT = Path(__file__).parents[2]

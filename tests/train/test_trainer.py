@@ -12,8 +12,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pipeline.transforms as T
 from pipeline.envs import GymWrapper, SerialEnv, TransformedEnv
 from pipeline.train import TrainConfig, Trainer, evaluate, load_policy, read_metrics
-from pipeline.train.checkpoints import Checkpoint
-from pipeline.train.plotting import aligned, group_runs
+from pipeline.train.runs.checkpoints import Checkpoint
+from pipeline.train.runs.plotting import aligned, group_runs
 from tests.toys import Counting, Opaque
 from tests.train.worlds import small, train
 

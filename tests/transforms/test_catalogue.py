@@ -12,10 +12,10 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from pipeline import transforms as T
+from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from pipeline.keys import flatten
 from pipeline.specs import Bounded, Categorical, Unbounded
-from pipeline.transforms.recorded import run_recorded
 from tests.toys import Counting, Opaque, Sampling
 
 KEY = "observation"

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from pipeline import transforms
+from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymWrapper, TransformedEnv
 from pipeline.envs.checks import check_transition
 from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
-from pipeline.transforms.recorded import run_recorded
 from tests.toys import assert_same
 from tests.transforms.chains import BASES, TABLE, Picker, Sampler
 

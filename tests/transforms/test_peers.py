@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 
 from pipeline import transforms
+from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymEnv, TransformedEnv
-from pipeline.transforms.recorded import run_recorded
 from tests.toys import Sampling, assert_same
 
 KEY = "observation"

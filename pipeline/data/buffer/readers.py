@@ -1,0 +1,178 @@
+"""Stored steps as transitions: as they are, or as a chain would have given them live."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from pipeline import arrays
+from pipeline.arrays import as_array, as_tensor
+from pipeline.data.buffer.fields import Fields
+from pipeline.data.buffer.sampling import walk
+from pipeline.data.buffer.storage import Storage
+from pipeline.engine.host import States
+from pipeline.engine.plan import Plan, Step
+from pipeline.engine.recorded_specs import plan_for
+from pipeline.engine.replay import Replay
+from pipeline.keys import ACTION, NEXT, RAW, REWARD, VALID, Frame, flatten, is_under, join, nest
+from pipeline.transforms import Transform
+
+__all__: list[str] = []
+
+
+class Reader:
+    """Reads steps as they were stored.
+
+    Attributes:
+        history: How many earlier steps it takes to read one.
+    """
+
+    history = 0
+
+    def is_current(self) -> bool:
+        return True
+
+    def read(self, storage: Storage, slots: np.ndarray) -> Frame:
+        """Return the transitions in these slots. No two values share memory."""
+        return storage.values(slots)
+
+    def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
+        """Yield the transitions of ``path[0]``, and at least ``"next"`` of each later row."""
+        yield storage.values(path[0])
+        keys = [key for key in storage.fields if is_under(key, NEXT)]
+        for slots in path[1:]:
+            yield storage.values(slots, keys)
+
+
+class ChainReader(Reader):
+    """Runs a chain over each step and the window of steps before it."""
+
+    def __init__(self, chain: Transform, fields: Fields) -> None:
+        plan = plan_for(chain, _example(fields), 1, None)
+        self.history = _history(plan)
+        self._replay = Replay(plan)
+        self._observations = plan.before.observation_keys
+        self._has_next = any(is_under(key, NEXT) for key in fields)
+        if self.history and not self._has_next:
+            raise ValueError('A chain with history needs whole transitions, with "next".')
+        self._effects = [key for key in ((NEXT, REWARD), *plan.after.action_keys) if key in fields]
+        self._chain, self._stamp = chain, _stamp(chain)
+        # The plan may be of a snapshot, which would not follow the statistics.
+        self._linked = all(
+            step.transform.statistics is leaf.statistics
+            for step, (_, leaf) in zip(plan.steps, chain._leaves())
+        )
+
+    def is_current(self) -> bool:
+        return self._linked and self._stamp == _stamp(self._chain)
+
+    def read(self, storage: Storage, slots: np.ndarray) -> Frame:
+        return next(self.read_along(storage, slots[None]))
+
+    def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
+        replay, batch = self._replay, path.shape[1:]
+        root, states = self._roots(storage, path[0])
+        for slots in path:
+            step, following = storage.values(slots), None
+            if self._has_next:
+                following, states = replay.advance(step, batch, states)
+            kept = {key: value for key, value in step.items() if key not in replay.replaced}
+            yield _unshared(kept | replay.outputs(root, following, step))
+
+    def _roots(self, storage: Storage, slots: np.ndarray) -> tuple[Frame, States]:
+        replay, batch = self._replay, slots.shape
+        window = walk(storage.previous, slots, self.history + 1)[::-1]
+        root, states = replay.start(storage.values(window[0], self._observations), batch)
+        for earlier, later in itertools.pairwise(window):
+            seen = storage.values(later, self._observations)
+            step = storage.values(earlier, self._effects)
+            step.update({join(NEXT, key): value for key, value in seen.items()})
+            # A window that reaches its episode's start repeats that step. Run as a filler, the
+            # repeat makes it a first frame again.
+            step[VALID] = (earlier != later)[:, None]
+            root, states = replay.advance(step, batch, states)
+        return root, states
+
+
+class EncodingReader(Reader):
+    """Runs a chain that overwrites the action, which it can do only to lone transitions."""
+
+    def __init__(self, chain: Transform, fields: Fields) -> None:
+        self._chain, self._stamp = chain, _stamp(chain)
+        for position, leaf in chain._leaves():
+            if leaf.history != 0:
+                raise ValueError(
+                    "A chain that overwrites the action cannot have history, but the "
+                    f"{type(leaf).__name__} at position {'.'.join(map(str, position))} has."
+                )
+        chain(nest(_example(fields), (0,)))
+
+    def is_current(self) -> bool:
+        return self._stamp == _stamp(self._chain)
+
+    def read(self, storage: Storage, slots: np.ndarray) -> Frame:
+        stored = {key: as_tensor(value) for key, value in storage.values(slots).items()}
+        out = flatten(self._chain(nest(stored, slots.shape)))
+        return {key: as_array(value) for key, value in out.items()}
+
+    def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
+        return (self.read(storage, slots) for slots in path)
+
+
+def reader_for(chain: Transform | None, fields: Fields) -> Reader:
+    """Return the reader of these fields, or raise if the chain cannot run on stored steps."""
+    if chain is None:
+        return Reader()
+    if any(is_under(key, RAW) for key in fields):
+        raise ValueError(
+            'The data has a "raw" entry, so it has been through a chain already. Give data["raw"] '
+            "to a buffer with a transform."
+        )
+    written = (key for _, leaf in chain._leaves() for key in leaf.out_keys)
+    encodes = any(is_under(key, ACTION) and key in fields for key in written)
+    return (EncodingReader if encodes else ChainReader)(chain, fields)
+
+
+def _example(fields: Fields) -> Frame:
+    return {key: torch.empty((0, *shape), dtype=dtype) for key, (shape, dtype) in fields.items()}
+
+
+def _stamp(chain: Transform) -> list[Any]:
+    """Return something that compares equal until the chain is edited or resolved otherwise."""
+    return [(leaf, leaf._revision, leaf.input_specs) for _, leaf in chain._leaves()]
+
+
+def _history(plan: Plan) -> int:
+    needs = plan.lookback()
+    for key, need in needs.items():
+        if need.steps == math.inf:
+            assert need.cause is not None
+            _refuse_unbounded(need.cause, f"makes {key!r} depend on the whole episode")
+    truncator = plan.truncator()
+    if truncator is not None and truncator.transform.history != 0:
+        _refuse_unbounded(truncator, "ends episodes by what came earlier in them")
+    return int(max(need.steps for need in needs.values()))
+
+
+def _refuse_unbounded(step: Step, reason: str) -> NoReturn:
+    raise ValueError(
+        f"A buffer rebuilds each sample from a bounded window of steps, but the {step.name} "
+        f"{reason}. Move it into an inner env, so that its output is stored: "
+        f"TransformedEnv(TransformedEnv(base, {type(step.transform).__name__}(...)), chain, "
+        "keep_raw=True). If it needs only the last few frames, set its history."
+    )
+
+
+def _unshared(frame: Frame) -> Frame:
+    """Copy the values that may be views or repeats of others, or part of the chain's own memory."""
+    seen = set()
+    for key, value in frame.items():
+        if type(value) is not np.ndarray or value.base is not None or id(value) in seen:
+            frame[key] = arrays.copy(value)
+        seen.add(id(value))
+    return frame

@@ -1,0 +1,433 @@
+"""The replay buffer."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterator
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+
+from pipeline.arguments import as_count, as_number
+from pipeline.data.buffer import files, sampling
+from pipeline.data.buffer.fields import Fields, as_stored, check_keys, fields_of
+from pipeline.data.buffer.indices import as_positions, as_updates
+from pipeline.data.buffer.n_step import N_STEP_KEYS, check_n_step_fields, read_n_step
+from pipeline.data.buffer.priorities import Priorities
+from pipeline.data.buffer.readers import Reader, reader_for
+from pipeline.data.buffer.storage import Storage
+from pipeline.data.buffer.streams import Streams
+from pipeline.keys import TIME, VALID, Frame, flatten, nest, path
+from pipeline.transforms import Transform
+from pipeline.transforms.compose import Member, as_transform
+
+__all__ = ["ReplayBuffer"]
+
+INDEX, WEIGHT = "index", "weight"
+
+
+class ReplayBuffer:
+    """A ring of transitions with any keys, which the first write fixes.
+
+    Row ``i`` of a write continues stream ``i`` if its root equals that stream's last ``"next"``.
+    Linked steps store each observation once, and make up histories, n-step samples and slices.
+
+    Args:
+        capacity: How many transitions it holds. A new one then replaces the oldest.
+        transform: A chain to run on whatever is read, such as ``env.transform`` on a buffer fed
+            with ``data["raw"]``. It is borrowed: its edits and statistics show in the next sample.
+        alpha: Sample in proportion to ``priority ** alpha``, and add ``"index"`` (int64 ``[n]``)
+            and the importance ``"weight"`` (float32 ``[n, 1]``). By default, sample uniformly.
+        beta: The exponent of the importance weights, 0.4 by default.
+        n_step: Read transitions over so many steps, with ``"discount"`` and
+            ``"steps_to_next_obs"`` (``[n, 1]``), as ``objectives.n_step_transitions`` gives them.
+        gamma: The discount of those transitions. Given alone, it means ``n_step=1``.
+        seed: Of the sampling. By default it is drawn from torch's global generator.
+        scratch_dir: Keep the data in memory-mapped temporary files in this directory.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> from pipeline.transforms import CatFrames
+    >>> env = TransformedEnv(GymEnv("CartPole-v1"), CatFrames(N=4, dim=-1), keep_raw=True)
+    >>> buffer = ReplayBuffer(1000, transform=env.transform)
+    >>> buffer.extend(env.rollout(50, break_when_any_done=False)["raw"], from_reset=True)
+    >>> len(buffer), buffer.sample(32)["next", "observation"].shape
+    (50, torch.Size([32, 16]))
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        transform: Member | None = None,
+        *,
+        alpha: float | None = None,
+        beta: float | None = None,
+        n_step: int | None = None,
+        gamma: float | None = None,
+        seed: int | None = None,
+        scratch_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._capacity = as_count("capacity", capacity)
+        self._priorities: Priorities | None = None
+        self._beta = 0.4
+        if alpha is not None:
+            self._priorities = Priorities(self._capacity, as_number("alpha", alpha, high=1))
+        if beta is not None:
+            self.beta = beta
+        if gamma is None and n_step is not None:
+            raise TypeError("n_step needs gamma, the discount by which rewards are summed.")
+        self._gamma = None if gamma is None else as_number("gamma", gamma, high=1)
+        self._n_step = 1 if n_step is None else as_count("n_step", n_step)
+        self._directory = None if scratch_dir is None else Path(scratch_dir).absolute()
+        self._streams: Streams | None = None
+        self._reader: Reader | None = None
+        self._generator: np.random.Generator
+        self._clears = 0
+        self.transform = transform
+        self.set_seed(int(torch.randint(2**62, ())) if seed is None else seed)
+
+    def __len__(self) -> int:
+        return 0 if self._streams is None else len(self._streams.storage)
+
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the buffer's arrays, in RAM or mapped."""
+        held = 0 if self._streams is None else self._streams.storage.nbytes
+        return held + (0 if self._priorities is None else self._priorities.nbytes)
+
+    @property
+    def oldest_index(self) -> int:
+        """The ``"index"`` of ``buffer[0]``, which is how many steps have been overwritten."""
+        return 0 if self._streams is None else self._streams.storage.oldest
+
+    @property
+    def transform(self) -> Transform | None:
+        """The borrowed chain. Edit it, or assign another."""
+        return self._transform
+
+    @transform.setter
+    def transform(self, transform: Member | None) -> None:
+        chain = None if transform is None else as_transform(transform)
+        if self._streams is not None:
+            self._reader = reader_for(chain, self._streams.storage.fields)
+        self._transform = chain
+
+    @property
+    def alpha(self) -> float | None:
+        return None if self._priorities is None else self._priorities.alpha
+
+    @property
+    def beta(self) -> float | None:
+        """The exponent of the importance weights. Assign to it to anneal it."""
+        return None if self._priorities is None else self._beta
+
+    @beta.setter
+    def beta(self, beta: float) -> None:
+        self._prioritised("beta")
+        self._beta = as_number("beta", beta, high=1)
+
+    @property
+    def n_step(self) -> int | None:
+        return None if self._gamma is None else self._n_step
+
+    @property
+    def gamma(self) -> float | None:
+        return self._gamma
+
+    def set_seed(self, seed: int) -> None:
+        if isinstance(seed, bool) or not isinstance(seed, Integral):
+            raise TypeError(f"seed must be an integer, but got {seed!r}.")
+        if seed < 0:
+            raise ValueError(f"seed must be at least 0, but got {seed}.")
+        self._generator = np.random.Generator(np.random.PCG64(int(seed)))
+
+    # Writing.
+
+    def add(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
+        """Store one transition, with batch shape ``[]``, as the next step of stream 0.
+
+        Args:
+            from_reset: As in ``extend``.
+        """
+        leaves, streams = _leaves(data), self._streams
+        if data.batch_size:
+            raise ValueError(
+                f"add takes one transition, but got batch shape {tuple(data.batch_size)}. "
+                "Use extend for a rollout, or for one step of several envs."
+            )
+        if streams is None:
+            streams = self._allocate(fields_of(leaves, 0))
+        storage = streams.storage
+        count = storage.count
+        streams.add(storage.exact_step(leaves) or as_stored(storage.fields, leaves, 0), from_reset)
+        if self._priorities is not None:
+            self._prioritise_since(count)
+
+    def extend(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
+        """Store a batch, in order of time and then of env. Filler rows are left out.
+
+        Consecutive steps lie along the dimension named ``"time"``. Every other row is a stream of
+        its own, so a flat batch is one step of as many envs.
+
+        Args:
+            from_reset: Every stream begins an episode with this write. The buffer sees that by
+                itself only after a stored ``done``. Otherwise it takes the history of a step that
+                continues nothing to be missing.
+        """
+        leaves, streams = _leaves(data), self._streams
+        batch, names = tuple(data.batch_size), list(data.names)
+        if not batch:
+            raise ValueError(
+                "extend takes a batch, but got batch shape (). Use add for one transition, or "
+                "give the TensorDict its batch_size."
+            )
+        fields = fields_of(leaves, len(batch)) if streams is None else streams.storage.fields
+        steps = as_stored(fields, leaves, len(batch))
+        if 0 in batch:
+            return
+        streams = streams or self._allocate(fields)
+        needs_order = (self.n_step or 1) > 1 or (from_reset and self.transform is not None)
+        if needs_order and names == [None] and streams.looks_flattened(steps):
+            warnings.warn(
+                "This flat batch looks like consecutive steps, but each of its rows is stored as a "
+                "step of another env, with no history and no steps after it. Pass the rollout "
+                'unflattened, or name one env\'s steps with data.refine_names("time").',
+                stacklevel=2,
+            )
+        count = streams.storage.count
+        try:
+            streams.extend(steps, batch, names.index(TIME) if TIME in names else None, from_reset)
+        finally:
+            self._prioritise_since(count)
+
+    def merge(self, other: ReplayBuffer) -> None:
+        """Store the steps of ``other`` as it holds them, with their episodes and priorities."""
+        if not isinstance(other, ReplayBuffer):
+            raise TypeError(
+                f"merge takes a ReplayBuffer, but got {type(other).__name__}. Use extend for data."
+            )
+        if other is self:
+            raise ValueError("A buffer cannot be merged into itself.")
+        if other._streams is None or not len(other):
+            return
+        source = other._streams.storage
+        streams = self._streams or self._allocate(source.fields)
+        check_keys(streams.storage.fields, source.fields)
+        for key, field in streams.storage.fields.items():
+            if source.fields[key] != field:
+                raise ValueError(
+                    f"This buffer holds {key!r} as {field}, and the other as {source.fields[key]}."
+                )
+        count = streams.storage.count
+        try:
+            slots = streams.merge(source)
+        finally:
+            self._prioritise_since(count)
+        if self._priorities is not None and other._priorities is not None:
+            here = (count + np.arange(len(slots))) % self._capacity
+            self._priorities.set(here, other._priorities.values[slots])
+
+    def clear(self) -> None:
+        """Forget all steps, streams and priorities. The keys and the memory are kept."""
+        self._clears += 1
+        if self._streams is not None:
+            self._streams.storage.clear()
+            self._streams = Streams(self._streams.storage)
+        if self._priorities is not None:
+            self._priorities = Priorities(self._capacity, self._priorities.alpha)
+
+    def update_priority(self, index: Any, priority: Any) -> None:
+        """Set the priorities of sampled steps. Those overwritten since are skipped.
+
+        Args:
+            index: A sample's ``"index"``, ``[n]``.
+            priority: Numbers from 0 up, ``[n]`` or ``[n, 1]``, or one number for all.
+
+        >>> buffer = ReplayBuffer(10, alpha=1.0, seed=0)
+        >>> buffer.extend(TensorDict(x=torch.tensor([10, 11, 12]), batch_size=[3]))
+        >>> buffer.update_priority([0, 1, 2], [0.0, 5.0, 0.0])
+        >>> buffer.sample(4)["x"].tolist()
+        [11, 11, 11, 11]
+        """
+        priorities, oldest = self._prioritised("update_priority"), self.oldest_index
+        numbers, values = as_updates(index, priority, oldest + len(self))
+        held = numbers >= oldest
+        priorities.set(numbers[held] % self._capacity, values[held])
+
+    # Reading.
+
+    def sample(self, batch_size: int) -> TensorDict:
+        """Draw ``[batch_size]`` transitions with replacement, among those with their history."""
+        if type(batch_size) is not int or batch_size < 1:
+            batch_size = as_count("batch_size", batch_size)
+        storage, reader = self._ready()
+        if self._priorities is None:
+            slots = sampling.uniform(storage, self._generator, batch_size, reader.history)
+            return _as_tensordict(self._read(storage, reader, slots), (batch_size,))
+        slots = self._priorities.draw(storage, self._generator, batch_size, reader.history)
+        frame = self._read(storage, reader, slots)
+        frame[WEIGHT] = self._priorities.weights(slots, self._beta)[:, None]
+        return _as_tensordict(frame, (batch_size,))
+
+    def sample_slices(self, num_slices: int, length: int) -> TensorDict:
+        """Draw ``[num_slices, length]`` consecutive steps, each row from one episode of one env.
+
+        The last dimension is named ``"time"``. All such runs are equally likely, whatever the
+        priorities.
+        """
+        shape = as_count("num_slices", num_slices), as_count("length", length)
+        storage, reader = self._ready()
+        starts = sampling.uniform(storage, self._generator, shape[0], reader.history, shape[1] - 1)
+        slots = sampling.walk(storage.following, starts, shape[1]).T.flatten()
+        return _as_tensordict(self._read(storage, reader, slots), shape, [None, TIME])
+
+    def minibatches(self, size: int) -> Iterator[TensorDict]:
+        """Yield each step that has its history once, shuffled. The last batch may be shorter.
+
+        >>> buffer = ReplayBuffer(10)
+        >>> buffer.extend(TensorDict(x=torch.arange(5), batch_size=[5]))
+        >>> [len(batch) for batch in buffer.minibatches(2)]
+        [2, 2, 1]
+        """
+        size = as_count("size", size)
+        storage, reader = self._ready()
+        order = self._generator.permutation(sampling.usable_slots(storage, reader.history))
+        contents = (self._clears, storage.oldest, reader.history)
+
+        def batches() -> Iterator[TensorDict]:
+            for start in range(0, len(order), size):
+                slots, reader = order[start : start + size], self._current_reader(storage)
+                if (self._clears, storage.oldest, reader.history) != contents:
+                    raise RuntimeError(
+                        "Steps were cleared or overwritten, or the chain's history was changed, "
+                        "during a pass of minibatches. Start a new pass."
+                    )
+                yield _as_tensordict(self._read(storage, reader, slots), slots.shape)
+
+        return batches()
+
+    def __getitem__(self, indices: Any) -> TensorDict:
+        """Return steps by an integer, slice, mask or array of positions, with 0 the oldest.
+
+        If the chain has history, the root gains ``"valid"``, bool ``[..., 1]``. It is false for a
+        step whose history is missing, which comes out as if its episode began where the data does.
+        """
+        positions = as_positions(indices, len(self))
+        if self._streams is None:
+            return TensorDict({}, positions.shape)
+        storage = self._streams.storage
+        reader = self._current_reader(storage)
+        slots = (storage.oldest + positions.reshape(-1)) % self._capacity
+        frame = self._read(storage, reader, slots)
+        if reader.history:
+            frame[VALID] = sampling.usable(storage, slots, reader.history)[:, None]
+        return _as_tensordict(frame, positions.shape)
+
+    # Files.
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write everything but the transform to one file, which is replaced only when whole."""
+        files.save(self, Path(path))
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        transform: Member | None = None,
+        *,
+        scratch_dir: str | os.PathLike[str] | None = None,
+    ) -> ReplayBuffer:
+        """Return a buffer that goes on as the saved one would have. The file is only read.
+
+        Args:
+            scratch_dir: Map the data from this directory. A buffer that was memory-mapped when it
+                was saved is by default mapped from the directory of ``path``.
+        """
+        directory = None if scratch_dir is None else Path(scratch_dir)
+        buffer = files.load(cls, Path(path), directory)
+        buffer.transform = transform
+        return buffer
+
+    def __repr__(self) -> str:
+        keys = [] if self._streams is None else list(self._streams.storage.fields)
+        return f"ReplayBuffer({len(self)} of {self._capacity} steps, keys={keys})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}
+
+    def _allocate(self, fields: Fields) -> Streams:
+        added = [INDEX, WEIGHT] if self._priorities is not None else []
+        if self._gamma is not None:
+            check_n_step_fields(fields)
+            added += N_STEP_KEYS
+        for key in fields:
+            if path(key)[0] in added:
+                raise ValueError(
+                    f"This buffer adds {path(key)[0]!r} to its samples, so the data cannot have "
+                    "that key. Rename or exclude it."
+                )
+        reader = reader_for(self._transform, fields)
+        streams = Streams(Storage(fields, self._capacity, self._directory))
+        self._streams, self._reader = streams, reader
+        return streams
+
+    def _prioritised(self, needed_by: str) -> Priorities:
+        if self._priorities is None:
+            raise ValueError(f"{needed_by} is for prioritised buffers. Build one with alpha=0.6.")
+        return self._priorities
+
+    def _prioritise_since(self, count: int) -> None:
+        if self._priorities is not None:
+            oldest = self.oldest_index
+            slots = np.arange(max(count, oldest), oldest + len(self)) % self._capacity
+            self._priorities.set(slots, np.full(len(slots), self._priorities.highest))
+
+    def _ready(self) -> tuple[Storage, Reader]:
+        if self._streams is None or not self._streams.storage.count:
+            raise ValueError("The buffer is empty. Call add or extend before sampling.")
+        storage = self._streams.storage
+        return storage, self._current_reader(storage)
+
+    def _current_reader(self, storage: Storage) -> Reader:
+        if self._reader is None or not self._reader.is_current():
+            self._reader = reader_for(self._transform, storage.fields)
+        return self._reader
+
+    def _read(self, storage: Storage, reader: Reader, slots: np.ndarray) -> Frame:
+        if self._gamma is None:
+            frame = reader.read(storage, slots)
+        else:
+            frame = read_n_step(reader, storage, slots, self._n_step, self._gamma)
+        if self._priorities is not None:
+            frame[INDEX] = storage.numbers(slots)
+            frame[WEIGHT] = np.ones((len(slots), 1), np.float32)
+        return frame
+
+
+def _leaves(data: TensorDictBase) -> Frame:
+    if type(data) is not TensorDict and not isinstance(data, TensorDictBase):
+        raise TypeError(
+            f"A buffer stores a TensorDict, but got {type(data).__name__}. "
+            "Wrap a dict as TensorDict(data, batch_size)."
+        )
+    return flatten(data)
+
+
+def _as_tensordict(
+    frame: Frame, batch: tuple[int, ...], names: list[str | None] | None = None
+) -> TensorDict:
+    if len(batch) != 1:
+        frame = {key: value.reshape((*batch, *value.shape[1:])) for key, value in frame.items()}
+    from_numpy, ndarray = torch.from_numpy, np.ndarray
+    for key, value in frame.items():
+        if type(value) is ndarray:
+            frame[key] = from_numpy(value)
+    return nest(frame, torch.Size(batch), None, names)

@@ -1,0 +1,3 @@
+"""Logs and datasets from elsewhere, as transitions."""
+
+__all__: list[str] = []

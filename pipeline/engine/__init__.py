@@ -1,0 +1,3 @@
+"""Resolving a chain into a plan, and running that plan."""
+
+__all__: list[str] = []

@@ -1,0 +1,152 @@
+"""Running torch hooks, which may be a user's: on copies, and held to their specs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from pipeline.arrays import CPU, as_array, as_numpy, as_tensor
+from pipeline.engine.plan import Step
+from pipeline.keys import DONE, FIRST, FLAGS, TERMINATED, TRUNCATED, Frame, Key
+from pipeline.specs import TensorSpec
+
+if TYPE_CHECKING:
+    from pipeline.engine.host_stage import First, Run, State
+
+
+class HookError(TypeError, ValueError):
+    """A transform's hooks disagree with its specs or its declared keys, at ``key`` if known."""
+
+    def __init__(self, message: str, key: Key | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def guarded(step: Step, run: Run) -> Run:
+    """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
+    specs = {**step.before, **step.received}
+    statistics = step.transform.statistics
+    writes_flags = not set(FLAGS).isdisjoint(step.writes)
+
+    def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
+        batch = frame[FIRST].shape[:-1]
+        tensors, arrays = _tensor_copies(frame, specs)
+        saved = [(t, t.clone()) for t in statistics._tables.values()] if statistics else ()
+        try:
+            with torch.no_grad():
+                result, state = run(dict(tensors), state, first, mode)
+            if isinstance(result, dict):
+                result = {**result, FIRST: tensors[FIRST]}
+            out = _checked(step, "render", result, step.after, batch, tensors, arrays)
+            _check_state(step, state, batch)
+        except BaseException:
+            for table, before in saved:
+                table.copy_(before)
+            raise
+        out[FIRST] = frame[FIRST]
+        if writes_flags:
+            _settle_flags(step, frame, out)
+        else:
+            for flag in FLAGS:
+                if result[flag] is not tensors[flag] and not result[flag].equal(tensors[flag]):
+                    raise HookError(
+                        f"The {step.name} changed {flag!r}. Add it to its out_keys.", flag
+                    )
+                out[flag] = frame[flag]
+        return out, state
+
+    return run_in_torch
+
+
+def guarded_inverse(step: Step, inverse: Callable[[Frame], Frame]) -> Callable[[Frame], Frame]:
+    sent = {key: step.before[key] for key in step.before.action_keys}
+
+    def inverse_in_torch(actions: Frame) -> Frame:
+        key, value = next(iter(actions.items()))
+        batch = tuple(value.shape[: value.ndim - step.received[key].ndim])
+        tensors, arrays = _tensor_copies(actions, step.received)
+        with torch.no_grad():
+            return _checked(step, "inverse", inverse(dict(tensors)), sent, batch, tensors, arrays)
+
+    return inverse_in_torch
+
+
+def _tensor_copies(frame: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[Frame, Frame]:
+    """Return tensors for the hooks, and frame values on the same memory."""
+    tensors, arrays = {}, {}
+    for key, value in frame.items():
+        device = specs[key].device
+        if type(value) is np.ndarray and device == CPU:
+            array = arrays[key] = value.copy()
+            tensors[key] = torch.from_numpy(array)
+        else:
+            tensors[key] = as_tensor(value).to(device, copy=True)
+            arrays[key] = as_array(tensors[key])
+    return tensors, arrays
+
+
+def _checked(
+    step: Step,
+    hook: str,
+    result: Frame,
+    specs: Mapping[Key, TensorSpec],
+    batch: tuple[int, ...],
+    tensors: Frame,
+    arrays: Frame,
+) -> Frame:
+    if not isinstance(result, dict):
+        raise HookError(f"{hook} of the {step.name} must return a frame, but gave {result!r}.")
+    if len(result) != len(specs) or not all(map(result.__contains__, specs)):
+        odd = [key for key in {**result, **specs} if (key in result) != (key in list(specs))]
+        raise HookError(
+            f"{hook} of the {step.name} and its specs disagree about the keys {odd}. "
+            "Make transform_specs describe what the hooks return.",
+            odd[0],
+        )
+    out = {}
+    for key, spec in specs.items():
+        value = result[key]
+        check_output(step.name, key, value, spec, batch)
+        # A new value is copied, because the transform may hold on to it.
+        out[key] = arrays[key] if value is tensors.get(key) else as_array(value.clone())
+    return out
+
+
+def check_output(name: str, key: Key, value: Any, spec: TensorSpec, batch: tuple[int, ...]) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise HookError(f"The {name} gave {type(value).__name__} for {key!r}, not a tensor.", key)
+    if value.dtype is not spec.dtype or value.shape != (*batch, *spec.shape):
+        raise HookError(
+            f"The {name} gave {key!r} shape {tuple(value.shape)} and dtype {value.dtype}, but its "
+            f"spec is {spec} and the batch shape is {tuple(batch)}. Count dimensions from the "
+            "right, and make the specs describe the output.",
+            key,
+        )
+
+
+def _check_state(step: Step, state: State, batch: tuple[int, ...]) -> None:
+    if state is not None and not (
+        isinstance(state, dict)
+        and all(
+            isinstance(v, torch.Tensor) and v.shape[: len(batch)] == batch for v in state.values()
+        )
+    ):
+        raise HookError(
+            f"update of the {step.name} must return a dict of tensors with one row for each env, "
+            f"whose shapes begin with {batch}, but gave {state!r}."
+        )
+
+
+def _settle_flags(step: Step, before: Frame, out: Frame) -> None:
+    done, terminated, truncated = (as_numpy(out[flag]) for flag in FLAGS)
+    either = terminated | truncated
+    if done.tobytes() not in (either.tobytes(), before[DONE].tobytes()):
+        raise HookError(
+            f'The {step.name} changed "done" alone. Set "terminated" or "truncated", and "done" '
+            "follows.",
+            DONE,
+        )
+    out.update({DONE: either, TERMINATED: terminated, TRUNCATED: truncated})

@@ -1,0 +1,96 @@
+"""Running a chain on recorded transitions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from tensordict import TensorDictBase
+
+from pipeline.arrays import as_tensor
+from pipeline.engine.plan import Plan
+from pipeline.engine.recorded_specs import inferred_specs, plan_for
+from pipeline.engine.replay import Replay
+from pipeline.errors import MissingKeyError
+from pipeline.keys import (
+    ACTION,
+    NEXT,
+    REWARD,
+    TIME,
+    Frame,
+    Key,
+    flatten,
+    is_under,
+    join,
+    nest,
+    time_dim,
+)
+from pipeline.specs import Composite, FrameSpecs
+
+if TYPE_CHECKING:
+    from pipeline.transforms.base import Transform
+
+
+def run_recorded(
+    chain: Transform,
+    data: TensorDictBase,
+    specs: FrameSpecs | Composite | None,
+    kernels: bool = True,
+) -> TensorDictBase:
+    if not isinstance(data, TensorDictBase):
+        raise TypeError(f"A chain runs on a TensorDict, but got {type(data).__name__}.")
+    leaves = flatten(data)
+    encoded = _encoded_actions(chain, leaves)
+    if encoded:
+        leaves |= {join(NEXT, key): leaves[key] for key in encoded}
+        specs = inferred_specs(leaves, data.batch_dims, None, encoded)
+    replay = Replay(plan_for(chain, leaves, data.batch_dims, specs), kernels)
+    names = list(data.names)
+    needs = replay.plan.lookback()
+    truncator = replay.plan.truncator()
+    causes = [need.cause for need in needs.values() if need.cause]
+    causes += [truncator] if truncator and truncator.transform.history != 0 else []
+    lagged = [key for key, need in needs.items() if need.steps and key != REWARD]
+    axis = None
+    if causes or (lagged and TIME in names):
+        axis = time_dim(data, f"The {causes[0].name}" if causes else "The chain")
+        if encoded:
+            raise ValueError(
+                f"A chain with history cannot also overwrite the action {encoded[0]!r}."
+            )
+    _check_reward(replay.plan, leaves, in_order=axis is not None)
+    changed = replay.run(replay.inputs(leaves), tuple(data.batch_size), axis)
+    # Without the step before, what is computed from its reward or action is known in "next" alone.
+    for key in [*(lagged if axis is None else ()), *(join(NEXT, key) for key in encoded)]:
+        changed.pop(key, None)
+    out = {
+        key: value.clone() if isinstance(value, torch.Tensor) else value
+        for key, value in leaves.items()
+        if key not in replay.replaced
+    }
+    out.update({key: as_tensor(value, replay.device_of(key)) for key, value in changed.items()})
+    devices = {value.device for value in out.values() if isinstance(value, torch.Tensor)}
+    device = data.device if devices == {data.device} else None
+    return nest(out, data.batch_size, device, names if any(names) else None)
+
+
+def _check_reward(plan: Plan, leaves: Frame, in_order: bool) -> None:
+    """Raise where the zero that stands in for an absent reward would pass for a result."""
+    if (NEXT, REWARD) in leaves:
+        return
+    for step in plan.steps:
+        observes = in_order and any(key != REWARD for key in step.writes)
+        if REWARD in (step.keys.in_keys or ()) and (observes or REWARD in leaves):
+            raise MissingKeyError(
+                f"The {step.name} reads the reward from {(NEXT, REWARD)}, but the data's keys "
+                f"are {list(leaves)}."
+            )
+
+
+def _encoded_actions(chain: Transform, leaves: Frame) -> list[Key]:
+    """Return the recorded actions that the chain is told to overwrite, as a one-hot, say.
+
+    They run as if they were observations of both the root and "next".
+    """
+    written = [key for _, leaf in chain._leaves() for key in leaf.out_keys]
+    return [key for key in leaves if is_under(key, ACTION) and key in written]

@@ -1,0 +1,138 @@
+"""Choosing the specs that a chain resolves against on recorded data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from pipeline.engine.plan import Plan, bind, resolve
+from pipeline.errors import MissingKeyError
+from pipeline.keys import (
+    ACTION,
+    FLAGS,
+    NEXT,
+    RAW,
+    REWARD,
+    VALID,
+    Frame,
+    Key,
+    is_under,
+    join,
+    path,
+)
+from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
+
+if TYPE_CHECKING:
+    from pipeline.transforms.base import Transform
+
+_NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS}
+
+
+def plan_for(
+    chain: Transform, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
+) -> Plan:
+    """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it."""
+    members = [leaf for _, leaf in chain._leaves()]
+    env = members[0]._env() if members else chain._env()
+    live = None
+    if env is not None and members:
+        env._resolves()
+        live = env.base_env.specs if chain is env.transform else members[0].input_specs
+    if isinstance(specs, Composite):
+        given = {key: spec._unbatched(specs.ndim) for key, spec in specs.items(True, True)}
+        specs = inferred_specs(leaves, batch_dims, given)
+    elif specs is not None and not isinstance(specs, FrameSpecs):
+        raise TypeError(f"specs must be an env's specs or observation_spec, but got {specs!r}.")
+
+    def fitted(specs: FrameSpecs) -> Plan:
+        plan = resolve(chain, specs, commit=False)
+        _check_fit(plan, leaves, batch_dims)
+        return plan
+
+    plan = None
+    last = live or chain.input_specs or (members[0].input_specs if members else None)
+    if specs is None and last is not None and not last.recorded:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            plan = fitted(last)
+    plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, None))
+    _check_actions_known(plan)
+    if env is not None and any(step.transform.input_specs != step.before for step in plan.steps):
+        # A snapshot if other shapes would displace statistics that the env has yet to fill.
+        fresh = any(t.statistics and not t.statistics._learned_keys() for t in members)
+        return resolve(chain.clone() if fresh else chain.shared_copy(), plan.before)
+    bind(chain, plan)
+    return plan
+
+
+def inferred_specs(
+    leaves: Frame, batch_dims: int, given: dict[Key, TensorSpec] | None, encoded: Sequence[Key] = ()
+) -> FrameSpecs:
+    specs = {
+        key: Unbounded(value.shape[batch_dims:], value.device, value.dtype)
+        for key, value in leaves.items()
+        if isinstance(value, torch.Tensor)
+    }
+    later = {join(path(key)[1:]) for key in specs if is_under(key, NEXT) and key != NEXT}
+    observations = {
+        key: spec
+        for key, spec in specs.items()
+        if path(key)[0] not in _NOT_OBSERVATIONS and (key in later or not later.difference(encoded))
+    }
+    # What is under "next" alone may be state that the policy carries.
+    carried = [
+        join(NEXT, k) for k in later if k not in specs and path(k)[0] not in _NOT_OBSERVATIONS
+    ]
+    actions = {key: spec for key, spec in specs.items() if is_under(key, ACTION) or key in carried}
+    observations.update({key: actions.pop(key) for key in encoded})
+    device = next((spec.device for spec in specs.values()), None)
+    return FrameSpecs(given or observations, actions, device=device, recorded=True)
+
+
+def _check_actions_known(plan: Plan) -> None:
+    """Raise if a step reads the action behind an inverse, which needs the env's action spec."""
+    if not plan.before.recorded:
+        return
+    reader = None
+    for step in plan.steps:
+        if reader is not None and step.keys.in_keys_inv:
+            raise ValueError(
+                f"The {reader.name} reads the action after the {step.name} has mapped it, which "
+                "takes the env's action spec. Pass the base env's: chain(data, specs=env.specs)."
+            )
+        actions = [key for key in step.before.action_keys if not is_under(key, NEXT)]
+        if not set(actions).isdisjoint(step.keys.in_keys or ()):
+            reader = step
+
+
+def _check_fit(plan: Plan, leaves: Frame, batch_dims: int) -> None:
+    """Raise unless the data has the observations, and whatever else the chain reads."""
+    has_next = any(is_under(key, NEXT) for key in leaves)
+    needed: dict[Key, TensorSpec] = {}
+    for key in plan.before.observation_keys:
+        needed[key] = plan.before[key]
+        if has_next:
+            needed[join(NEXT, key)] = plan.before[key]
+    declared = {key for step in plan.steps for key in step.keys.in_keys or ()}
+    actions = {key for step in plan.steps for key in step.received}
+    if declared & actions:
+        needed.update({key: plan.after[key] for key in plan.after.action_keys})
+    if join(NEXT, REWARD) in leaves or (REWARD in declared and has_next):
+        needed[NEXT, REWARD] = plan.before[REWARD]
+    for flag in FLAGS:
+        needed.update({k: plan.before[flag] for k in (flag, (NEXT, flag)) if k in leaves})
+    for key, spec in needed.items():
+        if key not in leaves:
+            raise MissingKeyError(f"The data has no key {key!r}. Its keys are {list(leaves)}.")
+        value = leaves[key]
+        if (value.shape[batch_dims:], value.dtype, value.device) != (
+            spec.shape,
+            spec.dtype,
+            spec.device,
+        ):
+            raise ValueError(
+                f"{key!r} has shape {tuple(value.shape)} and dtype {value.dtype} on "
+                f"{value.device}, which after {batch_dims} batch dimensions does not fit {spec}."
+            )

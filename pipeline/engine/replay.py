@@ -1,0 +1,184 @@
+"""Stepping a plan through recorded transitions."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from pipeline import arrays
+from pipeline.arrays import any_true, as_array, as_numpy, take, true_rows
+from pipeline.engine.host import Received, Runner, States, merge_states
+from pipeline.engine.host_stage import UPDATE, First, in_whole_batch
+from pipeline.engine.plan import Plan
+from pipeline.errors import NonFiniteError
+from pipeline.keys import (
+    ACTION_MASK,
+    FIRST,
+    FLAGS,
+    NEXT,
+    REWARD,
+    VALID,
+    Frame,
+    Key,
+    is_under,
+    join,
+    path,
+)
+
+if TYPE_CHECKING:
+    pass
+
+
+class Replay:
+    """Runs a plan on flat transitions, whose keys are those of the data and values are arrays."""
+
+    def __init__(self, plan: Plan, kernels: bool = True) -> None:
+        self.plan = plan
+        self.runner = Runner(plan, kernels)
+        self._root_in = plan.before.observation_keys
+        self._root_out = plan.after.observation_keys
+        self.replaced = {k for key in self._root_in for k in (key, join(NEXT, key))}
+        self._writes_reward = any(REWARD in step.writes for step in plan.steps)
+        self._writes_flags = any(flag in step.writes for step in plan.steps for flag in FLAGS)
+        actions = {key for step in plan.steps for key in step.received}
+        self._reads_actions = any(
+            not actions.isdisjoint(step.reads) and stage.run
+            for step, stage in zip(plan.steps, self.runner.stages)
+        )
+
+    def device_of(self, key: Key) -> torch.device:
+        return self.plan.after[join(path(key)[1:]) if is_under(key, NEXT) else key].device
+
+    def inputs(self, leaves: Frame) -> Frame:
+        """Return the leaves that the chain needs, as frame values."""
+        wanted = {*self.replaced, *self.plan.after.action_keys, (NEXT, REWARD)}
+        data = {key: as_array(value) for key, value in leaves.items() if key in wanted}
+        flags = [VALID, *FLAGS, *((NEXT, flag) for flag in FLAGS)]
+        return data | {key: as_numpy(leaves[key]) for key in flags if key in leaves}
+
+    def run(self, data: Frame, batch: tuple[int, ...], axis: int | None) -> Frame:
+        """Return the entries that the chain writes. ``axis`` is time, if the order matters."""
+        has_next = any(is_under(key, NEXT) for key in data)
+        if axis is None or 0 in batch:
+            root, states = self.start(data, batch)
+            following = self.advance(data, batch, states)[0] if has_next else None
+            out = self.outputs(root, following, data)
+            return {key: arrays.copy(value) for key, value in out.items()}
+        return self._scan(data, batch, axis, has_next)
+
+    def start(self, step: Frame, batch: tuple[int, ...]) -> tuple[Frame, States]:
+        """Run the root of a transition as a first frame."""
+        frame = self._frame(step, batch, ())
+        frame[FIRST] = np.ones((*batch, 1), bool)
+        return self.runner.forward(frame, self.runner.no_states(), True, {}, UPDATE)
+
+    def advance(
+        self, step: Frame, batch: tuple[int, ...], states: States, prefix: tuple[str, ...] = (NEXT,)
+    ) -> tuple[Frame, States]:
+        """Run the ``"next"`` of a transition."""
+        frame = self._frame(step, batch, prefix)
+        received: Received = {}
+        after = self.plan.after
+        if self._reads_actions and all(key in step for key in after.action_keys):
+            sent, received = self.runner.inverse({key: step[key] for key in after.action_keys})
+            frame.update(sent)
+        first: First = None
+        if prefix and VALID in step and any_true(filler := ~step[VALID]):
+            frame[FIRST], first = filler, true_rows(filler) if batch else True
+            for key in (REWARD, *self.plan.before.action_keys):
+                frame[key] = arrays.put(frame[key], first if batch else ..., 0)
+        return self.runner.forward(frame, states, first, received, UPDATE)
+
+    def outputs(self, root: Frame, following: Frame | None, data: Frame) -> Frame:
+        out = {key: root[key] for key in self._root_out}
+        if following is not None:
+            keys = [*self._root_out]
+            keys += [REWARD] if self._writes_reward and (NEXT, REWARD) in data else []
+            keys += [f for f in FLAGS if self._writes_flags and (NEXT, f) in data]
+            out.update({join(NEXT, key): following[key] for key in keys})
+        return out
+
+    def _frame(self, step: Frame, batch: tuple[int, ...], prefix: tuple[str, ...]) -> Frame:
+        specs = self.plan.before
+        frame = {key: step[join(prefix, key)] for key in self._root_in}
+        for key in (REWARD, *specs.action_keys, ACTION_MASK):
+            if key in specs:
+                known = key == REWARD and prefix and (NEXT, REWARD) in step
+                frame[key] = step[NEXT, REWARD] if known else specs[key]._zeros(batch)
+        unset = frame[FIRST] = np.zeros((*batch, 1), bool)
+        frame.update(zip(FLAGS, _flags(step, prefix, unset)))
+        return frame
+
+    def _scan(self, data: Frame, batch: tuple[int, ...], axis: int, has_next: bool) -> Frame:
+        rows_shape = batch[:axis] + batch[axis + 1 :]
+        before_time = (slice(None),) * axis
+        out: Frame = {}
+        root: Frame = {}
+        previous: Frame = {}
+        states: States = []
+        for t in range(batch[axis]):
+            step = take(data, (*before_time, t, ...))
+            try:
+                if t == 0:
+                    root, states = self.start(step, rows_shape)
+                else:
+                    unset = np.zeros((*rows_shape, 1), bool)
+                    starts = _flags(previous, (NEXT,) if has_next else (), unset)[0]
+                    if has_next:
+                        starts = starts & step[VALID] if VALID in step else starts
+                        self._check_continues(previous, step, starts, t)
+                    else:
+                        # The action that led to this root is the one of the step before.
+                        led = {k: previous[k] for k in self.plan.after.action_keys if k in previous}
+                        root, states = self.advance(step | led, rows_shape, states, ())
+                    if any_true(starts):
+                        root, states = self._restart(step, starts, root, states)
+                following = None
+                if has_next:
+                    following, states = self.advance(step, rows_shape, states)
+            except NonFiniteError as error:
+                row = (*error.row[:axis], t, *error.row[axis:])
+                raise NonFiniteError(error.key, row, error.advice) from None
+            for key, value in self.outputs(root, following, data).items():
+                if t == 0:
+                    out[key] = arrays.empty(value, (*batch, *value.shape[len(rows_shape) :]))
+                out[key][(*before_time, t)] = value
+            root, previous = following or root, step
+        return out
+
+    def _restart(
+        self, step: Frame, starts: np.ndarray, root: Frame, states: States
+    ) -> tuple[Frame, States]:
+        if starts.all():
+            return self.start(step, starts.shape[:-1])
+        rows = true_rows(starts)
+        try:
+            first, fresh = self.start(take(step, rows), rows[0].shape)
+        except NonFiniteError as error:
+            raise in_whole_batch(error, rows) from None
+        return arrays.merge(root, rows, first), merge_states(states, rows, fresh)
+
+    def _check_continues(self, previous: Frame, step: Frame, starts: np.ndarray, t: int) -> None:
+        for key in self._root_in:
+            old, new = previous[join(NEXT, key)], step[key]
+            differs = as_numpy((old != new) & ((old == old) | (new == new)))
+            if (differs.reshape(*starts.shape[:-1], -1) & ~starts).any():
+                raise ValueError(
+                    f'Along "time", {key!r} at step {t} differs from "next" of step {t - 1}, '
+                    "although no episode ends there. A chain with history needs consecutive "
+                    'steps: keep them in order, and mark a cut with "done" and "truncated".'
+                )
+
+
+def _flags(step: Frame, prefix: tuple[str, ...], unset: np.ndarray) -> tuple[Any, Any, Any]:
+    """Return the three flags. A lone ``done`` counts as a termination."""
+    done, terminated, truncated = (step.get(join(prefix, flag)) for flag in FLAGS)
+    if done is not None and terminated is not None and truncated is not None:
+        return done, terminated, truncated
+    if truncated is None:
+        truncated = unset if done is None or terminated is None else done & ~terminated
+    if terminated is None:
+        terminated = unset if done is None else done & ~truncated
+    return terminated | truncated, terminated, truncated

@@ -1,0 +1,3 @@
+"""Other libraries' simulators as envs of this one."""
+
+__all__: list[str] = []

@@ -1,0 +1,90 @@
+"""Observations that come from outside the observation space: info entries and pixels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from pipeline.arrays import NUMPY_DTYPES, TORCH_DTYPES
+from pipeline.envs.backends.spaces import checked_array
+from pipeline.errors import MissingKeyError
+from pipeline.keys import Frame, Key, as_key, as_keys, path
+from pipeline.specs import Bounded, Composite, TensorSpec, Unbounded
+from pipeline.specs.spec import including
+
+InfoKeys = Key | Iterable[Key] | Mapping[Any, TensorSpec | None] | Composite | None
+PIXELS = "pixels"
+
+
+class Extras:
+    """Reads the chosen info entries and the rendered frame of one simulator or vector env."""
+
+    def __init__(self, env: Any, batch: tuple[int, ...], info_keys: InfoKeys, pixels: bool) -> None:
+        self._env, self._batch, self._pixels = env, batch, pixels
+        if isinstance(info_keys, Composite):
+            wanted = {k: s._unbatched(info_keys.ndim) for k, s in info_keys.items(True, True)}
+        elif isinstance(info_keys, Mapping):
+            wanted = {as_key(key): spec for key, spec in info_keys.items()}
+        else:
+            wanted = dict.fromkeys(as_keys(info_keys or ()))
+        if pixels and env.render_mode != "rgb_array":
+            raise ValueError(
+                f'from_pixels needs an env made with render_mode="rgb_array", but this one has '
+                f"{env.render_mode!r}."
+            )
+        # What has no spec is learned from a reset, which the first real reset then replaces.
+        info = env.reset()[1] if pixels or None in wanted.values() else {}
+        self._info = {key: self._info_spec(key, spec, info) for key, spec in wanted.items()}
+        self.specs: dict[Key, TensorSpec] = dict(self._info)
+        if pixels:
+            shape = np.shape(env.render())[len(batch) :]
+            self.specs[PIXELS] = Bounded(0, 255, shape, None, torch.uint8)
+
+    def _info_spec(self, key: Key, spec: Any, info: dict[str, Any]) -> TensorSpec:
+        if spec is not None:
+            if not isinstance(spec, TensorSpec) or spec.dtype not in NUMPY_DTYPES:
+                raise TypeError(f"info_keys needs a spec for {key!r}, but got {spec!r}.")
+            return including(spec, 0)
+        value, _ = _lookup(info, key)
+        if value is None:
+            shown = [name for name in info if not str(name).startswith("_")]
+            raise MissingKeyError(
+                f"The info of a reset has no {key!r}, only {shown}. For an entry that comes "
+                f"later, give its spec: info_keys={{{key!r}: Unbounded(())}}."
+            )
+        array = np.asarray(value)
+        if array.dtype not in TORCH_DTYPES:
+            raise TypeError(f"The info entry {key!r} is {value!r}, which no tensor can hold.")
+        shape = array.shape[len(self._batch) :]
+        # A number that is an int at reset may be a float later. float64 holds both.
+        number = not shape and array.dtype.kind in "iuf"
+        return Unbounded(shape, None, torch.float64 if number else TORCH_DTYPES[array.dtype])
+
+    def read(self, info: dict[str, Any]) -> Frame:
+        frame = {}
+        for key, spec in self._info.items():
+            value, present = _lookup(info, key)
+            if value is None:
+                frame[key] = spec._zeros(self._batch)
+                continue
+            shape, dtype = (*self._batch, *spec.shape), NUMPY_DTYPES[spec.dtype]
+            if np.shape(value) == self._batch and spec.shape == (1,):
+                value = np.reshape(value, shape)
+            frame[key] = checked_array(key, value, shape, dtype)
+            if self._batch and present is not None:
+                frame[key][~present] = 0
+        if self._pixels:
+            shape = (*self._batch, *self.specs[PIXELS].shape)
+            frame[PIXELS] = checked_array(PIXELS, self._env.render(), shape, np.dtype(np.uint8))
+        return frame
+
+
+def _lookup(info: Any, key: Key) -> tuple[Any, Any]:
+    """Return an info entry or None, and a vector env's mask of the rows that have it."""
+    *branches, name = path(key)
+    for branch in branches:
+        info = info.get(branch, {})
+    return info.get(name), info.get(f"_{name}")

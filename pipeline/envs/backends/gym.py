@@ -1,0 +1,223 @@
+"""Gymnasium envs as envs of this library."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, SupportsFloat
+
+import gymnasium as gym
+from gymnasium.utils import EzPickle
+
+from pipeline.arguments import as_count
+from pipeline.arrays import Rows, as_numpy
+from pipeline.envs.backends.extras import InfoKeys
+from pipeline.envs.backends.simulators import Backend, Simulator
+from pipeline.envs.backends.vector import VectorSimulator
+from pipeline.envs.base import EnvBase, Options
+from pipeline.envs.layout import Layout
+from pipeline.errors import import_extra, missing_extra
+from pipeline.keys import Frame
+from pipeline.specs.spec import Device, as_device
+
+
+class GymWrapper(EnvBase):
+    """A Gymnasium ``Env``, or a ``VectorEnv`` in any autoreset mode.
+
+    A Dict observation space gives its own nested keys, and any other goes under
+    ``"observation"``. A Tuple nests under ``"0"``, ``"1"`` and so on. Discrete values count from
+    zero, whatever the space's ``start``.
+
+    Args:
+        device: Where the returned tensors are.
+        categorical_action_encoding: If false, Discrete actions and observations are one-hots.
+        info_keys: Entries of ``info`` to add as observations, with zeros where one is missing. A
+            list takes their specs from a reset, with single numbers as float64. A mapping gives
+            the spec of each for one env.
+        from_pixels: Add the rendered frame as ``"pixels"``, uint8 of shape ``[H, W, C]``.
+        frame_skip: Repeat each action this often, summing the rewards.
+        can_reset_rows: Whether a vector env honours ``reset_mask``. By default, true only for
+            Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's.
+    """
+
+    def __init__(
+        self,
+        env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any],
+        *,
+        device: Device = None,
+        categorical_action_encoding: bool = True,
+        info_keys: InfoKeys = None,
+        from_pixels: bool = False,
+        frame_skip: int = 1,
+        can_reset_rows: bool | None = None,
+    ) -> None:
+        as_count("frame_skip", frame_skip)
+        settings = (not categorical_action_encoding, info_keys, from_pixels)
+        self._backend: Backend
+        with _naming_extras(f"The env {env}"):
+            if isinstance(env, gym.vector.VectorEnv):
+                if frame_skip > 1:
+                    raise ValueError(
+                        "A vector env cannot repeat actions for single rows. Use "
+                        "GymEnv(id, num_envs=..., frame_skip=...) or a SerialEnv."
+                    )
+                self._backend = VectorSimulator(env, *settings, can_reset_rows)
+            elif isinstance(env, gym.Env):
+                self._backend = Simulator(
+                    _FrameSkip(env, frame_skip) if frame_skip > 1 else env, *settings
+                )
+            else:
+                raise TypeError(
+                    f"GymWrapper takes a Gymnasium Env or VectorEnv, but got {env!r}. To make one "
+                    "from its id, use GymEnv."
+                )
+        super().__init__(self._backend.batch)
+        self._device = None if device is None else as_device(device)
+
+    @property
+    def can_reset_rows(self) -> bool:
+        return self._backend.can_reset_rows
+
+    def _describe(self) -> Layout:
+        specs = self._backend.specs
+        specs = specs if self._device is None else specs.to(self._device)
+        return Layout(specs, self._batch, self._device, self._backend.fillers)
+
+    def _step(self, actions: Frame) -> Frame:
+        if self._device is not None:
+            actions = {key: as_numpy(value) for key, value in actions.items()}
+        self._shared.clock += 1
+        return self._backend.step(actions)
+
+    def _reset(self, rows: Rows | None, options: Options) -> Frame:
+        self._shared.clock += 1
+        return self._backend.reset(rows, options)
+
+    def _check_rows(self, rows: Rows, plain: bool) -> None:
+        if not (plain and self._backend.holds_first_frames(rows)):
+            super()._check_rows(rows, plain)
+
+    def _seed(self, seed: int) -> None:
+        self._backend.seed(seed)
+
+    def _reach(self, verb: str, name: str, argument: Any) -> Any:
+        return self._backend.reach(verb, name, argument)
+
+    def _copies_episodes(self) -> bool:
+        # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
+        inner = self._backend.env.unwrapped
+        return not any(isinstance(e.unwrapped, EzPickle) for e in getattr(inner, "envs", [inner]))
+
+    def _close(self) -> None:
+        self._backend.env.close()
+
+    def __repr__(self) -> str:
+        env = self._backend.env
+        name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        batch = f", batch_size={tuple(self._batch)}" if self._batch else ""
+        return f"{type(self).__name__}({name}{batch})"
+
+
+class GymEnv(GymWrapper):
+    """A Gymnasium env made from its id. Other keyword arguments go to ``gymnasium.make``.
+
+    Args:
+        num_envs: Make a vector env with ``gymnasium.make_vec``, the native one if there is one.
+        frame_skip: Repeat each action this often. For Atari it replaces the env's own skip.
+
+    The remaining arguments are those of ``GymWrapper``.
+
+    >>> GymEnv("CartPole-v1").rollout(3)["next", "observation"].shape
+    torch.Size([3, 4])
+    """
+
+    def __init__(
+        self,
+        id: str,
+        device: Device = None,
+        *,
+        num_envs: int | None = None,
+        categorical_action_encoding: bool = True,
+        info_keys: InfoKeys = None,
+        from_pixels: bool = False,
+        frame_skip: int | None = None,
+        **make_kwargs: Any,
+    ) -> None:
+        if from_pixels:
+            make_kwargs.setdefault("render_mode", "rgb_array")
+        if frame_skip is not None:
+            as_count("frame_skip", frame_skip)
+            if is_atari(id):
+                make_kwargs["frameskip"], frame_skip = frame_skip, None
+        if num_envs is not None and (from_pixels or (frame_skip or 1) > 1):
+            # Native vector envs neither repeat actions nor all render.
+            make_kwargs.setdefault("vectorization_mode", "sync")
+            if frame_skip is not None:
+                wrappers = make_kwargs.get("wrappers") or ()
+                make_kwargs["wrappers"] = [
+                    *wrappers,
+                    functools.partial(_FrameSkip, count=frame_skip),
+                ]
+            frame_skip = None
+        env = make_simulator(id, num_envs, **make_kwargs)
+        try:
+            super().__init__(
+                env,
+                device=device,
+                categorical_action_encoding=categorical_action_encoding,
+                info_keys=info_keys,
+                from_pixels=from_pixels,
+                frame_skip=frame_skip or 1,
+            )
+        except BaseException:
+            env.close()
+            raise
+
+
+def is_atari(id: str) -> bool:
+    """Whether ``id`` names an env of ALE, which is registered here if it has to be."""
+    if not isinstance(id, str):
+        raise TypeError(f"Expected an env id, but got {id!r}. For an env object, use GymWrapper.")
+    id = id.rpartition(":")[2]
+    if id.startswith("ALE/") or "NoFrameskip-" in id:
+        import_extra("ale_py", "atari", f"The env {id}")
+        return True
+    if id not in gym.registry and id.endswith(("-v0", "-v4")):  # As in "Pong-v4".
+        with contextlib.suppress(ImportError):
+            import_extra("ale_py", "atari", f"The env {id}")
+    return id in gym.registry and str(gym.registry[id].entry_point).startswith("ale_py")
+
+
+def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
+    is_atari(id)
+    if num_envs is not None:
+        as_count("num_envs", num_envs)
+    with _naming_extras(f"The env {id}"):
+        return gym.make(id, **kwargs) if num_envs is None else gym.make_vec(id, num_envs, **kwargs)
+
+
+@contextlib.contextmanager
+def _naming_extras(feature: str) -> Iterator[None]:
+    try:
+        yield
+    except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
+        for word, extra in ("mujoco", "mujoco"), ("imageio", "mujoco"), ("pygame", "render"):
+            if word in str(error).lower():
+                raise missing_extra(extra, feature) from error
+        raise
+
+
+class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: gym.Env[Any, Any], count: int) -> None:
+        super().__init__(env)
+        self._count = count
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(self._count):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return observation, total, terminated, truncated, info

@@ -1,0 +1,206 @@
+"""Driving single Gymnasium envs, alone or several in a loop, in terms of frames."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pipeline.arrays import Rows, stack_frames
+from pipeline.envs.backends.extras import Extras, InfoKeys
+from pipeline.envs.backends.spaces import codec_for
+from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame
+from pipeline.specs import FrameSpecs
+
+_NO, _YES = np.array([False]), np.array([True])
+_GOING_ON: Frame = dict.fromkeys((*FLAGS, FIRST), _NO)
+
+
+class Backend:
+    """What a single env and a vector env have in common: spaces, extras and first frames."""
+
+    can_reset_rows = True
+    fillers = False
+
+    def __init__(
+        self,
+        env: Any,
+        batch: tuple[int, ...],
+        spaces: tuple[gym.Space[Any], gym.Space[Any]],
+        one_hot: bool,
+        info_keys: InfoKeys,
+        pixels: bool,
+    ) -> None:
+        self.env, self.batch = env, batch
+        self._first_entries: dict[tuple[int, ...], Frame] = {}
+        top = () if isinstance(spaces[0], gym.spaces.Dict) else "observation"
+        self.observations = codec_for(spaces[0], top, one_hot)
+        self.actions = codec_for(spaces[1], ACTION, one_hot)
+        self.extras = Extras(env, batch, info_keys, pixels) if info_keys or pixels else None
+        added = self.extras.specs if self.extras else {}
+        for key in added.keys() & self.observations.specs.keys():
+            raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
+        self.specs = FrameSpecs({**self.observations.specs, **added}, self.actions.specs)
+
+    def observed(self, observation: Any, info: dict[str, Any]) -> Frame:
+        frame = self.observations.read(observation, self.batch)
+        if self.extras is not None:
+            frame.update(self.extras.read(info))
+        return frame
+
+    def as_first(self, frame: Frame, batch: tuple[int, ...]) -> Frame:
+        """Complete observations to a first frame."""
+        if batch not in self._first_entries:
+            unset = np.zeros((*batch, 1), bool)
+            entries: Frame = {key: spec._zeros(batch) for key, spec in self.actions.specs.items()}
+            entries |= {FIRST: ~unset, REWARD: np.zeros((*batch, 1), np.float32)}
+            self._first_entries[batch] = entries | dict.fromkeys(FLAGS, unset)
+        return frame | self._first_entries[batch]
+
+    def step(self, actions: Frame) -> Frame:
+        raise NotImplementedError
+
+    def reset(self, rows: Rows | None, options: dict[str, Any] | None) -> Frame:
+        raise NotImplementedError
+
+    def seed(self, seed: int) -> None:
+        raise NotImplementedError
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        raise NotImplementedError
+
+    def holds_first_frames(self, rows: Rows) -> bool:
+        """Whether the env has reset these rows by itself, so that nothing is left to do."""
+        return False
+
+
+class Simulator(Backend):
+    def __init__(self, env: gym.Env[Any, Any], one_hot: bool, info_keys: InfoKeys, pixels: bool):
+        spaces = (env.observation_space, env.action_space)
+        super().__init__(env, (), spaces, one_hot, info_keys, pixels)
+        self._next_seed: int | None = None
+
+    def step(self, actions: Frame) -> Frame:
+        observation, reward, terminated, truncated, info = self.env.step(
+            self.actions.write(actions)
+        )
+        frame = {**self.observed(observation, info), **actions, **_GOING_ON}
+        if isinstance(reward, float):
+            rewards = frame[REWARD] = np.empty(1, np.float32)
+            rewards[0] = reward
+        else:
+            frame[REWARD] = column(REWARD, np.array(reward, np.float32), ())
+        if terminated or truncated:
+            frame[TERMINATED] = _YES if terminated else _NO
+            frame[TRUNCATED] = _YES if truncated else _NO
+            frame[DONE] = _YES
+        return frame
+
+    def start(self, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
+        result = self.env.reset(seed=self._next_seed, options=options and dict(options))
+        self._next_seed = None
+        return result
+
+    def reset(self, rows: Rows | None, options: dict[str, Any] | None) -> Frame:
+        return self.as_first(self.observed(*self.start(options)), ())
+
+    def seed(self, seed: int) -> None:
+        self._next_seed = seed
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        return reach(self.env, verb, name, argument)
+
+
+def step_each(simulators: Sequence[Simulator], actions: Frame, results: list[Any]) -> Frame:
+    """Step simulators that have equal spaces, and convert all of their results at once.
+
+    ``results`` is filled on the way, so that after an error its length names the simulator.
+    """
+    for simulator, action in zip(simulators, simulators[0].actions.write_each(actions)):
+        results.append(simulator.env.step(action))
+    observations, rewards, terminated, truncated, infos = zip(*results)
+    frame = _observed_each(simulators, observations, infos) | actions
+    return with_outcome(frame, rewards, terminated, truncated, (len(simulators),))
+
+
+def reset_each(
+    simulators: Sequence[Simulator], options: dict[str, Any] | None, results: list[Any]
+) -> Frame:
+    for simulator in simulators:
+        results.append(simulator.start(options))
+    observations, infos = zip(*results)
+    frame = _observed_each(simulators, observations, infos)
+    return simulators[0].as_first(frame, (len(simulators),))
+
+
+def _observed_each(
+    simulators: Sequence[Simulator], observations: Sequence[Any], infos: Sequence[Any]
+) -> Frame:
+    frame = simulators[0].observations.read_each(observations)
+    if simulators[0].extras is not None:
+        frame |= stack_frames(
+            [s.extras.read(info) for s, info in zip(simulators, infos) if s.extras]
+        )
+    return frame
+
+
+def with_outcome(
+    frame: Frame, reward: Any, terminated: Any, truncated: Any, batch: tuple[int, ...]
+) -> Frame:
+    frame[REWARD] = column(REWARD, np.array(reward, np.float32), batch)
+    frame[TERMINATED] = column(TERMINATED, np.array(terminated, bool), batch)
+    frame[TRUNCATED] = column(TRUNCATED, np.array(truncated, bool), batch)
+    frame[DONE] = frame[TERMINATED] | frame[TRUNCATED]
+    frame[FIRST] = np.zeros((*batch, 1), bool)
+    return frame
+
+
+def column(key: str, values: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+    try:
+        return values.reshape((*batch, 1))
+    except ValueError:
+        raise ValueError(
+            f"The simulator must give one {key} for each env, but gave {values.tolist()}."
+        ) from None
+
+
+def reach(env: Any, verb: str, name: str, argument: Any) -> Any:
+    """Look for ("has"), call, get or set an attribute, on the outermost wrapper that has it."""
+    holder = env
+    while not hasattr(holder, name):
+        if not isinstance(holder, (gym.Wrapper, gym.vector.VectorWrapper)):
+            raise AttributeError(f"The simulator {env} has no attribute {name!r}.")
+        holder = holder.env
+    if verb == "has":
+        return True
+    if verb == "set":
+        # A wrapper shows some attributes of its env as properties that cannot be set.
+        while isinstance(holder, gym.Wrapper) and _is_read_only(holder, name):
+            holder = holder.env
+        return setattr(holder, name, argument)
+    value = getattr(holder, name)
+    if verb == "get":
+        return value
+    if not callable(value):
+        raise TypeError(f"The simulator's {name!r} is {value!r}, not a method. Use get_attr.")
+    args, kwargs = argument
+    return value(*args, **kwargs)
+
+
+def _is_read_only(holder: object, name: str) -> bool:
+    attribute = getattr(type(holder), name, None)
+    return isinstance(attribute, property) and attribute.fset is None
+
+
+def one_each(verb: str, argument: Any, count: int) -> Sequence[Any]:
+    """Return the argument of ``reach`` for each simulator of a batch."""
+    if verb != "set" or not isinstance(argument, (list, tuple)):
+        return [argument] * count
+    if len(argument) != count:
+        raise ValueError(
+            f"A list or tuple gives one value for each of the {count} envs, but has "
+            f"{len(argument)}. To give all of them the same list, repeat it."
+        )
+    return argument

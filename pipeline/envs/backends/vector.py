@@ -1,0 +1,149 @@
+"""Driving a Gymnasium vector env, in any of its autoreset modes, in terms of frames."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+
+from pipeline.arrays import Rows, any_true, merge, put, take, true_rows
+from pipeline.envs.backends.extras import InfoKeys
+from pipeline.envs.backends.simulators import Backend, one_each, reach, with_outcome
+from pipeline.keys import DONE, FIRST, REWARD, Frame
+
+
+class VectorSimulator(Backend):
+    def __init__(
+        self,
+        env: VectorEnv[Any, Any, Any],
+        one_hot: bool,
+        info_keys: InfoKeys,
+        pixels: bool,
+        can_reset_rows: bool | None,
+    ) -> None:
+        # ALE keeps the mode in metadata that all its instances share, so the attribute comes first.
+        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        if pixels and self._mode == AutoresetMode.SAME_STEP:
+            raise ValueError(
+                "A SAME_STEP vector env cannot render an episode's last frame. For from_pixels, "
+                "use another autoreset mode or a SerialEnv."
+            )
+        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
+        if info_keys and self._is_ale and self._mode == AutoresetMode.SAME_STEP:
+            raise ValueError(
+                "In SAME_STEP mode, ALE gives no info for an episode's last step. For info_keys, "
+                "use its default autoreset mode."
+            )
+        spaces = (env.single_observation_space, env.single_action_space)
+        super().__init__(env, (env.num_envs,), spaces, one_hot, info_keys, pixels)
+        if can_reset_rows is None:
+            known = self._is_ale or isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+            # A wrapper may keep state of its own that a partial reset would spoil. Without
+            # autoreset, though, partial resets are the only way to go on.
+            can_reset_rows = known and (
+                env is env.unwrapped or self._mode == AutoresetMode.DISABLED
+            )
+        self.can_reset_rows = can_reset_rows
+        self.fillers = self._mode == AutoresetMode.NEXT_STEP and not can_reset_rows
+        self._seeds = np.full(env.num_envs, None)
+        self._ended = np.zeros((env.num_envs, 1), bool)
+        self._held: Frame = {}  # In SAME_STEP mode, the observations after the env's own resets.
+
+    def step(self, actions: Frame) -> Frame:
+        observation, reward, terminated, truncated, info = self.env.step(
+            self.actions.write(actions)
+        )
+        frame = self.observed(observation, info)
+        outcome = with_outcome(dict(actions), reward, terminated, truncated, self.batch)
+        if self.fillers and any_true(self._ended):
+            rows = true_rows(self._ended)
+            outcome[FIRST] = self._ended
+            outcome[REWARD].put(rows[0], 0)
+            outcome.update({key: put(value, rows, 0) for key, value in actions.items()})
+        self._ended = outcome[DONE]
+        if self._mode == AutoresetMode.SAME_STEP and any_true(self._ended):
+            rows = true_rows(self._ended)
+            self._held, frame = frame, merge(frame, rows, self._last_frames(info, rows))
+        return frame | outcome
+
+    def _last_frames(self, info: dict[str, Any], rows: Rows) -> Frame:
+        if "final_obs" not in info:
+            raise ValueError(
+                'A SAME_STEP vector env must give "final_obs" in its info, but gave none.'
+            )
+        final = info["final_obs"]
+        if isinstance(final, np.ndarray) and final.dtype == object:
+            frame = self.observations.read_each(list(final[rows]))
+        else:
+            frame = take(self.observations.read(final, self.batch), rows)
+        if self.extras is not None:
+            frame |= take(self.extras.read(info.get("final_info", {})), rows)
+        return frame
+
+    def holds_first_frames(self, rows: Rows) -> bool:
+        return self._mode == AutoresetMode.SAME_STEP and bool(self._ended[rows].all())
+
+    def reset(self, rows: Rows | None, options: dict[str, Any] | None) -> Frame:
+        mask = np.zeros(self.batch, bool)
+        mask[... if rows is None else rows] = True
+        whole = mask.all()
+        seeded = any(seed is not None for seed in self._seeds[mask])
+        wanted = mask.copy()
+        plain = options is None and not (seeded and self.can_reset_rows)
+        if rows is not None and plain and self._mode == AutoresetMode.SAME_STEP:
+            wanted &= ~self._ended[:, 0]
+        frame = self._held
+        if wanted.any():
+            fresh = self._reset_simulators(wanted, options)
+            frame = (
+                fresh
+                if (wanted == mask).all()
+                else merge(frame, wanted.nonzero(), take(fresh, wanted.nonzero()))
+            )
+        self._ended = put(self._ended, mask, False)
+        return self.as_first(dict(frame) if whole else take(frame, rows), (int(mask.sum()),))
+
+    def _reset_simulators(self, mask: np.ndarray, options: dict[str, Any] | None) -> Frame:
+        seeds = [seed if chosen else None for seed, chosen in zip(self._seeds, mask)]
+        seed: Any = None
+        if not mask.all():
+            if not self.can_reset_rows:
+                raise ValueError(
+                    "This vector env does not reset by itself, and is not known to honour "
+                    '"reset_mask". If it does, pass can_reset_rows=True to GymWrapper.'
+                )
+            options = {**(options or {}), "reset_mask": mask}
+        if None not in seeds:
+            seed = seeds[0]
+        elif any(entry is not None for entry in seeds):
+            ale_seeds = [-1 if entry is None else entry for entry in self._seeds[mask]]
+            seed = np.array(ale_seeds) if self._is_ale else seeds
+        result = self.env.reset(seed=seed, options=options and dict(options))
+        self._seeds[mask] = None
+        return self.observed(*result)
+
+    def seed(self, seed: int) -> None:
+        self._seeds[:] = range(seed, seed + len(self._seeds))
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        inner, count = self.env.unwrapped, self.env.num_envs
+        if isinstance(inner, SyncVectorEnv):
+            arguments = one_each(verb, argument, count)
+            return [reach(env, verb, name, each) for env, each in zip(inner.envs, arguments)]
+        if not isinstance(inner, AsyncVectorEnv):
+            return reach(self.env, verb, name, argument)
+        # An error inside one of its workers would shut the whole vector env down.
+        if not all(inner.call("has_wrapper_attr", name)):
+            raise AttributeError(f"The simulators of {inner} have no attribute {name!r}.")
+        if verb == "has":
+            return True
+        if verb == "set":
+            return inner.set_attr(name, list(one_each(verb, argument, count)))
+        args, kwargs = argument or ((), {})
+        return list(
+            inner.call(name, *args, **kwargs)
+            if verb == "call"
+            else inner.call("get_wrapper_attr", name)
+        )

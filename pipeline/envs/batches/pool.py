@@ -1,0 +1,220 @@
+"""Asking workers, and dealing with those that raise, die or hang."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import cloudpickle
+import gymnasium as gym
+
+from pipeline.envs.batches.links import ParentLinks
+from pipeline.envs.batches.serial import MakeEnv
+from pipeline.envs.batches.worker import Description, Failure
+from pipeline.errors import WorkerError
+
+# Starting a worker imports torch, which a short timeout for steps must not cut off.
+_START_SECONDS = 300.0
+CLOSE, CLOSE_SECONDS = pickle.dumps(("close", (), None)), 5.0
+
+
+@dataclass
+class Lost:
+    """In place of the reply of a worker that died or hung."""
+
+    reason: str
+    timed_out: bool = False
+
+
+class Transport(Protocol):
+    """Carries messages to numbered workers."""
+
+    shares_memory: bool
+
+    def start(self, worker: int) -> None:
+        """Start a worker, in place of any that had this number."""
+
+    def exchange(
+        self, messages: Mapping[int, bytes], timeout: float, patient: bool
+    ) -> dict[int, bytes | Lost]:
+        """Send one message to each, and return the replies; unless ``patient``, up to a loss."""
+
+    def memory(self, size: int) -> Any:
+        """Return the parent's buffer for the blocks."""
+
+    def pid(self, worker: int) -> int: ...
+
+    def stop(self, gently: bool) -> None: ...
+
+
+@dataclass
+class Seat:
+    """A worker's share of the batch, and what its successor would need."""
+
+    rows: slice
+    makers: bytes
+    captured: list[str]
+    links: list[str] = field(default_factory=list)
+    chains: bytes | None = None
+
+    def __str__(self) -> str:
+        first, last = self.rows.start, self.rows.stop - 1
+        return f"env {first}" if first == last else f"envs {first} to {last}"
+
+
+class Pool:
+    """Workers that keep their statistics in step with the parent's at every request."""
+
+    def __init__(
+        self,
+        transport: Transport,
+        makers: Sequence[MakeEnv],
+        workers: int,
+        timeout: float,
+        restart: bool,
+    ) -> None:
+        self.transport, self.timeout, self.restart = transport, timeout, restart
+        self.links = ParentLinks()
+        self.seats: list[Seat] = []
+        self.failure: str | None = None
+        self.replaced: set[int] = set()  # Rebuilt workers whose episodes have yet to be ended.
+        self.setup: dict[str, Callable[[Seat], tuple[Any, ...]]] = {}  # Requests for a successor.
+        for worker in range(workers):
+            rows = slice(
+                -(-worker * len(makers) // workers), -(-(worker + 1) * len(makers) // workers)
+            )
+            self.seats.append(Seat(rows, *self.links.dumps(list(makers[rows]))))
+        self._registry = _registry()
+
+    def start(self) -> list[Description]:
+        for worker in range(len(self.seats)):
+            self.transport.start(worker)
+        return self._build(range(len(self.seats)))
+
+    def _build(self, workers: Sequence[int]) -> list[Description]:
+        requests = {}
+        for worker in workers:
+            seat = self.seats[worker]
+            seat.links = [*seat.captured, *seat.links]
+            requests[worker] = (
+                seat.makers,
+                seat.rows.start,
+                self._registry,
+                self.restart,
+                seat.chains,
+            )
+        replies = self.ask("build", requests, max(self.timeout, _START_SECONDS), recover=False)
+        return self.note(replies)
+
+    def note(self, descriptions: Mapping[int, Description]) -> list[Description]:
+        for worker, description in descriptions.items():
+            self.seats[worker].links, self.seats[worker].chains = (
+                description.links,
+                description.chains,
+            )
+        self.links.keep({name for seat in self.seats for name in (*seat.captured, *seat.links)})
+        return list(descriptions.values())
+
+    def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
+        return self.ask(method, dict.fromkeys(range(len(self.seats)), arguments))
+
+    def ask(
+        self,
+        method: str,
+        requests: Mapping[int, tuple[Any, ...]],
+        timeout: float | None = None,
+        *,
+        recover: bool = True,
+        repeat: bool = True,
+    ) -> dict[int, Any]:
+        """Return each worker's result, in order.
+
+        With ``restart``, a lost worker is rebuilt and, if ``repeat``, asked once more. Otherwise
+        its result is left out.
+        """
+        messages = {}
+        for worker, arguments in requests.items():
+            links = self.seats[worker].links
+            messages[worker] = pickle.dumps(
+                (method, arguments, links and self.links.totals(links)), -1
+            )
+        recover = recover and self.restart
+        replies = self.transport.exchange(messages, timeout or self.timeout, recover)
+        results: dict[int, Any] = {}
+        trouble: dict[int, Any] = {}
+        for worker in requests:
+            reply = replies.get(worker)
+            if type(reply) is bytes:
+                result, learned = pickle.loads(reply)
+                if learned:
+                    self.links.absorb(learned)
+                (trouble if type(result) is Failure else results)[worker] = result
+            elif reply is not None:
+                trouble[worker] = reply
+        if not trouble:
+            return results
+        lost = {worker: why for worker, why in trouble.items() if isinstance(why, Lost)}
+        for worker, why in lost.items():
+            self._rebuild(worker, why) if recover else self._give_up(worker, why)
+        for worker, why in trouble.items():
+            if isinstance(why, Failure):
+                raise _error_for(why, self.seats[worker])
+        if repeat:
+            results |= self.ask(method, {w: requests[w] for w in lost}, timeout, recover=False)
+        return dict(sorted(results.items()))
+
+    def _rebuild(self, worker: int, why: Lost) -> None:
+        seat = self.seats[worker]
+        try:
+            self.transport.start(worker)
+            self._build([worker])
+            for method, arguments in self.setup.items():
+                self.ask(method, {worker: arguments(seat)}, _START_SECONDS, recover=False)
+        except BaseException:
+            self.failure = self.failure or f"The worker of {seat} could not be restarted."
+            self.transport.stop(gently=False)
+            raise
+        self.replaced.add(worker)
+        warnings.warn(
+            f"The worker of {seat} {why.reason} and was restarted. Its episodes end as truncated.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+    def _give_up(self, worker: int, why: Lost) -> None:
+        self.failure = f"The worker of {self.seats[worker]} {why.reason}."
+        self.transport.stop(gently=False)
+        advice = "" if self.restart else " With restart=True it would have been rebuilt."
+        message = f"{self.failure} The env is now closed.{advice}"
+        raise _worker_error(message, TimeoutError if why.timed_out else RuntimeError)
+
+
+def _registry() -> dict[str, bytes]:
+    """Return the registered envs, among them the user's, which a new process would not know."""
+    registry = {}
+    for name, spec in gym.registry.items():
+        with contextlib.suppress(Exception):  # It matters only if a worker asks for this id.
+            registry[name] = cloudpickle.dumps(spec)
+    return registry
+
+
+def _error_for(failure: Failure, seat: Seat) -> WorkerError:
+    where = f"env {failure.env_index}" if failure.env_index is not None else f"the worker of {seat}"
+    message = f"In {where}: {failure.summary}\n\nThe worker's traceback:\n{failure.traceback}"
+    for kind in failure.kinds:
+        with contextlib.suppress(Exception):
+            return _worker_error(message, pickle.loads(kind))
+    return WorkerError(message)
+
+
+def _worker_error(message: str, kind: type) -> WorkerError:
+    bases = (WorkerError,) if issubclass(WorkerError, kind) else (WorkerError, kind)
+    cls: Any = type("WorkerError", bases, {"__module__": WorkerError.__module__})
+    # Its own __init__ may need arguments that only the worker has.
+    error: WorkerError = kind.__new__(cls)  # type: ignore[call-overload]
+    error.args = (message,)
+    return error

@@ -1,0 +1,42 @@
+"""A batch of envs on the actors of a Ray cluster."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pipeline.envs.batches.actors import Actors
+from pipeline.envs.batches.pool import Transport
+from pipeline.envs.batches.remote import RemoteBatch
+from pipeline.envs.batches.serial import MakeEnv
+
+
+class RayEnv(RemoteBatch):
+    """``ParallelEnv`` on Ray actors, for more than one machine. It needs the ``ray`` extra.
+
+    It uses the Ray that this process is connected to, else the one at ``RAY_ADDRESS``, else one
+    that runs on this machine. Failing those it starts one on loopback, which stops with the last
+    ``RayEnv``. Every step is a round trip, which ``rollout(..., remote_policy=True)`` avoids.
+
+    Args:
+        workers: By default as many as the cluster has cores; never more than ``n``.
+        actor_options: For Ray's ``options()``, such as ``{"num_cpus": 1}``.
+
+    The other arguments are those of ``ParallelEnv``.
+    """
+
+    def __init__(
+        self,
+        n: int,
+        make_env: MakeEnv | Sequence[MakeEnv],
+        workers: int | None = None,
+        *,
+        timeout: float = 60.0,
+        restart: bool = False,
+        actor_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        def connect() -> tuple[Transport, int]:
+            actors = Actors(actor_options or {})
+            return actors, actors.cores
+
+        super().__init__(n, make_env, workers, timeout, restart, connect)

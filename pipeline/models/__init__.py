@@ -1,0 +1,3 @@
+"""The default networks and their distributions."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The ``pipeline`` command."""
+
+__all__: list[str] = []

@@ -1,0 +1,260 @@
+"""The subcommands, their options and their exit codes."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import tyro
+from tyro.conf import Positional, arg
+
+from pipeline.envs import TransformedEnv
+from pipeline.errors import MissingKeyError
+from pipeline.files import write_atomically
+from pipeline.train.chain_files import read_chain
+from pipeline.train.cli.animation import Recorder
+from pipeline.train.config import EnvKwargs, TrainConfig
+from pipeline.train.defaults import default_chain, with_defaults
+from pipeline.train.deploy.exporting import export_policy
+from pipeline.train.deploy.policy import load_actor
+from pipeline.train.evaluation import evaluate
+from pipeline.train.runs.checkpoints import Checkpoint
+from pipeline.train.runs.plotting import plot_runs
+from pipeline.train.simulators import make_env
+from pipeline.train.trainer import Trainer
+from pipeline.transforms import to_config
+
+FAILED, BAD_USAGE, TARGET_MISSED, INTERRUPTED = 1, 2, 3, 130
+# What bad input and bad luck raise. Anything else is a bug, and keeps its traceback.
+_EXPECTED = (
+    FloatingPointError,
+    ImportError,
+    MissingKeyError,
+    OSError,
+    RuntimeError,
+    TypeError,
+    ValueError,
+)
+Run = Annotated[Path, arg(metavar="DIR")]
+
+
+class _UsageError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _Train(TrainConfig):
+    """Train a policy with PPO. An option left at None gets a value that suits the env."""
+
+    env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]] = ""
+    """A Gymnasium id, such as CartPole-v1."""
+    resume: Path | None = None
+    """Go on with the run in this folder. Only --steps, --workers and --device may change."""
+
+    def execute(self, typed: set[str]) -> int:
+        with self._trainer(typed) as trainer:
+            config: Any = trainer.config
+            print(f"Training on {config.env_id} from step {trainer.step:,}, in {config.out}")
+            print(trainer.env, flush=True)
+            try:
+                trainer.train(progress=True)
+            except KeyboardInterrupt:
+                step, folder = Checkpoint.load(config.out).run["step"], shlex.quote(str(config.out))
+                _complain(f"Saved at step {step:,}. Go on with: pipeline train --resume {folder}")
+                raise
+            except FloatingPointError as error:
+                step = Checkpoint.load(config.out).run["step"]
+                raise FloatingPointError(
+                    f"{error} The checkpoint of step {step:,} stays."
+                ) from None
+        print(f"Saved {config.out} at step {trainer.step:,}.")
+        if trainer.reached_target:
+            print(f"Reached the target return of {config.target_return:g}.")
+        elif config.target_return is not None:
+            _complain(f"The return did not reach the target of {config.target_return:g}.")
+            return TARGET_MISSED
+        return 0
+
+    def _trainer(self, typed: set[str]) -> Trainer:
+        options: Any = {f.name: getattr(self, f.name) for f in dataclasses.fields(TrainConfig)}
+        if self.resume is None:
+            if not self.env_id:
+                raise _UsageError("Give an ENV_ID, such as CartPole-v1, or --resume DIR.")
+            return Trainer(TrainConfig(**options | {"out": self.out or _new_folder(self.env_id)}))
+        changeable = ("steps", "env_id", "workers", "device")
+        # An option that is typed at its default value still counts, as in "--device cpu".
+        given = {n: v for n, v in options.items() if n in typed or v != getattr(_Train(), n)}
+        for name in sorted(given.keys() - changeable):
+            raise _UsageError(f"A resumed run keeps its options: drop --{name.replace('_', '-')}.")
+        return Trainer.resume(self.resume, **given)
+
+
+def _new_folder(env_id: str) -> Path:
+    name = re.sub(r"[^\w.-]", "-", env_id) + time.strftime("-%Y%m%d-%H%M%S")
+    folder = Path("runs", name)
+    return Path(tempfile.mkdtemp(prefix=f"{name}-", dir="runs")) if folder.exists() else folder
+
+
+@dataclass(frozen=True)
+class _Eval:
+    """Play whole episodes with frozen statistics, and report their raw returns."""
+
+    run: Positional[Run]
+    """The folder of a run."""
+    episodes: int = 10
+    """How many episodes to play."""
+    seed: int = 0
+    """Seeds the env, and the actions if they are sampled."""
+    sample: bool = False
+    """Sample actions, as in training, and do not take the most likely ones."""
+    json: bool = False
+    """Print one JSON object."""
+    gif: Path | None = None
+    """Save the first 1,000 frames to this file."""
+    env_id: str | None = None
+    """Another id for the env, such as module:Name-v0 if a module has to register it."""
+    env_kwargs: EnvKwargs = field(default_factory=dict)
+    """Arguments for gymnasium.make, over those of the run."""
+
+    def execute(self) -> int:
+        _check_at_least("episodes", self.episodes, 1)
+        _check_at_least("seed", self.seed, 0)
+        saved = Checkpoint.load(self.run)
+        config = saved.config(self.env_id)
+        rendering = {"render_mode": "rgb_array"} if self.gif else {}
+        with make_env(config.env_id, config.env_kwargs | self.env_kwargs | rendering) as bare:
+            env = TransformedEnv(bare, saved.chain())
+            actor = load_actor(saved, env.specs)
+            recorder = self.gif and Recorder(bare, actor, self.gif)
+            torch.manual_seed(self.seed)
+            returns = evaluate(
+                env, recorder or actor, self.episodes, seed=self.seed, deterministic=not self.sample
+            )
+            if recorder:
+                recorder.save()
+        mean, std = statistics.fmean(returns), statistics.pstdev(returns)
+        summary = {"mean_return": mean, "std_return": std, "episodes": len(returns)}
+        text = f"Return {mean:.1f} +/- {std:.1f} over {len(returns)} episodes of {config.env_id}"
+        print(json.dumps(summary | {"returns": returns}) if self.json else text)
+        return 0
+
+
+@dataclass(frozen=True)
+class _Plot:
+    """Draw return and explained variance against steps, with the mean and a band over seeds."""
+
+    runs: Positional[Annotated[list[Path], arg(metavar="DIR")]]
+    """The folders of the runs."""
+    out: Path
+    """A .png, .svg or .pdf file."""
+
+    def execute(self) -> int:
+        if not self.runs:
+            raise _UsageError("Give the folder of at least one run.")
+        plot_runs(self.runs, self.out)
+        print(f"Wrote {self.out}")
+        return 0
+
+
+@dataclass(frozen=True)
+class _Export:
+    """Write the policy and its preprocessing as one file that runs without this library."""
+
+    run: Positional[Run]
+    """The folder of a run."""
+    out: Path
+    """A .pt2 or .onnx file."""
+
+    def execute(self) -> int:
+        manifest = export_policy(self.run, self.out)
+        print(f"Wrote {self.out}")
+        for side in "input", "output":
+            for name, entry in manifest[f"{side}s"].items():
+                print(f"  {side:<7}{name}: {entry['dtype']} {entry['shape']}")
+        return 0
+
+
+@dataclass(frozen=True)
+class _Inspect:
+    """Show a chain's stages and specs, and the time that each transform takes."""
+
+    env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]]
+    """A Gymnasium id, such as CartPole-v1."""
+    chain: Path | None = None
+    """A JSON chain to show in place of the default one."""
+    save_chain: Path | None = None
+    """Write the chain to this new JSON file, to edit and pass to train --chain."""
+    steps: int = 1000
+    """Random steps to time."""
+    env_kwargs: EnvKwargs = field(default_factory=dict)
+    """Arguments for gymnasium.make."""
+
+    def execute(self) -> int:
+        _check_at_least("steps", self.steps, 1)
+        if self.save_chain and self.save_chain.exists():
+            raise FileExistsError(f"{self.save_chain} exists already. Choose another name.")
+        with make_env(self.env_id, self.env_kwargs) as bare:
+            config = with_defaults(TrainConfig(self.env_id), bare.specs)
+            chain = read_chain(self.chain) if self.chain else default_chain(config, bare.specs)
+            env = TransformedEnv(bare, chain)
+            times = env.profile(self.steps)
+            print(f"{env}\n\nTime for each step:\n{times}")
+        if self.save_chain:
+            write_atomically(
+                self.save_chain, json.dumps(to_config(chain), indent=2).encode() + b"\n"
+            )
+        return 0
+
+
+def _check_at_least(name: str, value: int, least: int) -> None:
+    if value < least:
+        raise _UsageError(f"--{name} must be at least {least}, but is {value}.")
+
+
+def _complain(message: object) -> None:
+    print(f"pipeline: {message}", file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit code.
+
+    A script that registers its own transforms or envs can end with ``sys.exit(main())``, and so
+    get every command for them.
+    """
+    words = list(sys.argv[1:] if argv is None else argv)
+    commands = {"train": _Train, "eval": _Eval, "plot": _Plot, "export": _Export}
+    try:
+        command: Any = tyro.extras.subcommand_cli_from_dict(
+            {**commands, "inspect": _Inspect},
+            prog="pipeline",
+            description="Train, evaluate and deploy a policy together with its preprocessing.",
+            args=words,
+            config=(tyro.conf.FlagCreatePairsOff,),
+        )
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    except (TypeError, ValueError) as error:
+        _complain(error)
+        return BAD_USAGE
+    typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word[:2] == "--"}
+    try:
+        return command.execute(typed) if isinstance(command, _Train) else command.execute()
+    except _UsageError as error:
+        _complain(error)
+        return BAD_USAGE
+    except _EXPECTED as error:
+        _complain(error)
+        return FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,3 @@
+"""The files of a run: its checkpoint, its metrics and their curves."""
+
+__all__: list[str] = []

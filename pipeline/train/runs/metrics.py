@@ -1,0 +1,97 @@
+"""A run's metrics: one JSON line for each update, and the same as TensorBoard events."""
+
+from __future__ import annotations
+
+import importlib.util
+import io
+import json
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pipeline.errors import import_extra
+from pipeline.files import write_atomically
+from pipeline.train.runs.checkpoints import Folder
+
+VERSION = 1
+FILE_NAME = "metrics.jsonl"
+
+
+def read_metrics(run: Folder) -> list[dict[str, Any]]:
+    """Return one dict for each update of the run in this folder, also while it trains.
+
+    For example, ``read_metrics("runs/cartpole")[-1]["mean_return"]``.
+    """
+    file = Path(run) / FILE_NAME
+    if not file.is_file():
+        raise FileNotFoundError(f"{run} is not the folder of a run: it has no {FILE_NAME}.")
+    lines = file.read_bytes().split(b"\n")
+    rows = []
+    for number, line in enumerate(lines, 1):
+        try:
+            row = json.loads(line)
+            version, _ = int(row["version"]), int(row["step"])
+        except (KeyError, TypeError, ValueError):
+            # A last line without its end was cut short by a kill or a full disk.
+            if number == len(lines) or not line.strip():
+                continue
+            raise ValueError(f"Line {number} of {file} is damaged. Mend or remove it.") from None
+        if version > VERSION:
+            raise ValueError(
+                f"{file} has format version {version}, and this release reads up to {VERSION}. "
+                "Upgrade rl-pipeline."
+            )
+        rows.append(row)
+    return rows
+
+
+class MetricsLog:
+    """Appends to a run's metrics, after dropping any from beyond the step that it goes on from."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        self._file = folder / FILE_NAME
+        rows = read_metrics(folder) if self._file.exists() else []
+        write_atomically(self._file, b"".join(_line(row) for row in rows if row["step"] <= step))
+        self._events: Path | None = None
+        if importlib.util.find_spec("tensorboard"):
+            self._events = folder / f"events.out.tfevents.{time.time_ns()}"
+            self._add_event(file_version="brain.Event:2")
+            # A session's start makes TensorBoard drop the later steps of earlier sessions.
+            self._add_event(step=step + 1, session_log={"status": "START"})
+
+    def write(self, metrics: Mapping[str, Any]) -> None:
+        row = {n: None if _is_nan(value) else value for n, value in metrics.items()}
+        _append(self._file, _line({"version": VERSION, **row}))
+        numbers = {n: v for n, v in row.items() if isinstance(v, (int, float)) and n != "step"}
+        values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
+        self._add_event(step=row["step"], summary={"value": values})
+
+    def _add_event(self, **fields: Any) -> None:
+        # TensorBoard's own writer works on a thread, where a full disk could not be reported.
+        if self._events is not None:
+            protos, records = (
+                import_extra(f"tensorboard.{module}", "tensorboard", "Writing events")
+                for module in ("compat.proto.event_pb2", "summary.writer.record_writer")
+            )
+            event, record = protos.Event(wall_time=time.time(), **fields), io.BytesIO()
+            records.RecordWriter(record).write(event.SerializeToString())
+            _append(self._events, record.getvalue())
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _line(row: Mapping[str, Any]) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _append(file: Path, content: bytes) -> None:
+    try:
+        with file.open("ab") as stream:
+            stream.write(content)
+    except OSError as error:
+        reason = f"Cannot write {file}: {error.strerror}. The last checkpoint is intact."
+        raise OSError(reason) from error

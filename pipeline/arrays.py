@@ -59,6 +59,11 @@ def any_true(flags: np.ndarray) -> bool:
     return 1 in flags.tobytes()
 
 
+def all_true(flags: np.ndarray) -> bool:
+    """``flags.all()``, likewise."""
+    return 0 not in flags.tobytes()
+
+
 def true_rows(flags: np.ndarray) -> Rows:
     """Return the rows in which a flag of shape ``[*batch, 1]`` is set."""
     return (flags.ravel() if flags.ndim == 2 else flags[..., 0]).nonzero()

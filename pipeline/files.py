@@ -1,4 +1,4 @@
-"""Writing a file so that a reader sees all of the old one or all of the new one."""
+"""What all stored formats share: a version, and writes that are whole or absent."""
 
 from __future__ import annotations
 
@@ -13,6 +13,15 @@ from typing import BinaryIO
 __all__: list[str] = []
 
 _TOKEN_BYTES = 4
+
+
+def check_version(what: str, version: int, newest: int) -> None:
+    """Refuse something that a later release has stored."""
+    if version > newest:
+        raise ValueError(
+            f"{what} has format version {version}, and this release reads up to {newest}. "
+            "Upgrade rl-pipeline. Nothing was loaded."
+        )
 
 
 @contextlib.contextmanager

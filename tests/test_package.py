@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its public names, and what importing it needs."""
 
 import ast
+import graphlib
 import importlib
 import inspect
 import os
@@ -36,6 +37,48 @@ def test_imports_point_down_and_never_to_a_peer():
         assert name[0] not in PEERS, file
         if name[0] == "pipeline" and name[1] != part and name[1] in LEVELS:
             assert LEVELS[name[1]] < LEVELS.get(part, 0), f"{file} imports {'.'.join(name)}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {}
+    for file, _, name in imports():
+        candidates = (ROOT.joinpath(*name[:length]) for length in (len(name), len(name) - 1))
+        files = (f for c in candidates for f in (c.with_suffix(".py"), c / "__init__.py"))
+        if name[0] == "pipeline":
+            graph.setdefault(file, set()).add(next(f for f in files if f.exists()))
+    assert len(graph) > 100
+    graphlib.TopologicalSorter(graph).prepare()  # Raises, and names the circle.
+
+
+def private_names_from_elsewhere(source):
+    """Return each ``x._name`` and imported ``_name`` that the module does not define itself."""
+    nodes = list(ast.walk(ast.parse(source)))
+    defined = {"_asdict", "_fields", "_replace", "_exit"}  # Public in namedtuple and os.
+    used = set()
+    for node in nodes:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.ImportFrom):
+            used.update(alias.name for alias in node.names)
+        elif isinstance(node, ast.Attribute):
+            own = ast.unparse(node.value) in ("self", "cls", "super()")
+            if not own:
+                used.add(node.attr)
+            elif isinstance(node.ctx, ast.Store):
+                defined.add(node.attr)
+    return {name for name in used - defined if name.startswith("_") and not name.endswith("__")}
+
+
+def test_no_module_touches_the_private_names_of_another():
+    assert private_names_from_elsewhere("from a import _b; self._c; d._e") == {"_b", "_e"}
+    found = {
+        str(file.relative_to(ROOT)): names
+        for file in (ROOT / "pipeline").rglob("*.py")
+        if (names := private_names_from_elsewhere(file.read_text()))
+    }
+    assert not found
 
 
 def signature(function):

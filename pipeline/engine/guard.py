@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from pipeline.arrays import CPU, as_array, as_numpy, as_tensor
 from pipeline.engine.plan import Step
+from pipeline.engine.protocol import First, Hooks, Run, State
 from pipeline.keys import DONE, FIRST, FLAGS, TERMINATED, TRUNCATED, Frame, Key
 from pipeline.specs import TensorSpec
-
-if TYPE_CHECKING:
-    from pipeline.engine.host_stage import First, Run, State
 
 
 class HookError(TypeError, ValueError):
@@ -25,16 +23,30 @@ class HookError(TypeError, ValueError):
         self.key = key
 
 
+def check_hooks(step: Step, hooks: Hooks) -> None:
+    """Raise if the specs change where there is no hook to change the data."""
+    before, after = step.before, step.after
+    if hooks.inverse is None:
+        for key in (*before.action_keys, *step.received):
+            if key not in before or before[key] != step.received.get(key):
+                message = f"The {step.name} changes the spec of {key!r}, but has no inverse."
+                raise HookError(message, key)
+    if not (hooks.update or hooks.learn or hooks.render):
+        for key in (*before.observation_keys, *step.writes):
+            if key not in before or key not in after or before[key] != after[key]:
+                message = f"The {step.name} changes the spec of {key!r}, but has no render."
+                raise HookError(message, key)
+
+
 def guarded(step: Step, run: Run) -> Run:
     """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
     specs = {**step.before, **step.received}
-    statistics = step.transform.statistics
     writes_flags = not set(FLAGS).isdisjoint(step.writes)
 
     def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
         batch = frame[FIRST].shape[:-1]
         tensors, arrays = _tensor_copies(frame, specs)
-        saved = [(t, t.clone()) for t in statistics._tables.values()] if statistics else ()
+        restore_statistics = step.node.snapshot()
         try:
             with torch.no_grad():
                 result, state = run(dict(tensors), state, first, mode)
@@ -43,8 +55,8 @@ def guarded(step: Step, run: Run) -> Run:
             out = _checked(step, "render", result, step.after, batch, tensors, arrays)
             _check_state(step, state, batch)
         except BaseException:
-            for table, before in saved:
-                table.copy_(before)
+            if restore_statistics is not None:
+                restore_statistics()
             raise
         out[FIRST] = frame[FIRST]
         if writes_flags:

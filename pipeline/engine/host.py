@@ -1,27 +1,25 @@
-"""The code that runs a resolved chain, for live envs and recorded data alike."""
+"""The host executor: a plan on frames of NumPy arrays, for live envs and recorded data alike."""
 
 from __future__ import annotations
 
-from pipeline.arrays import Rows, merge, put
-from pipeline.engine.host_stage import First, Stage, State, build_stage
-from pipeline.engine.plan import Plan
+from collections.abc import Sequence
+
+from pipeline.arrays import Rows, any_true, as_array, as_tensor, merge, put, true_rows
+from pipeline.engine.host_stage import Stage, build_stage
+from pipeline.engine.plan import Plan, Step
+from pipeline.engine.protocol import RENDER, First, Received, State, States, Timer
 from pipeline.keys import FIRST, Frame
-
-States = list[State]
-# The actions as each step with an inverse received them, by the step's index.
-Received = dict[int, Frame]
+from pipeline.specs.spec import host_zeros
 
 
-class Runner:
+class HostExecutor:
     """Runs a plan on frames. It holds no episode state: callers pass that in and get it back."""
 
-    def __init__(self, plan: Plan, kernels: bool = True) -> None:
-        self.plan = plan
-        self.use([build_stage(step, kernels) for step in plan.steps])
-
-    def use(self, stages: list[Stage]) -> None:
-        """Run these stages, one for each step of the plan."""
-        self.stages, plan = stages, self.plan
+    def __init__(self, plan: Plan, kernels: bool = True, timer: Timer | None = None) -> None:
+        stages = [build_stage(step, kernels) for step in plan.steps]
+        if timer is not None:
+            stages = [_timed(stage, step, timer) for stage, step in zip(stages, plan.steps)]
+        self.plan, self.stages = plan, stages
         self._forward = [
             (index, stage.run, stage.render, plan.steps[index] if stage.inverse else None)
             for index, stage in enumerate(stages)
@@ -42,10 +40,10 @@ class Runner:
         return actions, received
 
     def forward(
-        self, frame: Frame, states: States, first: First, received: Received, mode: int
+        self, frame: Frame, states: Sequence[State], first: First, received: Received, mode: int
     ) -> tuple[Frame, States]:
         """Return the output frame and the new states. A step with no state starts afresh."""
-        frame, states = frame.copy(), states.copy()
+        frame, states = frame.copy(), list(states)
         for index, run, render, step in self._forward:
             if step is not None:
                 for key in step.before.action_keys:
@@ -53,7 +51,7 @@ class Runner:
                 actions = received.get(index)
                 if actions is None or first is True:
                     batch = frame[FIRST].shape[:-1]
-                    actions = {key: spec._zeros(batch) for key, spec in step.received.items()}
+                    actions = {key: host_zeros(spec, batch) for key, spec in step.received.items()}
                 elif first:
                     actions = {key: put(value, first, 0) for key, value in actions.items()}
                 frame.update(actions)
@@ -63,6 +61,40 @@ class Runner:
                 frame, states[index] = run(frame, states[index], first, mode)
         return frame, states
 
+    def render_again(
+        self, frame: Frame, states: States, received: Received
+    ) -> tuple[Frame, States]:
+        """Render the current frame after an edit, given the states that are still valid."""
+        states = [_converted(state, stage) for state, stage in zip(states, self.stages)]
+        return self.forward(frame, states, first_rows(frame), received, RENDER)
 
-def merge_states(states: States, rows: Rows, fresh: States) -> States:
-    return [old and new and merge(old, rows, new) for old, new in zip(states, fresh)]
+
+def _timed(stage: Stage, step: Step, timer: Timer) -> Stage:
+    run, inverse = (
+        None if function is None else timer(step.position, step.node.transform, function)
+        for function in (stage.run, stage.inverse)
+    )
+    return Stage(run, inverse, stage.on_arrays)
+
+
+def _converted(state: State, stage: Stage) -> State:
+    """Return ``state`` in the kind of value that the stage's hooks take."""
+    if state is None:
+        return None
+    tensors = {name: as_tensor(value) for name, value in state.items()}
+    return {name: as_array(x) for name, x in tensors.items()} if stage.on_arrays else tensors
+
+
+def first_rows(frame: Frame) -> First:
+    first = frame[FIRST]
+    if not any_true(first):
+        return None
+    return true_rows(first) if first.ndim > 1 else True
+
+
+def merge_states(states: Sequence[State], rows: Rows, fresh: States) -> States:
+    """Return ``states`` with ``fresh`` in these rows. A step that keeps no state has ``None``."""
+    return [
+        None if old is None or new is None else merge(old, rows, new)
+        for old, new in zip(states, fresh)
+    ]

@@ -7,28 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pipeline.arrays import Rows, as_numpy, merge, put, take, true_rows
-from pipeline.engine.guard import HookError, guarded, guarded_inverse
+from pipeline.arrays import Rows, all_true, any_true, as_numpy, merge, put, take, true_rows
+from pipeline.engine.guard import check_hooks, guarded, guarded_inverse
 from pipeline.engine.plan import Step
+from pipeline.engine.protocol import LEARN, RENDER, First, Hooks, Run, State
 from pipeline.errors import NonFiniteError
 from pipeline.keys import FIRST, REWARD, Frame, Key
-
-State = dict[Any, Any] | None
-# Which rows of a frame begin an episode: none (None), all (True), or some.
-First = Rows | bool | None
-# What to do with a frame: everything, all but learning, or rendering alone.
-LEARN, UPDATE, RENDER = range(3)
-Run = Callable[[Frame, State, First, int], tuple[Frame, State]]
-
-
-class Hooks(NamedTuple):
-    update: Callable[[Frame, State], State] | None = None
-    learn: Callable[[Frame, State], None] | None = None
-    render: Callable[[Frame, State], Frame] | None = None
-    inverse: Callable[[Frame], Frame] | None = None
-
-
-HOOKS = Hooks._fields
+from pipeline.specs.spec import fits_numpy
 
 
 class Stage(NamedTuple):
@@ -38,42 +23,18 @@ class Stage(NamedTuple):
     render: Callable[[Frame, State], Frame] | None = None  # Set if it is all that run does.
 
 
-def overridden_by_user(cls: type, names: tuple[str, ...]) -> bool:
-    """Whether a subclass from outside this library replaces a method that a kernel stands for."""
-    return any(
-        not base.__module__.startswith(("pipeline.", "torch.")) and name in vars(base)
-        for base in cls.__mro__
-        for name in names
-    )
-
-
 def build_stage(step: Step, kernels: bool) -> Stage:
-    transform = step.transform
-    hooks = None
-    if kernels and not overridden_by_user(type(transform), HOOKS):
-        specs = [*step.before.values(), *step.after.values()]
-        hooks = transform._kernel() if all(spec._fits_numpy for spec in specs) else None
+    fits = all(fits_numpy(spec) for spec in (*step.before.values(), *step.after.values()))
+    hooks = step.node.kernel() if kernels and fits else None
     on_arrays = hooks is not None
     if hooks is not None:
         run, inverse = _sequence(step, hooks), hooks.inverse
     else:
-        hooks = transform._hooks()
+        hooks = step.node.hooks()
         run = guarded(step, _sequence(step, hooks))
         inverse = hooks.inverse and guarded_inverse(step, hooks.inverse)
-    if inverse is None:
-        for key in (*step.before.action_keys, *step.received):
-            if key not in step.before or step.before[key] != step.received.get(key):
-                message = f"The {step.name} changes the spec of {key!r}, but has no inverse."
-                raise HookError(message, key)
+    check_hooks(step, hooks)
     if not any(hooks[:3]):
-        for key in (*step.before.observation_keys, *step.writes):
-            if (
-                key not in step.before
-                or key not in step.after
-                or step.before[key] != step.after[key]
-            ):
-                message = f"The {step.name} changes the spec of {key!r}, but has no render."
-                raise HookError(message, key)
         return Stage(None, inverse, on_arrays)
     if REWARD in step.writes:
         return Stage(_zeroing_reward(run), inverse, on_arrays)
@@ -84,7 +45,7 @@ def build_stage(step: Step, kernels: bool) -> Stage:
 def _sequence(step: Step, hooks: Hooks) -> Run:
     """Run the hooks in their order, on whichever kind of value they take."""
     update, learn, render, _ = hooks
-    transform, reads = step.transform, step.reads
+    node, reads = step.node, step.reads
     # The reward and the action mean nothing on a first frame.
     if learn is not None and reads and set(reads) <= {REWARD, *step.received}:
         learn = skipping_first_frames(learn)
@@ -97,7 +58,7 @@ def _sequence(step: Step, hooks: Hooks) -> Run:
                 earlier, state = state, update(frame, state)
                 if first:
                     state = _start_rows(update, reads, frame, earlier, state, first)
-        if learn is not None and mode == LEARN and not transform._frozen:
+        if learn is not None and mode == LEARN and not node.frozen:
             learn(frame, state)
         return (frame if render is None else render(frame, state)), state
 
@@ -128,10 +89,9 @@ def skipping_first_frames(
         first = frame[FIRST]
         if type(first) is not np.ndarray:
             first = as_numpy(first)
-        marks = first.tobytes()
-        if 1 not in marks:
+        if not any_true(first):
             learn(frame, state)
-        elif 0 in marks:
+        elif not all_true(first):
             rows = true_rows(~first)
             try:
                 learn(take(frame, rows), state and take(state, rows))

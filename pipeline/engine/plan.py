@@ -6,41 +6,48 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from torch import nn
+
+from pipeline.engine.protocol import Binding, Keys, Node, Position
 from pipeline.errors import MissingKeyError
 from pipeline.keys import FIRST, FLAGS, REWARD, Key
-from pipeline.specs import FrameSpecs
+from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.specs.frame import missing_key, shown_keys
 
-if TYPE_CHECKING:
-    from pipeline.transforms.base import Transform
-
-# For each key, the transforms that shaped its values, in order.
-Writers = Mapping[Key, tuple[Any, ...]]
+# For each key, the transforms that shaped its values, in order, each with its revision.
+Lineage = Mapping[Key, tuple[Any, ...]]
 
 
-class Keys(NamedTuple):
-    """The keys of a transform. ``None`` stands for a list that was left out."""
+class StateOrigin(NamedTuple):
+    """What a step's episode state was made from. It outlives an edit if this stays equal."""
 
-    in_keys: tuple[Key, ...] | None = None
-    out_keys: tuple[Key, ...] | None = None
-    in_keys_inv: tuple[Key, ...] | None = None
-    out_keys_inv: tuple[Key, ...] | None = None
+    transform: nn.Module
+    revision: int
+    inputs: dict[Key, tuple[TensorSpec, tuple[Any, ...]]]
 
 
-@dataclass
+@dataclass(frozen=True)
 class Step:
     """One transform between the specs before and after it."""
 
-    position: tuple[int, ...]
-    transform: Transform
-    keys: Keys
+    position: Position
+    node: Node
     before: FrameSpecs
-    after: FrameSpecs
+    binding: Binding
 
     @property
     def name(self) -> str:
-        return describe(self.position, self.transform)
+        return describe(self.position, self.node.transform)
+
+    @property
+    def keys(self) -> Keys:
+        return self.binding.keys
+
+    @property
+    def after(self) -> FrameSpecs:
+        return self.binding.after
 
     @cached_property
     def reads(self) -> tuple[Key, ...]:
@@ -49,7 +56,7 @@ class Step:
         return self.keys.in_keys
 
     @cached_property
-    def received(self) -> dict[Key, Any]:
+    def received(self) -> dict[Key, TensorSpec]:
         """The specs of the actions as this step gets them from the policy's side."""
         return {key: self.after[key] for key in self.after.action_keys}
 
@@ -72,11 +79,12 @@ class Step:
         """Yield each key that this step writes, with the keys that it is computed from."""
         pairs = dict(zip(self.declared_writes or (), self.reads))
         for key in self.writes:
-            yield key, (pairs[key],) if self.transform._pairwise and key in pairs else self.reads
+            yield key, (pairs[key],) if self.binding.pairwise and key in pairs else self.reads
 
 
-@dataclass
+@dataclass(frozen=True)
 class Plan:
+    chain: Node
     steps: list[Step]
     before: FrameSpecs
     after: FrameSpecs
@@ -85,33 +93,37 @@ class Plan:
         """Return the first step that declares that it ends episodes."""
         return next((s for s in self.steps if set(s.declared_writes or ()) & set(FLAGS)), None)
 
-    def trace(self, base: Writers) -> tuple[list[Any], Writers]:
-        """Return what each step's episode state rests on, and the writers of the output keys.
-
-        A step keeps its state across an edit if what it rests on compares equal.
-        """
-        writers = dict(base)
-        grounds = []
+    def bind(self) -> Plan:
+        """Let the transforms store their specs and keys, which their hooks need. Return this."""
+        self.chain.bind(self.before)
         for step in self.steps:
-            own = (step.transform, step.transform._revision)
+            step.node.bind(step.before, step.binding)
+        return self
+
+    def trace(self, base: Lineage) -> tuple[list[StateOrigin], Lineage]:
+        """Return the origin of each step's episode state, and the lineage of the output keys."""
+        lineage = dict(base)
+        origins = []
+        for step in self.steps:
+            transform, binding = step.node.transform, step.binding
             specs = {**step.before, **step.received}
-            inputs = {key: (specs[key], writers.get(key, ())) for key in step.reads}
-            grounds.append(((step.transform, step.transform._state_revision), inputs))
+            inputs = {key: (specs[key], lineage.get(key, ())) for key in step.reads}
+            origins.append(StateOrigin(transform, binding.state_revision, inputs))
+            own = (transform, binding.revision)
             written = {
-                key: (*dict.fromkeys(w for s in sources for w in writers.get(s, ())), own)
+                key: (*dict.fromkeys(w for s in sources for w in lineage.get(s, ())), own)
                 for key, sources in step.flows()
             }
-            writers = {key: value for key, value in writers.items() if key in step.after} | written
-        return grounds, writers
+            lineage = {key: value for key, value in lineage.items() if key in step.after} | written
+        return origins, lineage
 
     def lookback(self) -> dict[Key, Lookback]:
         """Return, for the reward and each output observation, what it needs of earlier steps."""
         needs: dict[Key, Lookback] = {}
         for step in self.steps:
-            transform = step.transform
-            history = math.inf if transform.history is None else transform.history
+            history = math.inf if step.binding.history is None else step.binding.history
             # A root frame's reward and action come from the transition before it.
-            declared = step.keys.in_keys is not None and not transform._lagged
+            declared = step.keys.in_keys is not None and not step.binding.lagged
             lagging = {REWARD, FIRST, *step.received} if declared else set()
             written = {}
             for key, sources in step.flows():
@@ -133,80 +145,50 @@ class Lookback(NamedTuple):
     cause: Step | None = None
 
 
-def describe(position: tuple[int, ...], transform: Transform) -> str:
+def describe(position: Position, transform: nn.Module) -> str:
     name = type(transform).__name__
     return f"{name} at position {'.'.join(map(str, position))}" if position else name
 
 
-def resolve(chain: Transform, specs: FrameSpecs, *, commit: bool = True) -> Plan:
-    """Check ``chain`` against ``specs`` and bind its transforms: all of them, or none."""
-    plan = Plan([], specs, specs)
-    earlier: dict[Transform, Keys] = {}
-    resolved = False
+def resolve(chain: Node, specs: FrameSpecs) -> Plan:
+    """Check ``chain`` against ``specs``. Nothing changes until the plan's ``bind`` is called."""
+    steps: list[Step] = []
+    seen: set[nn.Module] = set()
+    after = specs
+    for position, node in chain.leaves():
+        if node.transform in seen or node.has_two_owners(len(position)):
+            raise ValueError(
+                f"The {describe(position, node.transform)} is there twice, in this chain or in "
+                "another. Remove one, or use clone() or shared_copy() for it."
+            )
+        seen.add(node.transform)
+        steps.append(_resolve_step(position, node, after))
+        after = steps[-1].after
+    return Plan(chain, steps, specs, after)
+
+
+def _resolve_step(position: Position, node: Node, specs: FrameSpecs) -> Step:
     try:
-        for position, transform in chain._leaves():
-            if transform in earlier or len(transform._owners) > 1 or len(position) > 1:
-                _check_single(position, transform, transform in earlier)
-            earlier[transform] = transform._keys
-            plan.steps.append(_resolve_step(position, transform, plan.after))
-            plan.after = plan.steps[-1].after
-        resolved = True
-    finally:
-        if not (resolved and commit):
-            for transform, keys in earlier.items():
-                vars(transform)["_keys"] = keys
-    if commit:
-        bind(chain, plan)
-    return plan
-
-
-def bind(chain: Transform, plan: Plan) -> None:
-    vars(chain)["input_specs"] = plan.before
-    for step in plan.steps:
-        vars(step.transform).update(input_specs=step.before, _keys=step.keys)
-        if step.transform.statistics is not None:
-            for key in step.transform.in_keys:
-                spec = step.before[key]
-                step.transform.statistics._allocate(key, spec.shape, spec.device)
-
-
-def _check_single(position: tuple[int, ...], transform: Transform, repeated: bool) -> None:
-    # It is also there twice if a nested chain around it is.
-    holder = transform
-    for _ in range(max(len(position), 1)):
-        owners = holder._live_owners()
-        repeated = repeated or len(owners) > 1
-        if len(owners) != 1 or not hasattr(owners[0], "_live_owners"):
-            break
-        holder = owners[0]
-    if repeated:
-        raise ValueError(
-            f"The {describe(position, transform)} is there twice, in this chain or in another. "
-            "Remove one, or use clone() or shared_copy() for it."
-        )
-
-
-def _resolve_step(position: tuple[int, ...], transform: Transform, specs: FrameSpecs) -> Step:
-    try:
-        keys = vars(transform)["_keys"] = transform._bind_keys(specs)
-        transform._check_settings()
-        after = transform.transform_specs(specs)
-        if not isinstance(after, FrameSpecs):
-            raise TypeError(f"transform_specs must return FrameSpecs, but returned {after!r}.")
-        for key in keys.in_keys or ():
-            if key not in specs and key not in after.action_keys:
-                raise specs._missing(key)
-            if key in specs.action_keys and key not in after.action_keys:
-                raise ValueError(
-                    f"It cannot both read and rename the action {key!r}. Use two transforms."
-                )
-        if transform.statistics is not None:
-            transform.statistics._check_fit({key: specs[key] for key in transform.in_keys})
+        binding = node.resolve(specs)
+        _check_binding(binding, specs)
     except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
         reason = f"There is no key {error}." if type(error) is KeyError else str(error)
-        if "The keys are" not in reason:
-            reason += f" The keys are {specs._public_keys()}."
+        if not isinstance(error, MissingKeyError):  # That kind lists the keys itself.
+            reason += f" The keys are {shown_keys(specs)}."
         kinds = {KeyError: MissingKeyError, TypeError: TypeError}
         kind = next((new for old, new in kinds.items() if isinstance(error, old)), ValueError)
-        raise kind(f"Cannot resolve the {describe(position, transform)}. {reason}") from error
-    return Step(position, transform, keys, specs, after)
+        raise kind(f"Cannot resolve the {describe(position, node.transform)}. {reason}") from error
+    return Step(position, node, specs, binding)
+
+
+def _check_binding(binding: Binding, specs: FrameSpecs) -> None:
+    after = binding.after
+    if not isinstance(after, FrameSpecs):
+        raise TypeError(f"transform_specs must return FrameSpecs, but returned {after!r}.")
+    for key in binding.keys.in_keys or ():
+        if key not in specs and key not in after.action_keys:
+            raise missing_key(specs, key)
+        if key in specs.action_keys and key not in after.action_keys:
+            raise ValueError(
+                f"It cannot both read and rename the action {key!r}. Use two transforms."
+            )

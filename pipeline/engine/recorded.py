@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 import torch
 from tensordict import TensorDictBase
 
 from pipeline.arrays import as_tensor
 from pipeline.engine.plan import Plan
+from pipeline.engine.protocol import Node
 from pipeline.engine.recorded_specs import inferred_specs, plan_for
 from pipeline.engine.replay import Replay
 from pipeline.errors import MissingKeyError
@@ -27,12 +26,9 @@ from pipeline.keys import (
 )
 from pipeline.specs import Composite, FrameSpecs
 
-if TYPE_CHECKING:
-    from pipeline.transforms.base import Transform
-
 
 def run_recorded(
-    chain: Transform,
+    chain: Node,
     data: TensorDictBase,
     specs: FrameSpecs | Composite | None,
     kernels: bool = True,
@@ -49,7 +45,7 @@ def run_recorded(
     needs = replay.plan.lookback()
     truncator = replay.plan.truncator()
     causes = [need.cause for need in needs.values() if need.cause]
-    causes += [truncator] if truncator and truncator.transform.history != 0 else []
+    causes += [truncator] if truncator and truncator.binding.history != 0 else []
     lagged = [key for key, need in needs.items() if need.steps and key != REWARD]
     axis = None
     if causes or (lagged and TIME in names):
@@ -87,10 +83,10 @@ def _check_reward(plan: Plan, leaves: Frame, in_order: bool) -> None:
             )
 
 
-def _encoded_actions(chain: Transform, leaves: Frame) -> list[Key]:
+def _encoded_actions(chain: Node, leaves: Frame) -> list[Key]:
     """Return the recorded actions that the chain is told to overwrite, as a one-hot, say.
 
     They run as if they were observations of both the root and "next".
     """
-    written = [key for _, leaf in chain._leaves() for key in leaf.out_keys]
+    written = [key for _, leaf in chain.leaves() for key in leaf.written_keys]
     return [key for key in leaves if is_under(key, ACTION) and key in written]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from pipeline.engine.plan import Plan, bind, resolve
+from pipeline.engine.plan import Plan, resolve
+from pipeline.engine.protocol import Node
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
@@ -24,31 +24,28 @@ from pipeline.keys import (
     path,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
-
-if TYPE_CHECKING:
-    from pipeline.transforms.base import Transform
+from pipeline.specs.composite import specs_of_one
 
 _NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS}
 
 
 def plan_for(
-    chain: Transform, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
+    chain: Node, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
 ) -> Plan:
     """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it."""
-    members = [leaf for _, leaf in chain._leaves()]
-    env = members[0]._env() if members else chain._env()
+    members = [leaf for _, leaf in chain.leaves()]
+    env = chain.holder()
     live = None
     if env is not None and members:
-        env._resolves()
-        live = env.base_env.specs if chain is env.transform else members[0].input_specs
+        env.resolves()
+        live = env.specs_before(chain.transform) or members[0].input_specs
     if isinstance(specs, Composite):
-        given = {key: spec._unbatched(specs.ndim) for key, spec in specs.items(True, True)}
-        specs = inferred_specs(leaves, batch_dims, given)
+        specs = inferred_specs(leaves, batch_dims, specs_of_one(specs))
     elif specs is not None and not isinstance(specs, FrameSpecs):
         raise TypeError(f"specs must be an env's specs or observation_spec, but got {specs!r}.")
 
     def fitted(specs: FrameSpecs) -> Plan:
-        plan = resolve(chain, specs, commit=False)
+        plan = resolve(chain, specs)
         _check_fit(plan, leaves, batch_dims)
         return plan
 
@@ -59,12 +56,9 @@ def plan_for(
             plan = fitted(last)
     plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, None))
     _check_actions_known(plan)
-    if env is not None and any(step.transform.input_specs != step.before for step in plan.steps):
-        # A snapshot if other shapes would displace statistics that the env has yet to fill.
-        fresh = any(t.statistics and not t.statistics._learned_keys() for t in members)
-        return resolve(chain.clone() if fresh else chain.shared_copy(), plan.before)
-    bind(chain, plan)
-    return plan
+    if env is not None and any(step.node.input_specs != step.before for step in plan.steps):
+        plan = resolve(chain.detached(), plan.before)
+    return plan.bind()
 
 
 def inferred_specs(

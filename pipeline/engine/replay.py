@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from pipeline import arrays
 from pipeline.arrays import any_true, as_array, as_numpy, take, true_rows
-from pipeline.engine.host import Received, Runner, States, merge_states
-from pipeline.engine.host_stage import UPDATE, First, in_whole_batch
+from pipeline.engine.host import HostExecutor, merge_states
+from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.plan import Plan
+from pipeline.engine.protocol import UPDATE, First, Received, States
 from pipeline.errors import NonFiniteError
 from pipeline.keys import (
     ACTION_MASK,
@@ -26,9 +27,7 @@ from pipeline.keys import (
     join,
     path,
 )
-
-if TYPE_CHECKING:
-    pass
+from pipeline.specs.spec import host_zeros
 
 
 class Replay:
@@ -36,7 +35,7 @@ class Replay:
 
     def __init__(self, plan: Plan, kernels: bool = True) -> None:
         self.plan = plan
-        self.runner = Runner(plan, kernels)
+        self.executor = HostExecutor(plan, kernels)
         self._root_in = plan.before.observation_keys
         self._root_out = plan.after.observation_keys
         self.replaced = {k for key in self._root_in for k in (key, join(NEXT, key))}
@@ -45,7 +44,7 @@ class Replay:
         actions = {key for step in plan.steps for key in step.received}
         self._reads_actions = any(
             not actions.isdisjoint(step.reads) and stage.run
-            for step, stage in zip(plan.steps, self.runner.stages)
+            for step, stage in zip(plan.steps, self.executor.stages)
         )
 
     def device_of(self, key: Key) -> torch.device:
@@ -72,7 +71,7 @@ class Replay:
         """Run the root of a transition as a first frame."""
         frame = self._frame(step, batch, ())
         frame[FIRST] = np.ones((*batch, 1), bool)
-        return self.runner.forward(frame, self.runner.no_states(), True, {}, UPDATE)
+        return self.executor.forward(frame, self.executor.no_states(), True, {}, UPDATE)
 
     def advance(
         self, step: Frame, batch: tuple[int, ...], states: States, prefix: tuple[str, ...] = (NEXT,)
@@ -82,14 +81,14 @@ class Replay:
         received: Received = {}
         after = self.plan.after
         if self._reads_actions and all(key in step for key in after.action_keys):
-            sent, received = self.runner.inverse({key: step[key] for key in after.action_keys})
+            sent, received = self.executor.inverse({key: step[key] for key in after.action_keys})
             frame.update(sent)
         first: First = None
         if prefix and VALID in step and any_true(filler := ~step[VALID]):
             frame[FIRST], first = filler, true_rows(filler) if batch else True
             for key in (REWARD, *self.plan.before.action_keys):
                 frame[key] = arrays.put(frame[key], first if batch else ..., 0)
-        return self.runner.forward(frame, states, first, received, UPDATE)
+        return self.executor.forward(frame, states, first, received, UPDATE)
 
     def outputs(self, root: Frame, following: Frame | None, data: Frame) -> Frame:
         out = {key: root[key] for key in self._root_out}
@@ -106,7 +105,7 @@ class Replay:
         for key in (REWARD, *specs.action_keys, ACTION_MASK):
             if key in specs:
                 known = key == REWARD and prefix and (NEXT, REWARD) in step
-                frame[key] = step[NEXT, REWARD] if known else specs[key]._zeros(batch)
+                frame[key] = step[NEXT, REWARD] if known else host_zeros(specs[key], batch)
         unset = frame[FIRST] = np.zeros((*batch, 1), bool)
         frame.update(zip(FLAGS, _flags(step, prefix, unset)))
         return frame

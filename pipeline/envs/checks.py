@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.envs.base import EnvBase
+from pipeline.envs.base import EnvBase, core_of, keeping_statistics
 from pipeline.keys import DONE, NEXT, TERMINATED, TRUNCATED, Key, flatten
 from pipeline.specs import TensorSpec
 
@@ -22,25 +22,21 @@ def check_env_specs(env: EnvBase, *, seed: int | None = None, steps: int = 20) -
     """
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected an env of this library, but got {env!r}. Wrap it in GymWrapper.")
-    learned = {name: value.clone() for name, value in env.state_dict().items()}
-    try:
+    with keeping_statistics(env):
         root = env.reset(seed=seed)
         for _ in range(steps):
             check_root(env, root)
             transition, root = env.step_and_maybe_reset(env.rand_action(root))
             check_transition(env, transition)
-    finally:
-        if learned:
-            env.load_state_dict(learned)
 
 
 def check_root(env: EnvBase, root: TensorDictBase) -> None:
-    _check(root, env._layout.root_specs)
+    _check(root, core_of(env).layout.root_specs)
 
 
 def check_transition(env: EnvBase, data: TensorDictBase) -> None:
     """Check one transition, or a rollout of them."""
-    _check(data, env._layout.transition_specs)
+    _check(data, core_of(env).layout.transition_specs)
     if not torch.equal(data[NEXT, DONE], data[NEXT, TERMINATED] | data[NEXT, TRUNCATED]):
         raise AssertionError('("next", "done") is not "terminated" | "truncated".')
 

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from pipeline.arrays import as_tensor, copy
 from pipeline.keys import Frame, Key, nest
 from pipeline.specs import TensorSpec
+from pipeline.specs.spec import fits_numpy
 
 Emit = Callable[[Frame], TensorDict]
 
@@ -20,7 +21,7 @@ def emitter(
 ) -> Emit:
     """Return a function that copies these entries of a frame into a new TensorDict."""
     keys, from_numpy = list(specs), torch.from_numpy
-    if not all(spec._fits_numpy for spec in specs.values()):
+    if not all(fits_numpy(spec) for spec in specs.values()):
         return lambda frame: nest(
             {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
         )

@@ -2,117 +2,54 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.arrays import NUMPY_DTYPES, Array, as_array, as_numpy, as_tensor
-from pipeline.keys import DONE, NEXT, Frame, Key, flatten
-from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
-
-if TYPE_CHECKING:
-    from pipeline.envs.layout import Layout
-
-ActionReader = Callable[[Any], Array]
-
-_FEW = 32  # Up to this many, Python numbers are cheaper than calls into NumPy.
+from pipeline.arrays import as_numpy, as_tensor
+from pipeline.envs.action_readers import refuse_action
+from pipeline.envs.layout import Layout
+from pipeline.errors import MissingKeyError
+from pipeline.keys import DONE, NEXT, Frame, Key, flatten, join, path
 
 
-def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
-    """Return a function that checks an action and copies it into a frame value.
-
-    A continuous action may lie outside its bounds, as a Gaussian policy's does, but not be NaN.
-    """
-    shape, dtype = spec.shape, spec.dtype
-
-    def read_any(value: Any) -> Array:
-        return as_array(_converted(key, value, spec))
-
-    if dtype not in NUMPY_DTYPES:
-        return read_any
-
-    def read_one_choice(value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype:
-            choice = value.tolist()
-            if type(choice) is int and 0 <= choice < count:
-                return choices[choice] if choice < len(choices) else np.array(choice, np.int64)
-        return read_any(value)
-
-    def read_few_numbers(value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
-            numbers = value.tolist()
-            if math.isfinite(sum(numbers)):
-                return np.array(numbers, array_dtype)
-        return read_any(value)
-
-    def read_regular(value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
-            try:
-                array = value.numpy().copy()
-            except (RuntimeError, TypeError):  # It has a gradient, or is on another device.
-                array = value.numpy(force=True).copy()
-            if 0 not in allowed(array).tobytes():
-                return array
-        return read_any(value)
-
-    allowed: Callable[[np.ndarray], np.ndarray]
-    if isinstance(spec, Categorical) and dtype == torch.int64:
-        count = spec.n
-        if not shape:
-            choices = [np.array(choice, np.int64) for choice in range(min(count, _FEW))]
-            return read_one_choice
-        # Seen as unsigned, a negative choice is a very large one.
-        allowed = lambda array: array.view(np.uint64) < count  # noqa: E731
-    elif dtype.is_floating_point and not _is_discrete(spec):
-        if len(shape) == 1 and shape[0] <= _FEW:
-            array_dtype = NUMPY_DTYPES[dtype]
-            return read_few_numbers
-        allowed = np.isfinite
-    else:
-        return read_any
-    return read_regular
+def read_actions(
+    data: TensorDictBase, frame: Frame, layout: Layout, earlier_layouts: Sequence[Layout] = ()
+) -> Frame:
+    """Return checked copies of what the policy wrote into the root of ``frame``."""
+    actions = {}
+    for key, read in layout.action_readers:
+        try:
+            value = data[key]
+        except KeyError:
+            value = _unwritten(data, frame, key)
+        actions[key] = read(value)
+    if earlier_layouts:
+        _check_new_bounds(actions, layout, earlier_layouts)
+    elif NEXT in data:
+        _check_carried(data, layout)
+    return actions
 
 
-def _is_discrete(spec: TensorSpec) -> bool:
-    return not spec.dtype.is_floating_point or isinstance(spec, (Binary, Categorical, OneHot))
-
-
-def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{key!r} must be a tensor that fits {spec}, but got {value!r}.")
-    if value.shape != spec.shape:
-        raise ValueError(
-            f"{key!r} must have shape {tuple(spec.shape)}, but has shape {tuple(value.shape)}. "
-            f"Its spec is {spec}."
+def _unwritten(data: TensorDictBase, frame: Frame, key: Key) -> torch.Tensor:
+    """Return carried state that the policy left as it was, or raise for a missing action."""
+    if path(key)[0] != NEXT:
+        raise MissingKeyError(
+            f"The TensorDict has no action {key!r}. Its keys are {list(flatten(data))}."
         )
-    integral = not spec.dtype.is_floating_point and not isinstance(spec, (Binary, OneHot))
-    if value.is_complex() or (value.is_floating_point() and integral):
-        raise TypeError(f"{key!r} must hold integers, as in {spec}, but has dtype {value.dtype}.")
-    value = value.detach()
-    cast = value.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)
-    if not _is_discrete(spec):
-        if not cast.isfinite().all():
-            raise ValueError(f"{key!r} holds NaN or infinity: {value}. Check the policy's output.")
-    elif not (spec._allows(cast.cpu()) and cast.double().equal(value.double())):
-        _refuse_action(key, value, spec)
-    return cast
+    return as_tensor(frame.get(join(path(key)[1:]), frame[key]))
 
 
-def _refuse_action(key: Key, value: Any, spec: TensorSpec) -> NoReturn:
-    raise ValueError(f"{key!r} is {value}, which is outside its spec {spec}.")
-
-
-def check_new_bounds(actions: Frame, layout: Layout, outdated: list[Layout]) -> None:
+def _check_new_bounds(actions: Frame, layout: Layout, earlier: Sequence[Layout]) -> None:
     """An action chosen for the chain before an edit must make sense for the one after it."""
     for key in layout.action_keys:
         spec = layout.specs[key]
-        changed = any(old.specs.get(key) != spec for old in outdated)
+        changed = any(old.specs.get(key) != spec for old in earlier)
         if changed and not spec.is_in(as_tensor(actions[key])):
-            _refuse_action(key, actions[key], spec)
+            refuse_action(key, actions[key], spec)
 
 
 def check_container(data: Any, batch: torch.Size) -> None:
@@ -127,7 +64,7 @@ def check_container(data: Any, batch: torch.Size) -> None:
         )
 
 
-def check_carried(data: TensorDictBase, layout: Layout) -> None:
+def _check_carried(data: TensorDictBase, layout: Layout) -> None:
     written = flatten(data[NEXT], (NEXT,))
     undeclared = [key for key in written if key not in layout.carried_keys]
     # With flags in it, "next" is left over from an earlier step.

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.envs.action_readers import ActionReader, action_reader
 from pipeline.envs.emitters import Emit, emitter
-from pipeline.envs.input_checks import ActionReader, action_reader
 from pipeline.keys import (
     DONE,
     FIRST,
@@ -27,6 +27,7 @@ from pipeline.keys import (
     path,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
+from pipeline.specs.spec import changed, fits_numpy
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Layout:
         return self.batched(self.specs[REWARD])
 
     def batched(self, spec: TensorSpec) -> TensorSpec:
-        return spec._replace(shape=self.batch + spec.shape) if self.batch else spec
+        return changed(spec, shape=self.batch + spec.shape) if self.batch else spec
 
     def _composite(self, keys: Iterable[Key]) -> Composite:
         return Composite({key: self.batched(self.specs[key]) for key in keys}, shape=self.batch)
@@ -107,7 +108,7 @@ class Layout:
     def valid(self, following: Frame) -> torch.Tensor:
         """Return whether the step that led to this frame was a real one, and no filler."""
         valid, spec = torch.from_numpy(~following[FIRST]), self.root_specs[VALID]
-        return valid if spec._fits_numpy else valid.to(spec.device)
+        return valid if fits_numpy(spec) else valid.to(spec.device)
 
     @cached_property
     def _unset_flags(self) -> Frame:

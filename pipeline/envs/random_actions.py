@@ -7,6 +7,7 @@ import torch
 from pipeline.arrays import CPU, as_tensor
 from pipeline.keys import ACTION_MASK, DONE, Frame
 from pipeline.specs import OneHot, TensorSpec
+from pipeline.specs.spec import is_masked
 
 
 def random_action(
@@ -14,7 +15,7 @@ def random_action(
 ) -> torch.Tensor:
     """Return an action for each env of ``frame``, given its spec for one env."""
     batch = frame[DONE].shape[:-1]
-    if not (spec._masked and ACTION_MASK in frame):
+    if not (is_masked(spec) and ACTION_MASK in frame):
         return spec.rand(batch, generator=generator)
     allowed = as_tensor(frame[ACTION_MASK], CPU)
     ended = as_tensor(frame[DONE]).reshape(batch + (1,) * (allowed.ndim - len(batch)))

@@ -2,32 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import nn
 
 from pipeline.arguments import as_count
-from pipeline.engine.plan import resolve
+from pipeline.engine.protocol import Position
+from pipeline.envs.base import EnvBase, keeping_statistics
+from pipeline.envs.chain_core import ChainCore
+from pipeline.envs.core import Core
 from pipeline.keys import ACTION_MASK, FIRST, FLAGS
 from pipeline.specs import FrameSpecs
-
-if TYPE_CHECKING:
-    from pipeline.envs.transformed import TransformedEnv
+from pipeline.transforms.base import TransformNode
 
 
-def describe(env: TransformedEnv) -> str:
+def describe(core: ChainCore) -> str:
     """Return each stage, with the entries that it adds (+), changes (~) or removes (-)."""
-    lines = ["TransformedEnv", *(f"  {line}" for line in repr(env.base_env).splitlines())]
+    lines = ["TransformedEnv", *(f"  {line}" for line in repr(core.base_env).splitlines())]
     try:
-        env._layout  # noqa: B018 - binds default keys, which the transforms' own reprs show
-        plan = resolve(env.transform, env.base_env.specs, commit=False)
+        plan = core.prepare().plan
     except (KeyError, TypeError, ValueError) as error:
-        lines += [f"  [{_label(at)}] {_one_line(leaf)}" for at, leaf in env.transform._leaves()]
+        for position, leaf in TransformNode(core.chain).leaves():
+            lines.append(f"  [{_label(position)}] {_one_line(leaf.transform)}")
         return "\n".join([*lines, f"  Not resolved: {error}"])
-    if not hasattr(env.base_env, "transform"):
+    if not isinstance(core.base, ChainCore):
         lines += [f"      + {key!r}: {plan.before[key]}" for key in _shown(plan.before)]
     for step in plan.steps:
-        lines.append(f"  [{_label(step.position)}] {_one_line(step.transform)}")
+        lines.append(f"  [{_label(step.position)}] {_one_line(step.node.transform)}")
         before, after = step.before, step.after
         lines += [f"      - {key!r}" for key in _shown(before) if key not in after]
         for key in _shown(after):
@@ -42,11 +46,11 @@ def _shown(specs: FrameSpecs) -> list[Any]:
     return [key for key in specs if key not in (FIRST, ACTION_MASK, *FLAGS)]
 
 
-def _label(position: tuple[int, ...]) -> str:
+def _label(position: Position) -> str:
     return ".".join(map(str, position))
 
 
-def _one_line(transform: Any) -> str:
+def _one_line(transform: nn.Module) -> str:
     return f"{type(transform).__name__}({transform.extra_repr()})"
 
 
@@ -59,53 +63,53 @@ class Profile(dict[str, float]):
         return "\n".join(f"{n:<{width}} {s * 1e6:9.1f} µs {s / total:5.0%}" for n, s in rows)
 
 
-def profile(env: TransformedEnv, steps: int) -> Profile:
+def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
     as_count("steps", steps)
-    chains: list[Any] = [env]
-    while hasattr(chains[0].base_env, "transform"):
-        chains.insert(0, chains[0].base_env)
-    base = chains[0].base_env
+    chains = [core]
+    while isinstance(chains[0].base, ChainCore):
+        chains.insert(0, chains[0].base)
     seconds = Profile({"base env": 0.0})
 
-    def timed(name: str, function: Callable[..., Any] | None) -> Any:
-        seconds.setdefault(name, 0.0)
-
+    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             start = time.perf_counter()
-            result = function(*args)  # type: ignore[misc]
+            result = function(*args)
             seconds[name] += time.perf_counter() - start
             return result
 
-        return function and call
+        return call
 
-    learned = {name: value.clone() for name, value in env.state_dict().items()}
-    try:
-        env.rollout(2, break_when_any_done=False)  # Loads the kernels.
-        for depth, chain in enumerate(chains):
-            runner, inner = chain._runner, "base_env." * (len(chains) - 1 - depth)
-            names = [
-                f"{inner}[{_label(s.position)}] {type(s.transform).__name__}"
-                for s in runner.plan.steps
-            ]
-            runner.use(
-                [
-                    stage._replace(
-                        run=timed(name, stage.run), inverse=timed(name, stage.inverse), render=None
-                    )
-                    for name, stage in zip(names, runner.stages)
-                ]
-            )
-        base._step, base._reset = timed("base env", base._step), timed("base env", base._reset)
-        root, total = env.observe(), 0.0
-        for _ in range(steps):
-            env.rand_action(root)
-            start = time.perf_counter()
-            root = env.step_and_maybe_reset(root)[1]
-            total += time.perf_counter() - start
-        seconds["checks and TensorDicts"] = total - sum(seconds.values())
-    finally:
-        for name in "_step", "_reset":
-            vars(base).pop(name, None)
-        # Loading counts as an edit, so the chains are rebuilt without their timers.
-        env.load_state_dict(learned)
+    def timer(prefix: str, position: Position, transform: nn.Module, function: Any) -> Any:
+        return timed(_row_name(prefix, position, transform), function)
+
+    source: Core = chains[0].base
+    with keeping_statistics(env):  # Loading them afterwards drops the timed stages too.
+        try:
+            for depth, chain in enumerate(chains):
+                prefix = "base_env." * (len(chains) - 1 - depth)
+                for position, leaf in TransformNode(chain.chain).leaves():
+                    seconds[_row_name(prefix, position, leaf.transform)] = 0.0
+                chain.timer = functools.partial(timer, prefix)
+                chain.note_edit()
+            for name in "step", "reset":
+                setattr(source, name, timed("base env", getattr(source, name)))
+            env.rollout(2, break_when_any_done=False)  # Loads the kernels.
+            root = env.reset()
+            seconds.update(dict.fromkeys(seconds, 0.0))
+            total = 0.0
+            for _ in range(steps):
+                env.rand_action(root)
+                start = time.perf_counter()
+                root = env.step_and_maybe_reset(root)[1]
+                total += time.perf_counter() - start
+        finally:
+            for chain in chains:
+                chain.timer = None
+            for name in "step", "reset":
+                vars(source).pop(name, None)
+    seconds["checks and TensorDicts"] = total - sum(seconds.values())
     return Profile({name: value / steps for name, value in seconds.items()})
+
+
+def _row_name(prefix: str, position: Position, transform: nn.Module) -> str:
+    return f"{prefix}[{_label(position)}] {type(transform).__name__}"

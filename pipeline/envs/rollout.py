@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,23 +14,25 @@ from tensordict.nn.probabilistic import interaction_type
 
 from pipeline import arrays
 from pipeline.arrays import Array, any_true, as_array, as_tensor
+from pipeline.envs import stepper
+from pipeline.envs.core import Core
+from pipeline.envs.input_checks import read_actions
+from pipeline.envs.layout import Layout
 from pipeline.keys import DONE, FLAGS, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
 
-if TYPE_CHECKING:
-    from pipeline.envs.base import EnvBase
+Policy = Callable[[TensorDictBase], Any]
 
 _FIRST_CAPACITY = 256
 
 
-def collect(
-    env: EnvBase, max_steps: int, policy: Callable[[TensorDictBase], Any], stop_at_end: bool
-) -> TensorDict:
-    layout = env._layout
+def collect(core: Core, max_steps: int, policy: Policy, stop_at_end: bool) -> TensorDict:
+    """Step a running env. The rows that end in the last step are left for the caller to reset."""
+    stepper.reset_ended(core)
+    layout = core.layout
     capacity = min(max_steps, _FIRST_CAPACITY) if stop_at_end else max_steps
     groups = (layout.root_specs, layout.action_keys, (), layout.next_keys, layout.raw)
     storage = [_Columns(layout.batch, capacity, list(keys)) for keys in groups]
     roots, chosen, others, nexts, raws = storage
-    ended = any_true(env._frame[DONE])
     unset = interaction_type() is None
     sampling = set_interaction_type(InteractionType.RANDOM) if unset else contextlib.nullcontext()
     with torch.no_grad(), sampling:
@@ -39,23 +41,21 @@ def collect(
                 capacity = min(2 * capacity, max_steps)
                 for columns in storage:
                     columns.resize(t, capacity)
-            if ended:
-                env._restart_ended()
-            roots.write(t, layout.as_root(env._frame))
-            written, data = _ask(policy, env)
-            if env._stale:
-                _follow_edit(env)
-            actions = env._read_actions(data)
+            episode = core.current()
+            roots.write(t, layout.as_root(episode.frame))
+            written, data = _ask(policy, episode.frame, layout)
+            if core.episode is not episode or core.prepared is not episode.prepared:
+                episode = core.current("finish its rollout")
+                _check_same_specs(layout, episode.prepared.layout)
+            actions = read_actions(data, episode.frame, layout)
             chosen.write(t, actions)
             if written or others.by_key:
                 others.write_checked(t, written)
-            env._shared.reset_follows = t + 1 < max_steps and not stop_at_end
-            frame = env._advance(actions)
-            nexts.write(t, frame)
-            if layout.raw:
-                raws.write(t, env._raw())
-            ended = any_true(frame[DONE])
-            if ended and stop_at_end:
+            stepped = stepper.step(core, actions, t + 1 < max_steps and not stop_at_end)
+            nexts.write(t, stepped.frame)
+            if stepped.raw:
+                raws.write(t, stepped.raw)
+            if stop_at_end and any_true(stepped.frame[DONE]):
                 break
     devices = {key: spec.device for key, spec in layout.transition_specs.items()}
     leaves = {}
@@ -68,10 +68,9 @@ def collect(
     return nest(leaves, (*layout.batch, t + 1), layout.device, names)
 
 
-def _ask(policy: Callable[[TensorDictBase], Any], env: EnvBase) -> tuple[Frame, TensorDictBase]:
+def _ask(policy: Policy, frame: Frame, layout: Layout) -> tuple[Frame, TensorDictBase]:
     """Run the policy. Return what it added to the root besides actions, and its TensorDict."""
-    layout: Any = env._running
-    given = layout.emit_root(env._frame)
+    given = layout.emit_root(frame)
     data = policy(given)
     if data is None:
         data = given
@@ -94,16 +93,13 @@ def _ask(policy: Callable[[TensorDictBase], Any], env: EnvBase) -> tuple[Frame, 
     return written, data
 
 
-def _follow_edit(env: EnvBase) -> None:
-    before = env._running
-    env._sync(keep_going=True)
-    change = before and before.difference(env._layout)
+def _check_same_specs(before: Layout, after: Layout) -> None:
+    change = before.difference(after)
     if change:
         raise ValueError(
             f"The chain was edited during a rollout, and {change}. One rollout has one set of "
             "specs: edit between rollouts, and go on with auto_reset=False."
         )
-    env._outdated = []
 
 
 class _Columns:
@@ -123,7 +119,7 @@ class _Columns:
                 self._allocate(key, frame[key], frame[key].shape[len(self._batch) :])
             self._list_columns()
         index = (*self._before_time, t) if self._before_time else t
-        ended = self._has_flags and 1 in frame[DONE].tobytes()
+        ended = self._has_flags and any_true(frame[DONE])
         for key, column in self.by_key.items() if ended else self._unless_ended:
             column[index] = frame[key]
 

@@ -14,10 +14,12 @@ from gymnasium.vector.utils import batch_space, iterate
 from tensordict import TensorDictBase
 
 from pipeline.arrays import NUMPY_DTYPES
-from pipeline.envs.base import EnvBase, Options
+from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.core import Options
 from pipeline.envs.layout import Layout
 from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, TRUNCATED, Key, join
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
+from pipeline.specs.spec import bounds_of
 
 
 def to_gymnasium(env: EnvBase) -> Any:
@@ -63,7 +65,7 @@ class _Side:
         bits = isinstance(spec, Binary) or spec.dtype == torch.bool
         if bits and spec.shape and not spec.dtype.is_floating_point:
             return spaces.MultiBinary(spec.shape[0] if spec.ndim == 1 else list(spec.shape))
-        bounds = spec._bounds()
+        bounds = bounds_of(spec)
         if isinstance(spec, (Categorical, MultiCategorical)) and spec.shape and bounds:
             return spaces.MultiDiscrete(bounds[1].long().numpy() + 1)
         return _box(spec)
@@ -86,7 +88,7 @@ class _Side:
 
 def _box(spec: TensorSpec) -> spaces.Box:
     dtype = NUMPY_DTYPES.get(spec.dtype, np.dtype(np.float32))
-    bounds, shape = spec._bounds(), tuple(spec.shape)
+    bounds, shape = bounds_of(spec), tuple(spec.shape)
     if bounds is not None:
         low, high = (
             (b if spec.dtype in NUMPY_DTYPES else b.float()).numpy().copy() for b in bounds
@@ -122,7 +124,7 @@ class _Bridge:
         self._sides()
 
     def _sides(self) -> tuple[_Side, _Side]:
-        layout = self._env._layout
+        layout = core_of(self._env).layout
         # Spaces are kept while the specs are, because each holds its own random state.
         if self._layout is None or (layout is not self._layout and layout.difference(self._layout)):
             self._observations = _Side(layout, layout.specs.observation_keys, False)
@@ -171,7 +173,7 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
     def __init__(self, env: EnvBase) -> None:
         super().__init__(env)
         self.num_envs = env.batch_size[0]
-        fillers = env._layout.fillers
+        fillers = core_of(env).layout.fillers
         self.metadata["autoreset_mode"] = (
             AutoresetMode.NEXT_STEP if fillers else AutoresetMode.SAME_STEP
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from tensordict import TensorDictBase
 
@@ -44,10 +46,10 @@ def step_mdp(
 
 
 def replace_root(
-    data: TensorDictBase, root: TensorDictBase, layout: Layout, outdated: list[Layout]
+    data: TensorDictBase, root: TensorDictBase, layout: Layout, earlier: Sequence[Layout]
 ) -> None:
     """Put ``root`` in place of the observations from before an edit. The policy's keys stay."""
-    old = {key for earlier in outdated for key in earlier.specs.observation_keys}
+    old = {key for each in earlier for key in each.specs.observation_keys}
     for key in old.difference(layout.action_keys):
         if data.pop(key, None) is not None:
             # Remove the branches that this leaves empty.

@@ -15,6 +15,7 @@ from torch.distributions import Distribution
 from pipeline.keys import Key
 from pipeline.models.encoder import orthogonal
 from pipeline.specs import Binary, OneHot, TensorSpec
+from pipeline.specs.spec import bounds_of
 
 _LOG_SQRT_TAU = 0.5 * math.log(math.tau)
 _MOST_CHOICES = 2**16
@@ -47,7 +48,7 @@ def _choices(spec: TensorSpec) -> tuple[Tensor, Tensor]:
     """Return the lowest value of each element, and how many values it has."""
     if isinstance(spec, OneHot):
         return torch.zeros(spec.shape[:-1]), torch.full(spec.shape[:-1], spec.n)
-    low, high = spec._bounds() or (torch.tensor(0), torch.tensor(math.inf))
+    low, high = bounds_of(spec) or (torch.tensor(0), torch.tensor(math.inf))
     return low.double(), high.double() - low.double() + 1
 
 

@@ -114,6 +114,11 @@ def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
     return 1 - unexplained / (target.var(correction=0) + torch.finfo(target.dtype).eps)
 
 
+def estimated_kl(log_ratio: Tensor) -> Tensor:
+    """Return ``KL(old || new)``, without bias if the actions were drawn from the old policy."""
+    return (log_ratio.expm1() - log_ratio).mean()
+
+
 def distance_function(argument: str, name: str) -> Callable[..., Tensor]:
     if name not in _DISTANCES:
         raise ValueError(f"{argument} must be one of {list(_DISTANCES)}, but got {name!r}.")

@@ -331,8 +331,8 @@ class KLPENPPOLoss(PPOLoss):
             kl = _at(
                 policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl), rows
             ).mean()
-        else:  # The stored actions are draws from the old policy, so this estimate is unbiased.
-            kl = (log_ratio.expm1() - log_ratio).mean()
+        else:
+            kl = losses.estimated_kl(log_ratio)
         loss = losses.surrogate_loss(log_ratio, advantage) + self.beta.item() * kl
         self._adapt(kl.item())
         return {"loss_objective": loss, "kl": kl.detach()}

@@ -11,7 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Key, as_key, join, nest, path
-from pipeline.specs.spec import Device, Immutable, Shape, TensorSpec, as_size
+from pipeline.specs.spec import Device, Immutable, Shape, TensorSpec, as_size, unbatched
 
 
 class Composite(Immutable):
@@ -148,6 +148,11 @@ class Composite(Immutable):
         lines = [f"{name}: {spec!r}," for name, spec in self._entries.items()]
         body = textwrap.indent("\n".join([*lines, f"shape={tuple(self.shape)}"]), "    ")
         return f"Composite(\n{body})"
+
+
+def specs_of_one(composite: Composite) -> dict[Key, TensorSpec]:
+    """Return the leaves by key, without the composite's batch dimensions."""
+    return {key: unbatched(spec, composite.ndim) for key, spec in composite.items(True, True)}
 
 
 def _leaves(specs: Mapping[Any, Any] | Composite) -> Iterator[tuple[Key, TensorSpec]]:

@@ -19,18 +19,8 @@ def _count(n: int) -> int:
 class _FromZero(TensorSpec):
     def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype, **more: Any):
         super().__init__(shape, device, dtype, **more)
-        if not self._holds_choices(dtype):
+        if not holds_choices(self, dtype):
             raise ValueError(f"{self} has more choices than its dtype can tell apart.")
-
-    def _holds_choices(self, dtype: torch.dtype) -> bool:
-        if dtype.is_floating_point:
-            most = int(2 / torch.finfo(dtype).eps)
-        else:
-            most = 1 if dtype == torch.bool else torch.iinfo(dtype).max
-        highest = self._highest()
-        return (
-            highest <= most if isinstance(highest, int) else bool((highest.numpy() <= most).all())
-        )
 
     def _highest(self) -> Any:
         raise NotImplementedError
@@ -42,6 +32,16 @@ class _FromZero(TensorSpec):
     def _allows(self, value: torch.Tensor) -> bool:
         whole = not value.is_floating_point() or torch.equal(value, value.floor())
         return whole and super()._allows(value)
+
+
+def holds_choices(spec: _FromZero, dtype: torch.dtype) -> bool:
+    """Whether ``dtype`` can tell all the choices of ``spec`` apart."""
+    if dtype.is_floating_point:
+        most = int(2 / torch.finfo(dtype).eps)
+    else:
+        most = 1 if dtype == torch.bool else torch.iinfo(dtype).max
+    highest = spec._highest()
+    return highest <= most if isinstance(highest, int) else bool((highest.numpy() <= most).all())
 
 
 class Categorical(_FromZero):

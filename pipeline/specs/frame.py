@@ -110,7 +110,7 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
                     "reward and the done flags. Rename(..., create_copy=True) makes a copy."
                 )
             if entries.pop(key, None) is None:
-                raise self._missing(key)
+                raise missing_key(self, key)
         return self._replace(entries, tuple(key for key in self.action_keys if key in entries))
 
     def to(self, device: Device) -> FrameSpecs:
@@ -123,7 +123,7 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
             return [key]
         keys = [leaf for leaf in self._entries if is_under(leaf, as_key(key))]
         if not keys:
-            raise self._missing(key)
+            raise missing_key(self, key)
         return keys
 
     def observed(self, key: Key) -> TensorSpec:
@@ -154,16 +154,10 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
             if related and (is_under(key, other) or is_under(other, key)):
                 raise ValueError(f"Key {key!r} clashes with the existing key {other!r}.")
 
-    def _public_keys(self) -> list[Key]:
-        return [*self.observation_keys, *self.action_keys, REWARD, *FLAGS]
-
-    def _missing(self, key: Key) -> MissingKeyError:
-        return MissingKeyError(f"There is no key {key!r}. The keys are {self._public_keys()}.")
-
     def __getitem__(self, key: Key) -> TensorSpec:
         spec = self._entries.get(key) or self._entries.get(as_key(key))
         if spec is None:
-            raise self._missing(key)
+            raise missing_key(self, key)
         return spec
 
     def __contains__(self, key: object) -> bool:
@@ -183,8 +177,17 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
         )
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n    {key!r}: {self[key]!r}," for key in self._public_keys())
+        lines = "".join(f"\n    {key!r}: {self[key]!r}," for key in shown_keys(self))
         return f"FrameSpecs({lines})"
+
+
+def shown_keys(specs: FrameSpecs) -> list[Key]:
+    """Return the keys that reach a user's data."""
+    return [*specs.observation_keys, *specs.action_keys, REWARD, *FLAGS]
+
+
+def missing_key(specs: FrameSpecs, key: Key) -> MissingKeyError:
+    return MissingKeyError(f"There is no key {key!r}. The keys are {shown_keys(specs)}.")
 
 
 def _check_spec(key: Key, spec: Any) -> None:

@@ -46,7 +46,7 @@ class TensorSpec(Immutable):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    _masked = False  # Whether random draws of this action follow the frame's action mask.
+    _masked = False
 
     def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype, **more: Any):
         if not isinstance(dtype, torch.dtype):
@@ -94,28 +94,8 @@ class TensorSpec(Immutable):
     def _unbatched(self: S, dims: int) -> S:
         return self._replace(shape=self.shape[dims:])
 
-    @property
-    def _fits_numpy(self) -> bool:
-        return self.device == CPU and self.dtype in NUMPY_DTYPES
-
-    def _zeros(self, batch: tuple[int, ...]) -> Array:
-        """Return zeros as a frame value."""
-        if self._fits_numpy:
-            return np.zeros((*batch, *self.shape), NUMPY_DTYPES[self.dtype])
-        return self.zero(batch)
-
     def _bounds(self) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return the least and greatest values on the CPU, in this shape and dtype."""
         return None
-
-    @property
-    def _range(self) -> tuple[float, float] | None:
-        """The least and the greatest value of any element, worked out once."""
-        if "_extremes" not in vars(self):
-            bounds = self._bounds()
-            extremes = bounds and (float(bounds[0].double().min()), float(bounds[1].double().max()))
-            vars(self)["_extremes"] = extremes
-        return vars(self)["_extremes"]
 
     def _rand(self, size: torch.Size, generator: torch.Generator | None) -> torch.Tensor:
         raise NotImplementedError
@@ -269,6 +249,58 @@ def _as_bound(
     above = whole >= float(info.max)
     inside = whole.clamp(min=float(info.min)).masked_fill(above, 0).to(dtype)
     return torch.where(above, torch.tensor(info.max, dtype=dtype), inside)
+
+
+# What the rest of the library asks of a spec. As methods, these would be public API.
+
+
+def bounds_of(spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """Return the least and the greatest values on the CPU, in the spec's shape and dtype."""
+    return spec._bounds()
+
+
+def extremes_of(spec: TensorSpec) -> tuple[float, float] | None:
+    """Return the least and the greatest value of any element, worked out once."""
+    if "_extremes" not in vars(spec):
+        bounds = spec._bounds()
+        extremes = bounds and (float(bounds[0].double().min()), float(bounds[1].double().max()))
+        vars(spec)["_extremes"] = extremes
+    return vars(spec)["_extremes"]
+
+
+def allows(spec: TensorSpec, value: torch.Tensor) -> bool:
+    """Whether a CPU tensor holds only allowed values, whatever its shape and dtype."""
+    return spec._allows(value)
+
+
+def fits_numpy(spec: TensorSpec) -> bool:
+    return spec.device == CPU and spec.dtype in NUMPY_DTYPES
+
+
+def host_zeros(spec: TensorSpec, batch: tuple[int, ...]) -> Array:
+    """Return zeros as a value of a host frame."""
+    if fits_numpy(spec):
+        return np.zeros((*batch, *spec.shape), NUMPY_DTYPES[spec.dtype])
+    return spec.zero(batch)
+
+
+def changed(spec: S, **fields: Any) -> S:
+    """Return ``spec`` with another shape or dtype, which the caller knows to suit its values."""
+    return spec._replace(**fields)
+
+
+def unbatched(spec: S, dims: int) -> S:
+    """Return the spec that covers each entry of the first ``dims`` dimensions."""
+    return spec._unbatched(dims)
+
+
+def masked(spec: S, follows_mask: bool = True) -> S:
+    """Return an action's spec, marked so that random draws follow the frame's action mask."""
+    return spec._replace(_masked=follows_mask)
+
+
+def is_masked(spec: TensorSpec) -> bool:
+    return spec._masked
 
 
 def within(

@@ -13,16 +13,19 @@ from tensordict import TensorDict, TensorDictBase
 from pipeline.arguments import as_count
 from pipeline.arrays import as_array, as_tensor
 from pipeline.engine.guard import HookError
-from pipeline.engine.host import Runner
+from pipeline.engine.host import HostExecutor
 from pipeline.engine.plan import resolve
-from pipeline.envs import TransformedEnv
+from pipeline.envs import EnvBase, TransformedEnv
+from pipeline.envs.base import core_of
 from pipeline.envs.batches.serial import as_env
 from pipeline.keys import NEXT, RAW, Frame, Key, flatten, is_under, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.specs.spec import bounds_of
 from pipeline.testing.comparisons import Mismatch, expect_equal, expect_specs
-from pipeline.testing.playback import Episode, Playback, record
+from pipeline.testing.playback import Playback, Recording, record
 from pipeline.testing.watched_hooks import watched, without_kernels
 from pipeline.transforms import CatFrames, Compose, ObservationNorm, Transform
+from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import Member, as_transform
 
 _ROWS = [0, 1, 2]  # Each env of the batch begins with the episode of its own number.
@@ -80,7 +83,7 @@ def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int =
 
 
 def _breaches(
-    transform: Transform, specs: FrameSpecs, episodes: list[Episode], steps: int, seed: int
+    transform: Transform, specs: FrameSpecs, episodes: list[Recording], steps: int, seed: int
 ) -> Iterator[tuple[int, Exception]]:
     try:
         transform = transform.clone()
@@ -108,14 +111,14 @@ class _Trial:
         self,
         transform: Transform,
         specs: FrameSpecs,
-        episodes: list[Episode],
+        episodes: list[Recording],
         steps: int,
         seed: int,
     ) -> None:
         self.specs, self.steps, self._episodes, self._seed = specs, steps, episodes, seed
         self.untouched = transform
         self.generator = torch.Generator().manual_seed(seed)
-        self.outer = resolve(transform.clone(), specs).after
+        self.outer = resolve(TransformNode(transform), specs).after
         self._actions = {key: self._draw(key) for key in self.outer.action_keys}
         self.learned = self.after_learning()
 
@@ -135,7 +138,7 @@ class _Trial:
 
     def env(self, transform: Transform, rows: int | list[int] = _ROWS) -> TransformedEnv:
         base = Playback(self.specs, self._episodes, rows)
-        return TransformedEnv(base, Compose(transform), keep_raw=True)
+        return TransformedEnv(EnvBase(base.batch, base), Compose(transform), keep_raw=True)
 
     def act(self, data: TensorDictBase, rows: int | list[int], t: int) -> TensorDictBase:
         for key, actions in self._actions.items():
@@ -157,7 +160,9 @@ def _specs_are_true(trial: _Trial) -> None:
     # A running chain holds keys, shapes and dtypes to the specs itself, which leaves the values.
     for rows in 0, _ROWS:
         env = trial.env(trial.untouched.clone(), rows)
-        specs = {k: s for k, s in env._layout.transition_specs.items() if not is_under(k, RAW)}
+        specs = {
+            k: s for k, s in core_of(env).layout.transition_specs.items() if not is_under(k, RAW)
+        }
         expect_specs(trial.play(env, rows), specs)
 
 
@@ -194,9 +199,9 @@ def _edited_equals_fresh(trial: _Trial) -> None:
 
 
 def _actions_arrive_valid(trial: _Trial) -> None:
-    runner = Runner(resolve(trial.learned.frozen_copy(), trial.specs))
+    executor = HostExecutor(resolve(TransformNode(trial.learned.frozen_copy()), trial.specs).bind())
     actions = {key: _far_and_wide(trial.outer[key], trial) for key in trial.outer.action_keys}
-    sent = runner.inverse({key: as_array(value) for key, value in actions.items()})[0]
+    sent = executor.inverse({key: as_array(value) for key, value in actions.items()})[0]
     arrived: Frame = {key: as_tensor(value) for key, value in sent.items()}
     for key in trial.specs.action_keys:
         for index, action in enumerate(arrived[key]):
@@ -214,7 +219,7 @@ def _far_and_wide(spec: TensorSpec, trial: _Trial) -> torch.Tensor:
     draws = spec.rand(32, generator=trial.generator)
     far = (-1000, 1000) if draws.is_floating_point() else ()
     extremes = [torch.full_like(draws[0], value) for value in far]
-    extremes += [side.to(spec.device) for side in spec._bounds() or ()]
+    extremes += [side.to(spec.device) for side in bounds_of(spec) or ()]
     for index, extreme in enumerate(extremes):
         if spec.is_in(extreme) and extreme.isfinite().all():
             draws[index] = extreme

@@ -12,30 +12,28 @@ import numpy as np
 
 from pipeline.arrays import Rows, as_array, as_numpy, stack_frames
 from pipeline.envs import EnvBase
-from pipeline.envs.base import Options
+from pipeline.envs.base import keeping_statistics
+from pipeline.envs.core import Options, Prepared, Source
 from pipeline.envs.layout import Layout
 from pipeline.keys import ACTION_MASK, DONE, FIRST, FLAGS, REWARD, TRUNCATED, VALID, Frame
 from pipeline.specs import FrameSpecs
+from pipeline.specs.spec import host_zeros
 
-Episode = list[Frame]
+Recording = list[Frame]
 
 # Episodes are cut to these lengths in turn, so that resets occur, and not in all rows at once.
 _LENGTHS = (11, 2, 6, 1, 4)
 
 
-def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Episode]]:
+def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Recording]]:
     """Return the specs and some episodes of ``env``, and leave its statistics as they were."""
     specs = env.specs.without(ACTION_MASK) if ACTION_MASK in env.specs else env.specs
-    learned = {name: value.clone() for name, value in env.state_dict().items()}
-    try:
+    with keeping_statistics(env):
         env.set_seed(seed)
         data = env.rollout(steps, break_when_any_done=False)
-    finally:
-        if learned:
-            env.load_state_dict(learned)
     lengths = itertools.cycle(_LENGTHS)
     unset, flagged = np.zeros(1, bool), np.ones(1, bool)
-    episodes: list[Episode] = []
+    episodes: list[Recording] = []
     for row in np.ndindex(*env.batch_size):
         left = 0
         for t in range(steps):
@@ -45,7 +43,7 @@ def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Episod
             if not left:
                 first: Frame = {key: as_array(step[key]) for key in specs.observation_keys}
                 first |= {**dict.fromkeys(FLAGS, unset), FIRST: flagged}
-                episodes.append([first | {REWARD: specs[REWARD]._zeros(())}])
+                episodes.append([first | {REWARD: host_zeros(specs[REWARD], ())}])
                 left = next(lengths)
             frame: Frame = {
                 key: as_array(step["next"][key]) for key in (*specs.observation_keys, REWARD)
@@ -60,14 +58,16 @@ def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Episod
     return specs, episodes
 
 
-class Playback(EnvBase):
+class Playback(Source):
     """Plays episodes in a loop, whatever the actions are.
 
     Args:
         starts: The episode to begin with; or a list with one for each env of a batch.
     """
 
-    def __init__(self, specs: FrameSpecs, episodes: list[Episode], starts: int | list[int]) -> None:
+    def __init__(
+        self, specs: FrameSpecs, episodes: list[Recording], starts: int | list[int]
+    ) -> None:
         super().__init__(np.shape(starts))
         self._specs, self._episodes = specs, episodes
         self._episode = np.ravel(starts) - 1
@@ -77,21 +77,19 @@ class Playback(EnvBase):
     def can_reset_rows(self) -> bool:
         return True
 
-    def _describe(self) -> Layout:
-        return Layout(self._specs, self._batch)
+    def describe(self) -> Prepared:
+        return Prepared(Layout(self._specs, self.batch))
 
-    def _step(self, actions: Frame) -> Frame:
-        self._shared.clock += 1
+    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
         self._position += 1
         return self._current(np.arange(len(self._episode))) | actions
 
-    def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._shared.clock += 1
+    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
         chosen = np.arange(len(self._episode)) if rows is None else rows[0]
         self._episode[chosen] += 1
         self._position[chosen] = 0
-        batch = chosen.shape if self._batch else ()
-        actions = {key: self._specs[key]._zeros(batch) for key in self._specs.action_keys}
+        batch = chosen.shape if self.batch else ()
+        actions = {key: host_zeros(self._specs[key], batch) for key in self._specs.action_keys}
         return self._current(chosen) | actions
 
     def _current(self, rows: np.ndarray) -> Frame:
@@ -99,13 +97,13 @@ class Playback(EnvBase):
             self._episodes[self._episode[row] % len(self._episodes)][self._position[row]]
             for row in rows
         ]
-        return stack_frames(frames) if self._batch else frames[0]
+        return stack_frames(frames) if self.batch else frames[0]
 
-    def _seed(self, seed: int) -> None:
+    def seed(self, seed: int) -> None:
         pass
 
-    def _copies_episodes(self) -> bool:
+    def copies_episodes(self) -> bool:
         return True
 
-    def _close(self) -> None:
+    def close_simulators(self) -> None:
         pass

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -46,7 +46,23 @@ _PIXELS = _DISCRETE | {
 }
 
 
-def with_defaults(config: TrainConfig, specs: FrameSpecs) -> TrainConfig:
+class ResolvedConfig(TrainConfig):
+    """How a type checker is to see a ``TrainConfig`` whose defaults are filled in."""
+
+    steps: int
+    envs: int
+    rollout_steps: int
+    minibatch_size: int
+    epochs: int
+    learning_rate: float
+    gamma: float
+    lmbda: float
+    clip_epsilon: float
+    entropy_coeff: float
+    hidden_sizes: tuple[int, ...]
+
+
+def with_defaults(config: TrainConfig, specs: FrameSpecs) -> ResolvedConfig:
     """Fill in the options that were left open, given the specs of the bare env."""
     if any(is_image(specs[key]) for key in specs.observation_keys):
         defaults = _PIXELS
@@ -55,12 +71,10 @@ def with_defaults(config: TrainConfig, specs: FrameSpecs) -> TrainConfig:
     else:
         defaults = _DISCRETE
     open_options: Any = {n: value for n, value in defaults.items() if getattr(config, n) is None}
-    return dataclasses.replace(config, **open_options)
+    return cast(ResolvedConfig, dataclasses.replace(config, **open_options))
 
 
-def default_chain(config: TrainConfig, specs: FrameSpecs) -> Compose:
-    """Return the chain for a config whose defaults are filled in."""
-    assert config.gamma is not None
+def default_chain(config: ResolvedConfig, specs: FrameSpecs) -> Compose:
     chain = Compose()
     if any(specs[key].dtype.is_floating_point for key in specs.action_keys):
         chain.append(ActionClip())

@@ -11,6 +11,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 from pipeline.arguments import as_count
 from pipeline.envs import EnvBase, TransformedEnv
+from pipeline.envs.base import core_of
 from pipeline.train.returns import EpisodeReturns
 from pipeline.transforms import Compose
 
@@ -50,10 +51,10 @@ def evaluate(
     while isinstance(env, TransformedEnv):
         chain.insert(0, env.transform.shared_copy(frozen=True))
         env = env.base_env
-    if bar := env._bar_to_evaluation():
+    if reason := core_of(env).why_evaluation_would_be_wrong():
         raise ValueError(
-            f"evaluate gives raw returns and learns nothing, but inside the batch {bar}. Evaluate "
-            "one env, or put that transform in a chain around the batch."
+            f"evaluate gives raw returns and learns nothing, but inside the batch {reason}. "
+            "Evaluate one env, or put that transform in a chain around the batch."
         )
     frozen, rows = TransformedEnv(env, chain, keep_raw=True), env.batch_size.numel()
     owed = [len(range(row, episodes, rows)) for row in range(rows)]

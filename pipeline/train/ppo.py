@@ -18,15 +18,17 @@ from pipeline.objectives import (
     standardize_advantage,
     value_loss,
 )
+from pipeline.objectives.losses import estimated_kl
+from pipeline.train.defaults import ResolvedConfig
 
 _ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
 _ADAM |= {"amsgrad": False, "maximize": False, "fused": True}
 
 
 class PPO:
-    """Improves an actor and a critic, given a ``TrainConfig`` whose defaults are filled in."""
+    """Improves an actor and a critic."""
 
-    def __init__(self, actor: Actor, critic: Critic, config: Any) -> None:
+    def __init__(self, actor: Actor, critic: Critic, config: ResolvedConfig) -> None:
         self.actor, self.critic, self.config = actor, critic, config
         self.device = torch.device(config.device)
         self.networks = nn.ModuleDict({"actor": actor, "critic": critic}).to(self.device)
@@ -85,9 +87,8 @@ class PPO:
         if not torch.cat([self.vector, torch.stack([*objectives, *errors])]).isfinite().all():
             self.load_state_dict(earlier)
             raise FloatingPointError(f"The loss turned NaN or infinite: {_cause(data, actor)}.")
-        log_ratio = torch.cat(log_ratios)
         return metrics | {
-            "kl": float((log_ratio.expm1() - log_ratio).mean()),
+            "kl": float(estimated_kl(torch.cat(log_ratios))),
             "entropy": float(entropy),
             "explained_variance": float(
                 explained_variance(data["state_value"].flatten(0, 1), target)

@@ -14,13 +14,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from pipeline.envs import TransformedEnv
+from pipeline.envs.base import core_of
 from pipeline.keys import path
 from pipeline.models.networks import Actor, Critic, build_networks
 from pipeline.train.chain_files import change_chain, read_chain
 from pipeline.train.config import TrainConfig
-from pipeline.train.defaults import default_chain, with_defaults
+from pipeline.train.defaults import ResolvedConfig, default_chain, with_defaults
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
 from pipeline.train.returns import EpisodeReturns
@@ -52,7 +54,7 @@ class Trainer:
     256
     """
 
-    config: TrainConfig
+    config: ResolvedConfig
     env: TransformedEnv
     actor: Actor
     critic: Critic
@@ -113,7 +115,7 @@ class Trainer:
             callback: Gets this trainer after each update, and may edit ``env.transform``.
             progress: Show a bar on a terminal, and plain lines elsewhere.
         """
-        config: Any = self.config
+        config = self.config
         with (
             deferred_signals() as interrupted,
             _torch_threads(config.threads),
@@ -135,7 +137,7 @@ class Trainer:
 
     def update(self) -> dict[str, Any]:
         """Collect one rollout, learn from it, and return the metrics. It writes no files."""
-        config: Any = self.config
+        config = self.config
         left, started = config.steps - self.step, time.perf_counter()
         if left <= 0:
             raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
@@ -185,10 +187,10 @@ class Trainer:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build(self, config: Any, chain: Transform | None, saved: Checkpoint | None) -> None:
-        _check_device(config.device)
-        with make_env(config.env_id, config.env_kwargs) as bare:
-            config = with_defaults(config, bare.specs)
+    def _build(self, given: TrainConfig, chain: Transform | None, saved: Checkpoint | None) -> None:
+        _check_device(given.device)
+        with make_env(given.env_id, given.env_kwargs) as bare:
+            config = with_defaults(given, bare.specs)
             chain = default_chain(config, bare.specs) if chain is None else chain
             names = ("observation_space", "action_space")
             self._spaces = {name: space_to_config(bare.get_attr(name)) for name in names}
@@ -196,7 +198,7 @@ class Trainer:
             raise ValueError(f"{config.workers} workers are too many for {config.envs} envs.")
         self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._left_at: int | None = None
+        self._left_at: object = None
         batch = make_batch(config.env_id, config.env_kwargs, config.envs, config.workers)
         try:
             self.env = TransformedEnv(batch, chain, keep_raw=True)
@@ -216,11 +218,12 @@ class Trainer:
             batch.close()
             raise
 
-    def _collect(self, length: int) -> Any:
+    def _collect(self, length: int) -> TensorDict:
         if not self.env.keep_raw:
             self.env.keep_raw = True
         # After a reset or an evaluation from outside, the sums so far belong to lost episodes.
-        restart = self.env._shared.clock != self._left_at
+        simulation = core_of(self.env).simulation
+        restart = simulation.moment is not self._left_at
         if restart:
             # Drawn and not counted, so that no two seeds, and no two sessions, share an env.
             self.env.set_seed(int(torch.randint(2**30, ())))
@@ -228,7 +231,7 @@ class Trainer:
         rollout = self.env.rollout(
             length, self._ppo.explore, break_when_any_done=False, auto_reset=restart
         )
-        self._left_at = self.env._shared.clock
+        self._left_at = simulation.moment
         return rollout
 
     def _edit(self, callback: Callable[[Trainer], object] | None, display: Progress) -> None:
@@ -257,7 +260,7 @@ class Trainer:
         chain: Compose = self.env.transform.clone() if self._edits else Compose()
         for step, config in self._edits.items():
             try:
-                if step >= (self.config.steps or 0):
+                if step >= self.config.steps:
                     raise ValueError(f"The run ends before that, after {self.config.steps} steps.")
                 change_chain(chain, config)
                 self.actor.check_fit(chain.transform_specs(self.env.base_env.specs))

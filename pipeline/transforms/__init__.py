@@ -10,7 +10,12 @@ from pipeline.transforms.casting import (
     OneHotEncode,
 )
 from pipeline.transforms.compose import Compose
-from pipeline.transforms.config import from_config, register_transform, to_config
+from pipeline.transforms.config import (
+    from_config,
+    register_built_ins,
+    register_transform,
+    to_config,
+)
 from pipeline.transforms.episodes import InitTracker, StepCounter, TensorDictPrimer
 from pipeline.transforms.history import CatFrames, LastAction, TimeMaxPool
 from pipeline.transforms.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
@@ -92,3 +97,5 @@ __all__ = [
     "register_transform",
     "to_config",
 ]
+
+register_built_ins({name: globals()[name] for name in __all__})

@@ -11,8 +11,7 @@ import torch
 
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
-from pipeline.engine.host_stage import State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Keys, State
 from pipeline.keys import ACTION, ACTION_MASK, NEXT, Frame, Key, as_key, is_under
 from pipeline.specs import (
     Binary,
@@ -24,6 +23,7 @@ from pipeline.specs import (
     TensorSpec,
     Unbounded,
 )
+from pipeline.specs.spec import bounds_of, masked
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec
 from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, clamp_rounding
@@ -40,7 +40,7 @@ def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
 
 
 def _check_finite_bounds(spec: TensorSpec) -> None:
-    bounds = spec._bounds() if isinstance(spec, Bounded) and spec.dtype.is_floating_point else None
+    bounds = bounds_of(spec) if isinstance(spec, Bounded) and spec.dtype.is_floating_point else None
     if bounds is None or not all(side.isfinite().all() for side in bounds):
         raise ValueError(f"It needs a continuous action with finite bounds, but got {spec}.")
 
@@ -124,7 +124,7 @@ class ActionScaling(TensorTransform):
 
 
 def _bounds_or_infinity(spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
-    return spec._bounds() or (torch.tensor(-torch.inf), torch.tensor(torch.inf))
+    return bounds_of(spec) or (torch.tensor(-torch.inf), torch.tensor(torch.inf))
 
 
 class ActionClip(Clipping):
@@ -203,7 +203,7 @@ class ActionDiscretizer(TensorTransform):
     def _unmap(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
         if not self.categorical:
             x = x.long().argmax(-1).reshape(x.shape[:-1] + spec.shape)
-        low, high = (side.to(x.device, torch.float64) for side in spec._bounds())
+        low, high = (side.to(x.device, torch.float64) for side in _bounds_or_infinity(spec))
         offset: Any = {"low": 0.0, "median": 0.5, "high": 1.0}.get(self.sampling)
         if offset is None:
             offset = torch.rand(x.shape, dtype=torch.float64, device=x.device)
@@ -243,7 +243,7 @@ class ActionMask(Transform):
         shape = action.shape if isinstance(action, OneHot) else (*action.shape, action.n)
         if mask.shape != shape:
             raise ValueError(f"The mask needs shape {tuple(shape)}, but has {tuple(mask.shape)}.")
-        specs = specs.with_action(self.action_key, action._replace(_masked=True))
+        specs = specs.with_action(self.action_key, masked(action))
         return specs.with_entry(ACTION_MASK, Binary(None, shape, mask.device, torch.bool))
 
     def render(self, frame: Frame, state: State) -> Frame:

@@ -1,25 +1,23 @@
-"""The transform protocol."""
+"""What the author of a transform subclasses, and how the rest of the library sees it."""
 
 from __future__ import annotations
 
 import copy
-import functools
-import inspect
-import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from pipeline.engine.host_stage import HOOKS, Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import HOOKS, Binding, ChainHolder, Hooks, Keys, Position, State
 from pipeline.engine.recorded import run_recorded
-from pipeline.keys import Frame, Key, as_keys
+from pipeline.keys import Frame, Key, as_keys, path
 from pipeline.specs import Composite, FrameSpecs
-from pipeline.transforms import saved_state, sharing
-from pipeline.transforms.statistics import Statistics
+from pipeline.transforms import ownership, sharing, state_format
+from pipeline.transforms.moments import Moments
+from pipeline.transforms.settings import inherited_setting_names, overridden_by_user, show_settings
+from pipeline.transforms.statistics import Statistics, moments_of
 
 T = TypeVar("T", bound="Transform")
 KeyList = Key | Iterable[Key] | None
@@ -72,9 +70,9 @@ class Transform(nn.Module):
     _reads_only = False  # Made by shared_copy(frozen=True), so no other copy can unfreeze it.
     _revision = 0  # Counts changes of settings.
     _state_revision = 0  # Counts those after which episode state no longer applies.
-    _beside_state: tuple[str, ...] = ()  # The settings that leave episode state as valid as it was.
-    _beside_tensors: tuple[str, ...] = ()  # The switches that give saved tensors their meaning.
-    _owners: tuple[weakref.ref[Any], ...] = ()
+    _settings_that_keep_state: tuple[str, ...] = ()
+    _switches_in_header: tuple[str, ...] = ()  # The settings that give saved tensors their meaning.
+    _original: Transform | None = None  # Set on a stand-in, while a chain resolves.
     _declared: Keys
     _keys: Keys
 
@@ -89,7 +87,7 @@ class Transform(nn.Module):
         lists = (in_keys, out_keys, in_keys_inv, out_keys_inv)
         keys = Keys(*(None if keys is None else as_keys(keys) for keys in lists))
         vars(self).update(_declared=keys, _keys=keys)
-        self.register_load_state_dict_pre_hook(saved_state.load_hook)
+        self.register_load_state_dict_pre_hook(load_hook)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -137,7 +135,7 @@ class Transform(nn.Module):
             specs: The ``specs`` or the ``observation_spec`` of the env that produced the data.
                 By default, the specs last resolved if they fit, and otherwise inferred ones.
         """
-        return run_recorded(self, data, specs)
+        return run_recorded(TransformNode(self), data, specs)
 
     # Keys. Defaults show here once the chain has resolved.
 
@@ -187,17 +185,24 @@ class Transform(nn.Module):
 
     def _check_settings(self) -> None:
         """Raise if a setting is invalid. Runs on building, and again on resolving."""
-        if self._pairwise and self._keys.in_keys is not None:
-            for ins, outs in (self.in_keys, self.out_keys), (self.in_keys_inv, self.out_keys_inv):
-                if len(ins) != len(outs) or len(set(outs)) != len(outs):
-                    raise ValueError(
-                        f"{type(self).__name__} needs one distinct output key for each input "
-                        f"key, but got {ins} and {outs}."
-                    )
+        if self._pairwise:
+            self._check_pairs(self._keys)
+
+    def _check_pairs(self, keys: Keys) -> None:
+        if keys.in_keys is None:
+            return
+        for given, written in keys[:2], keys[2:]:
+            ins = list(given or ())
+            outs = ins if written is None else list(written)
+            if len(ins) != len(outs) or len(set(outs)) != len(outs):
+                raise ValueError(
+                    f"{type(self).__name__} needs one distinct output key for each input key, "
+                    f"but got {ins} and {outs}."
+                )
 
     # What the code that runs a chain asks of a transform.
 
-    def _leaves(self) -> Iterator[tuple[tuple[int, ...], Transform]]:
+    def _leaves(self) -> Iterator[tuple[Position, Transform]]:
         """Yield the transforms that do the work, each with its position."""
         yield (), self
 
@@ -237,8 +242,8 @@ class Transform(nn.Module):
         """Forget what has been learned, in every copy that shares the statistics."""
         for _, leaf in self._leaves():
             if leaf.statistics is not None:
-                leaf.statistics._reset()
-                leaf._changed()
+                moments_of(leaf.statistics).reset()
+                ownership.note_edit(leaf)
 
     def all_reduce(self, group: Any = None) -> None:
         """Merge the statistics of all ranks of a ``torch.distributed`` group.
@@ -246,7 +251,7 @@ class Transform(nn.Module):
         Every rank calls it, with the same chain. A sample counts once, however often it is called.
         """
         every = (leaf.statistics for _, leaf in self._leaves())
-        sharing.all_reduce([each for each in every if each is not None], group)
+        sharing.all_reduce([moments_of(each) for each in every if each is not None], group)
 
     def clone(self: T) -> T:
         """Return a copy with a snapshot of the statistics and no owner."""
@@ -272,18 +277,22 @@ class Transform(nn.Module):
     def state_dict(self, *args: Any, prefix: str = "", **kwargs: Any) -> Any:
         """Return statistics, parameters and buffers as tensors. Episode state is left out."""
         state = super().state_dict(*args, prefix=prefix, **kwargs)
-        state.update(saved_state.entries(self, prefix))
+        state.update(state_format.entries(self._as_saved(), prefix))
         return state
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """Load all of ``state_dict``, or raise and load nothing if it is from another chain."""
-        self._check_state(state_dict)
+        TransformNode(self).check_state(state_dict)
         return super().load_state_dict(state_dict, strict, assign)
 
-    def _check_state(self, state: Mapping[str, Any]) -> None:
-        saved_state.check(self, state)
+    def _as_saved(self) -> state_format.Member:
+        declared = self._declared._asdict()
+        keys = {name: [list(path(key)) for key in keys] for name, keys in declared.items() if keys}
+        switches = {name: bool(getattr(self, name)) for name in self._switches_in_header}
+        moments = None if self.statistics is None else moments_of(self.statistics)
+        return state_format.Member({"type": type(self).__name__, **keys, **switches}, moments)
 
     def __copy__(self: T) -> T:
         # A shallow copy would share its tables of buffers and hooks with the original.
@@ -291,75 +300,163 @@ class Transform(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        state.pop("_owners", None)
+        state.pop(ownership.OWNERS, None)
         return state
-
-    # Ownership.
 
     @property
     def parent(self) -> Any:
         """A read-only env of the base env and the transforms before this one, or ``None``."""
-        env = self._env()
-        return None if env is None else env._parent_of(self)
-
-    def _live_owners(self) -> list[Any]:
-        """Return the chains, or the env, that hold this: one, except in the middle of an edit."""
-        return [owner for ref in self._owners if (owner := ref()) is not None]
-
-    def _root(self) -> Transform:
-        owners = self._live_owners()
-        return owners[0]._root() if owners and isinstance(owners[0], Transform) else self
-
-    def _env(self) -> Any:
-        owners = self._root()._live_owners()
-        return owners[0] if owners else None
-
-    def _adopt(self, owner: object) -> None:
-        vars(self)["_owners"] = (*map(weakref.ref, self._live_owners()), weakref.ref(owner))
-
-    def _release(self, owner: object) -> None:
-        vars(self)["_owners"] = tuple(ref for ref in self._owners if ref() is not owner)
-
-    def _changed(self) -> None:
-        """Empty every cache that depends on this transform, up to the outermost env."""
-        for owner in self._live_owners():
-            owner._changed()
+        holder = ownership.holder_of(self)
+        transform = self if self._original is None else self._original
+        return None if holder is None else holder.parent_of(transform)
 
     def __setattr__(self, name: str, value: Any) -> None:
         same = type(value) in (bool, int, float, str, type(None)) and name in vars(self)
         same = same and type(vars(self)[name]) is type(value) and vars(self)[name] == value
         super().__setattr__(name, value)
         # Changing a setting is an edit; a counter that a hook keeps on self is not.
-        if not same and name in _all_setting_names(type(self)):
+        if not same and name in inherited_setting_names(type(self), Transform):
             vars(self)["_revision"] = self._revision + 1
-            if name not in self._beside_state:
+            if name not in self._settings_that_keep_state:
                 vars(self)["_state_revision"] = self._revision
-            self._changed()
+            ownership.note_edit(self)
 
     def extra_repr(self) -> str:
-        shown = []
-        for name in setting_names(type(self)):
-            value = getattr(self, name, None)
-            if isinstance(value, torch.Tensor):
-                value = value.item() if value.numel() == 1 else f"<{tuple(value.shape)}>"
-            if isinstance(value, (int, float, str, tuple, torch.dtype)) or (
-                isinstance(value, list) and value
-            ):
-                shown.append(f"{name}={value!r}")
-        return ", ".join(shown)
+        return show_settings(self)
 
 
-_cached: Any = functools.cache
+def load_hook(transform: Transform, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Load and remove the entries of one transform, before ``nn.Module`` loads the rest."""
+    state_format.load(transform._as_saved(), state, prefix)
+    ownership.note_edit(transform)
 
 
-@_cached
-def setting_names(cls: type) -> tuple[str, ...]:
-    """Return the names of the constructor's arguments, which double as attributes."""
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
-    return tuple(p.name for p in parameters if p.kind != p.VAR_KEYWORD)
+class TransformNode:
+    """The inside of a transform, for other modules. It is the engine's ``Node``.
+
+    As methods of ``Transform``, these would be public, and in the way of its subclasses.
+    """
+
+    def __init__(self, transform: Transform) -> None:
+        self.transform = transform
+
+    @property
+    def input_specs(self) -> FrameSpecs | None:
+        return self.transform.input_specs
+
+    @property
+    def written_keys(self) -> list[Key]:
+        return self.transform.out_keys
+
+    @property
+    def declared_keys(self) -> Keys:
+        return self.transform._declared
+
+    @property
+    def revision(self) -> int:
+        return self.transform._revision
+
+    @property
+    def frozen(self) -> bool:
+        return self.transform._frozen
+
+    @frozen.setter
+    def frozen(self, frozen: bool) -> None:
+        self.transform._frozen = frozen
+
+    @property
+    def reads_only(self) -> bool:
+        return self.transform._reads_only
+
+    @property
+    def moments(self) -> Moments | None:
+        statistics = self.transform.statistics
+        return None if statistics is None else moments_of(statistics)
+
+    def leaves(self) -> Iterator[tuple[Position, TransformNode]]:
+        return ((position, TransformNode(leaf)) for position, leaf in self.transform._leaves())
+
+    def holder(self) -> ChainHolder | None:
+        # A slice has no owner, and is in the env that its members are in.
+        first = next(iter(leaves_of(self.transform)), self.transform)
+        return ownership.holder_of(first)
+
+    def has_two_owners(self, depth: int) -> bool:
+        return ownership.has_two_owners(self.transform, depth)
+
+    def resolve(self, specs: FrameSpecs) -> Binding:
+        trial = self._with_keys(self.transform._bind_keys(specs))
+        trial._check_settings()
+        after = trial.transform_specs(specs)
+        if trial.statistics is not None:
+            moments_of(trial.statistics).check_fit({key: specs[key] for key in trial.in_keys})
+        own = vars(self.transform)
+        changed = {n: v for n, v in vars(trial).items() if n not in own or own[n] is not v}
+        changed.pop("_original", None)
+        return Binding(
+            trial._keys,
+            after,
+            trial.history,
+            trial._pairwise,
+            trial._lagged,
+            trial._revision,
+            trial._state_revision,
+            changed,
+        )
+
+    def _with_keys(self, keys: Keys) -> Transform:
+        """Return the transform, or if it has other keys a stand-in that shares all the rest."""
+        if keys == self.transform._keys:
+            return self.transform
+        stand_in = object.__new__(type(self.transform))
+        vars(stand_in).update(vars(self.transform), _keys=keys, _original=self.transform)
+        return stand_in
+
+    def bind(self, specs: FrameSpecs, binding: Binding | None = None) -> None:
+        transform, moments = self.transform, self.moments
+        vars(transform)["input_specs"] = specs
+        if binding is not None:
+            vars(transform).update(binding.attributes, _keys=binding.keys)
+            if moments is not None:
+                for key in transform.in_keys:
+                    moments.allocate(key, specs[key].shape, specs[key].device)
+
+    def detached(self) -> TransformNode:
+        # A snapshot if other shapes would displace statistics that have yet to be filled.
+        unfilled = any(n.moments and not n.moments.learned_keys() for _, n in self.leaves())
+        return TransformNode(self.transform.clone() if unfilled else self.transform.shared_copy())
+
+    def hooks(self) -> Hooks:
+        return self.transform._hooks()
+
+    def kernel(self) -> Hooks | None:
+        return None if overridden_by_user(type(self.transform), HOOKS) else self.transform._kernel()
+
+    def snapshot(self) -> Callable[[], None] | None:
+        moments = self.moments
+        return None if moments is None else moments.snapshot()
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self.transform.state_dict()
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        """Raise unless all of ``state`` can be loaded."""
+        holder = self.holder()
+        inputs_known = holder is not None and holder.resolves()
+        members = {}
+        for name, part in self.transform.named_modules(remove_duplicate=False):
+            if isinstance(part, Transform):
+                member, specs = part._as_saved(), part.input_specs
+                if inputs_known and specs is not None and member.moments is not None:
+                    shapes = {key: tuple(specs[key].shape) for key in part.in_keys}
+                    member = member._replace(input_shapes=shapes)
+                members[f"{name}." if name else ""] = member
+        state_format.check(members, self.state_dict(), state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.transform.load_state_dict(state)
 
 
-@_cached
-def _all_setting_names(cls: type) -> frozenset[str]:
-    bases = [base for base in cls.__mro__ if issubclass(base, Transform)]
-    return frozenset(name for base in bases for name in setting_names(base))
+def leaves_of(chain: Transform) -> list[Transform]:
+    """Return the transforms in ``chain`` that do the work, at any depth."""
+    return [leaf for _, leaf in chain._leaves()]

@@ -10,8 +10,7 @@ from torch import nn
 
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
-from pipeline.engine.host_stage import State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Keys, State
 from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
 from pipeline.specs import (
     Binary,
@@ -23,7 +22,8 @@ from pipeline.specs import (
     TensorSpec,
     Unbounded,
 )
-from pipeline.specs.spec import Device, as_device, within
+from pipeline.specs.discrete import holds_choices
+from pipeline.specs.spec import Device, as_device, bounds_of, changed, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform
 
@@ -74,16 +74,15 @@ class DTypeCastTransform(TensorTransform):
         return x.to(spec.dtype)
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
-        bounds, dtype = spec._bounds(), self.dtype_out
+        bounds, dtype = bounds_of(spec), self.dtype_out
         if bounds is not None and not dtype.is_floating_point:
             info: Any = torch.iinfo(torch.uint8 if dtype == torch.bool else dtype)
             highest = 1 if dtype == torch.bool else info.max
             if (bounds[0].double() < info.min).any() or (bounds[1].double() > highest).any():
                 bounds = None
-        if isinstance(
-            spec, (Binary, Categorical, MultiCategorical, OneHot)
-        ) and spec._holds_choices(dtype):
-            return spec._replace(dtype=dtype)
+        discrete = (Binary, Categorical, MultiCategorical, OneHot)
+        if isinstance(spec, discrete) and holds_choices(spec, dtype):
+            return changed(spec, dtype=dtype)
         return within(
             bounds and [side.to(dtype) for side in bounds], spec.shape, spec.device, dtype
         )
@@ -270,8 +269,11 @@ class Embed(TensorTransform):
         return rows.reshape(x.shape + self.table.shape[1:])
 
 
-def _counts(spec: Any) -> list[int]:
-    return np.broadcast_to(spec._nvec.numpy(), spec.shape).ravel().tolist()
+def _counts(spec: TensorSpec) -> list[int]:
+    """Return how many choices each element of a discrete entry has."""
+    bounds = bounds_of(spec)
+    assert bounds is not None
+    return (bounds[1].long() + 1).flatten().tolist()
 
 
 def _check_indices(transform: TensorTransform, x: torch.Tensor, count: int) -> None:

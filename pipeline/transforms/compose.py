@@ -11,8 +11,15 @@ from torch import nn
 from pipeline.engine.plan import resolve
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.base import Transform
+from pipeline.transforms.base import Transform, TransformNode
 from pipeline.transforms.function import FunctionTransform
+from pipeline.transforms.ownership import (
+    adopt,
+    note_edit,
+    outermost_chain,
+    owners_of,
+    release,
+)
 
 Member = Transform | Callable[..., Any]
 Index = int | slice | Sequence[int]
@@ -62,7 +69,7 @@ class Compose(Transform):
         return list(dict.fromkeys(key for member in self._members for key in member.out_keys))
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
-        return resolve(self, specs, commit=False).after
+        return resolve(TransformNode(self), specs).after
 
     def _leaves(self) -> Iterator[tuple[tuple[int, ...], Transform]]:
         for index, member in enumerate(self._members):
@@ -74,11 +81,11 @@ class Compose(Transform):
         old = self._members
         new = tuple(item if item in old else self._admit(item) for item in map(as_transform, items))
         for member in set(old).difference(new):
-            member._release(self)
+            release(member, self)
         for member in set(new).difference(old):
-            member._adopt(self)
+            adopt(member, self)
         self._set_members(new)
-        self._changed()
+        note_edit(self)
 
     def _set_members(self, members: tuple[Transform, ...]) -> None:
         old = self._members
@@ -95,24 +102,11 @@ class Compose(Transform):
                 "A slice is a view of transforms that another chain owns. Add its clone(), or "
                 "assign it to a slice of the same chain."
             )
-        if isinstance(member, Compose) and member._holds(self):
+        if members_before(member, self) is not None:
             raise ValueError("A chain cannot contain itself.")
-        if member._live_owners() and member._root() is not self._root():
+        if owners_of(member) and outermost_chain(member) is not outermost_chain(self):
             raise already_owned(member)
         return member
-
-    def _holds(self, target: Transform) -> bool:
-        return self._before(target) is not None
-
-    def _before(self, target: Transform) -> list[Transform] | None:
-        """Return the members, at any depth, that run before ``target``; None if it is absent."""
-        if target is self:
-            return []
-        for index, member in enumerate(self._members):
-            inner = member._before(target) if isinstance(member, Compose) else None
-            if member is target or inner is not None:
-                return [*self._members[:index], *(inner or ())]
-        return None
 
     def _position(self, index: Any) -> int:
         try:
@@ -237,7 +231,7 @@ class Compose(Transform):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         for member in set(self._members):
-            member._adopt(self)
+            adopt(member, self)
 
     def extra_repr(self) -> str:
         return ""
@@ -258,15 +252,24 @@ class ChainView(Compose):
             "A slice is a read-only view. Edit the chain itself, or the slice's clone()."
         )
 
-    def _env(self) -> Any:
-        return self._members[0]._env() if self._members else None
-
     @property
     def parent(self) -> Any:
         return self._members[0].parent if self._members else None
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (Compose,), self.__getstate__()
+
+
+def members_before(chain: Transform, target: nn.Module) -> list[Transform] | None:
+    """Return the members, at any depth, that run before ``target``; None if it is absent."""
+    if chain is target:
+        return []
+    members = chain.transforms if isinstance(chain, Compose) else ()
+    for index, member in enumerate(members):
+        inner = members_before(member, target)
+        if inner is not None:
+            return [*members[:index], *inner]
+    return None
 
 
 def as_transform(item: Member) -> Transform:

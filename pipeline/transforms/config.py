@@ -8,10 +8,11 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-import pipeline.transforms
-from pipeline.engine.plan import Keys, describe
+from pipeline.engine.plan import describe
+from pipeline.engine.protocol import Keys, Position
+from pipeline.files import check_version
 from pipeline.keys import as_key
-from pipeline.transforms.base import Transform
+from pipeline.transforms.base import Transform, TransformNode
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.config_values import conformed, decode, encode
 
@@ -19,8 +20,8 @@ __all__ = ["from_config", "register_transform", "to_config"]
 
 VERSION = 1
 C = TypeVar("C", bound=type[Transform])
-Position = tuple[int, ...]
 
+_built_in: dict[str, type[Transform]] = {}
 _registered: dict[str, type[Transform]] = {}
 
 
@@ -78,23 +79,21 @@ def from_config(config: Mapping[str, Any] | list[Any]) -> Compose:
     version = config.get("version", VERSION)
     if type(version) is not int or version < 1:
         raise ValueError(f'The chain\'s "version" must be an int from 1, but is {version!r}.')
-    if version > VERSION:
-        raise ValueError(
-            f"The chain has format version {version}, and this release reads up to {VERSION}. "
-            "Upgrade rl-pipeline."
-        )
+    check_version("The chain", version, VERSION)
     _check_names(config, ["version", "transforms"], "A chain has no entry")
     return _chain(config.get("transforms"), ())
 
 
+def register_built_ins(public: Mapping[str, object]) -> None:
+    """Let a chain's JSON name the transforms among these, other than the base classes."""
+    for name, cls in public.items():
+        is_base = name in ("Transform", "TensorTransform")
+        if isinstance(cls, type) and issubclass(cls, Transform) and not is_base:
+            _built_in[name] = cls
+
+
 def _known() -> dict[str, type[Transform]]:
-    public = {name: getattr(pipeline.transforms, name) for name in pipeline.transforms.__all__}
-    classes = {name: cls for name, cls in public.items() if isinstance(cls, type)}
-    bases = ("Transform", "TensorTransform")
-    built_in = {
-        n: cls for n, cls in classes.items() if issubclass(cls, Transform) and n not in bases
-    }
-    return built_in | _registered
+    return _built_in | _registered
 
 
 def _parameters(cls: type) -> dict[str, inspect.Parameter]:
@@ -123,10 +122,10 @@ def _entry(transform: Transform, position: Position) -> dict[str, Any]:
 
 
 def _arguments(transform: Transform) -> dict[str, Any]:
-    arguments = {}
+    arguments, declared = {}, TransformNode(transform).declared_keys
     for name, parameter in _parameters(type(transform)).items():
         # Keys as declared, so that defaults bind again wherever the chain is loaded.
-        value = getattr(transform._declared if name in Keys._fields else transform, name)
+        value = getattr(declared if name in Keys._fields else transform, name)
         default = parameter.default
         if not (isinstance(value, type(default)) and _same(value, default)):
             arguments[name] = encode(value)

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.engine.host_stage import Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, as_key, join
 from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.composite import specs_of_one
+from pipeline.specs.spec import allows
 from pipeline.transforms.base import Transform
 from pipeline.transforms.history import check_fill
 
@@ -28,7 +29,7 @@ class StepCounter(Transform):
     (tensor([1, 2, 3]), tensor([False, False,  True]))
     """
 
-    _beside_state = ("max_steps",)
+    _settings_that_keep_state = ("max_steps",)
 
     def __init__(self, max_steps: int | None = None, *, step_count_key: Key = "step_count") -> None:
         super().__init__((), [step_count_key])
@@ -127,7 +128,7 @@ class TensorDictPrimer(Transform):
         if primers is not None and named:
             raise TypeError("Give the specs as one mapping or as keyword arguments, not both.")
         nested = primers if isinstance(primers, Composite) else Composite(primers or named)
-        specs = {key: spec._unbatched(nested.ndim) for key, spec in nested.items(True, True)}
+        specs = specs_of_one(nested)
         super().__init__([join(NEXT, key) for key in specs], list(specs))
         self.primers, self.default_value = specs, default_value
         self._check_settings()
@@ -136,7 +137,7 @@ class TensorDictPrimer(Transform):
         for key, value in self._defaults().items():
             spec = self.primers[key]
             check_fill("default_value", value, spec)
-            if not spec._allows(torch.full(spec.shape, value, dtype=spec.dtype)):
+            if not allows(spec, torch.full(spec.shape, value, dtype=spec.dtype)):
                 raise ValueError(f"default_value {value} of {key!r} is outside {spec}.")
 
     def _defaults(self) -> dict[Key, float]:

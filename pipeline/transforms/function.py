@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.engine.host_stage import State
+from pipeline.engine.protocol import State
 from pipeline.keys import (
     ACTION_MASK,
     DONE,

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.engine.host_stage import Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
 from pipeline.keys import NEXT, Frame, Key, is_under, join, path
 from pipeline.specs import Binary, FrameSpecs, OneHot, TensorSpec

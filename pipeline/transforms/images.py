@@ -13,7 +13,7 @@ from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.jit import compiled
 from pipeline.specs import Bounded, TensorSpec, Unbounded
-from pipeline.specs.spec import within
+from pipeline.specs.spec import bounds_of, extremes_of, within
 from pipeline.transforms import image_kernels
 from pipeline.transforms.base import KeyList
 from pipeline.transforms.image_kernels import BLUE, GREEN, PIXEL_STEPS, RED, WEIGHT_STEPS
@@ -66,7 +66,7 @@ class ToTensorImage(TensorTransform):
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         if not self.dtype.is_floating_point and self.dtype != spec.dtype:
             raise ValueError(f"It cannot turn {spec.dtype} into {self.dtype} without loss.")
-        bounds = spec._bounds()
+        bounds = bounds_of(spec)
         shape = self.transform_tensor(
             torch.empty(spec.shape, dtype=spec.dtype, device="meta")
         ).shape
@@ -106,7 +106,7 @@ class GrayScale(TensorTransform):
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         # The weights sum to just under 1, which draws values toward zero.
-        limits = spec._range
+        limits = extremes_of(spec)
         shape = (*spec.shape[:-3], 1, *spec.shape[-2:])
         return _image_spec(limits and (min(limits[0], 0), max(limits[1], 0)), shape, spec)
 
@@ -181,7 +181,7 @@ class Resize(_Sized):
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         self._weights(spec)  # Worked out here, so that tracing for export finds them cached.
-        return _image_spec(spec._range, (*spec.shape[:-2], self.w, self.h), spec)
+        return _image_spec(extremes_of(spec), (*spec.shape[:-2], self.w, self.h), spec)
 
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         image = x if x.dtype == torch.float64 else x.float()
@@ -271,8 +271,8 @@ class CenterCrop(_Cropping):
 
 def _limits(spec: TensorSpec) -> tuple[float, float]:
     if spec.dtype.is_floating_point or spec.dtype == torch.bool:
-        return spec._range or (-np.inf, np.inf)
-    return spec._range or (torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max)
+        return extremes_of(spec) or (-np.inf, np.inf)
+    return extremes_of(spec) or (torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max)
 
 
 def _image_spec(limits: tuple[float, float] | None, shape: Any, like: TensorSpec) -> TensorSpec:

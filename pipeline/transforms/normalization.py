@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
-from pipeline.engine.host_stage import Hooks, State, skipping_first_frames
-from pipeline.engine.plan import Keys
+from pipeline.engine.host_stage import skipping_first_frames
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
 from pipeline.keys import REWARD, Frame, Key, nest
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.compose import Compose
+from pipeline.transforms.moments import standardise
+from pipeline.transforms.ownership import holder_of
 from pipeline.transforms.rewards import discounted_sums, sum_kernel
-from pipeline.transforms.statistics import Statistics, standardise
+from pipeline.transforms.statistics import Statistics, moments_of
 from pipeline.transforms.values import ObservationNorm, check_clip
 
 
@@ -44,7 +46,7 @@ class _RunningNorm(Transform):
 
     @property
     def decay(self) -> float:
-        return self.statistics._decay
+        return moments_of(self.statistics).decay
 
     @property
     def scale(self) -> TensorDict:
@@ -58,12 +60,12 @@ class _RunningNorm(Transform):
         return nest({key: read(key) for key, _ in self._known_pairs()}, ())
 
     def _known_pairs(self) -> list[tuple[Key, Key]]:
-        env = self._env()
-        if env is not None:
-            env._resolves()
+        holder, moments = holder_of(self), moments_of(self.statistics)
+        if holder is not None:
+            holder.resolves()
         # A copy that has never run itself still shows the statistics that it shares or loaded.
-        keys = self.in_keys or self.statistics._learned_keys()
-        return [p for p in zip(keys, self.out_keys or keys) if p[0] in self.statistics._tables]
+        keys = self.in_keys or moments.learned_keys()
+        return [p for p in zip(keys, self.out_keys or keys) if p[0] in moments.tables]
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
@@ -85,7 +87,7 @@ class _RunningNorm(Transform):
         return (x if self.clip is None else x.clamp(-self.clip, self.clip)).float()
 
     def _render_kernel(self) -> Callable[[Frame, State], Frame] | None:
-        specs, views = self.input_specs, self.statistics._views
+        specs, views = self.input_specs, moments_of(self.statistics).views
         assert specs is not None
         dtypes = {specs[key].dtype for key in self.in_keys}
         if torch.float16 in dtypes or not views.keys() >= set(self.in_keys):
@@ -189,10 +191,10 @@ class VecNorm(_RunningNorm):
         return learn
 
     def _kernel(self) -> Hooks | None:
-        render = self._render_kernel()
-        learn = self._learner(self.statistics._update_arrays)
+        render, moments = self._render_kernel(), moments_of(self.statistics)
+        learn = self._learner(moments.add_arrays)
         if render is not None and len(self.in_keys) == 1:
-            learn = self.statistics._learner(self.in_keys[0], from_state=False)
+            learn = moments.learner(self.in_keys[0], from_state=False)
         return render and Hooks(learn=learn, render=render)
 
 
@@ -209,7 +211,7 @@ class RewardNorm(_RunningNorm):
     """
 
     _centre = False
-    _beside_state = ("eps", "clip")
+    _settings_that_keep_state = ("eps", "clip")
     history = 0  # The return feeds the statistics, and the output depends on those alone.
 
     def __init__(
@@ -238,14 +240,13 @@ class RewardNorm(_RunningNorm):
         self.statistics.update(state)
 
     def _kernel(self) -> Hooks | None:
-        keys, gamma, statistics = self.in_keys, self.gamma, self.statistics
-
-        update = sum_kernel(self, gamma)
+        keys, moments = self.in_keys, moments_of(self.statistics)
+        update = sum_kernel(self, self.gamma)
 
         def learn(frame: Frame, state: Any) -> None:
-            statistics._update_arrays(state)
+            moments.add_arrays(state)
 
         render = self._render_kernel()
         if render is not None and len(keys) == 1:
-            return Hooks(update, statistics._learner(keys[0], from_state=True), render)
+            return Hooks(update, moments.learner(keys[0], from_state=True), render)
         return render and Hooks(update, learn, render)

@@ -1,5 +1,5 @@
 """Where pickles of the first release look for ``Keys``."""
 
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Keys
 
 __all__ = ["Keys"]

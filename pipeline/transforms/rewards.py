@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.engine.host_stage import Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
 from pipeline.keys import REWARD, Frame, Key, join, path
 from pipeline.specs import FrameSpecs, Unbounded

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from pipeline.arrays import NUMPY_DTYPES
-from pipeline.engine.host_stage import Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import NEXT, Frame, Key, as_key, as_keys, is_under, join, path
 from pipeline.specs import FrameSpecs
-from pipeline.specs.spec import within
+from pipeline.specs.spec import bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import action_spec, check_dim
 
@@ -48,8 +47,7 @@ class RenameTransform(Transform):
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         in_keys, out_keys, in_keys_inv, out_keys_inv = self._declared
-        vars(self)["_keys"] = self._declared
-        self._check_settings()
+        self._check_pairs(self._declared)
         actions = ((), ()) if specs.recorded else _moves(specs, in_keys_inv, out_keys_inv)
         return Keys(*_moves(specs, in_keys, out_keys), *actions)
 
@@ -197,7 +195,7 @@ class CatTensors(Transform):
                 f"It cannot join the shapes {shapes} along dim {self.dim}: {error} Flatten them "
                 "first, or pass unsqueeze_if_oor=True for entries that are one dimension short."
             ) from error
-        bounds = [spec._bounds() for spec in parts]
+        bounds = [bounds_of(spec) for spec in parts]
         sides = None if None in bounds else [self._join(side, specs) for side in zip(*bounds)]
         spec = within(sides, joined.shape, joined.device, joined.dtype)
         return specs.without(*self._removed(specs)).with_entry(self.out_keys[0], spec)

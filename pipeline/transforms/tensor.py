@@ -10,13 +10,13 @@ import torch
 
 from pipeline.arrays import as_array
 from pipeline.engine.guard import check_output
-from pipeline.engine.host_stage import Hooks, State, overridden_by_user
-from pipeline.engine.plan import Keys
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
-from pipeline.specs.spec import within
+from pipeline.specs.spec import bounds_of, changed, masked, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.probe import probe
+from pipeline.transforms.settings import overridden_by_user
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
 
@@ -47,7 +47,7 @@ class TensorTransform(Transform):
         out_keys_inv: KeyList = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        Transform._check_settings(self)
+        super()._check_settings()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -222,10 +222,10 @@ def action_spec(specs: FrameSpecs, key: Key) -> TensorSpec:
 
 def rearranged(spec: TensorSpec, function: Callable[[torch.Tensor], torch.Tensor]) -> TensorSpec:
     """Return the spec after a function that only moves, drops or repeats elements."""
-    bounds = spec._bounds()
+    bounds = bounds_of(spec)
     if bounds is None or isinstance(spec, (Categorical, Binary)):
         layout = torch.empty((), dtype=torch.bool).expand(spec.shape)
-        return spec._replace(shape=function(layout).shape, _masked=False)
+        return masked(changed(spec, shape=function(layout).shape), False)
     low, high = map(function, bounds)
     return within((low, high), low.shape, spec.device, spec.dtype)
 

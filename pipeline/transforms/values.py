@@ -11,14 +11,13 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from pipeline.arrays import NUMPY_DTYPES, first_non_finite_row
-from pipeline.engine.host_stage import Hooks, State
-from pipeline.engine.plan import Keys
+from pipeline.arrays import NUMPY_DTYPES, all_true, first_non_finite_row
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.errors import NonFiniteError
 from pipeline.jit import compiled
 from pipeline.keys import Frame, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
-from pipeline.specs.spec import within
+from pipeline.specs.spec import allows, bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.probe import probe
 from pipeline.transforms.tensor import ArrayFunction, TensorTransform, one_observation
@@ -38,7 +37,7 @@ class ObservationNorm(TensorTransform):
     tensor([2.])
     """
 
-    _beside_tensors = ("standard_normal",)
+    _switches_in_header = ("standard_normal",)
     loc: torch.Tensor
     scale: torch.Tensor
 
@@ -90,16 +89,16 @@ class ObservationNorm(TensorTransform):
     def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
         loc, scale = self.loc.to(x.device), self.scale.to(x.device)
         out = x.double() * scale + loc if self.standard_normal else (x.double() - loc) / scale
-        bounds = spec._bounds()
+        bounds = bounds_of(spec)
         if bounds is not None:
-            inside = self.transform_spec(spec)._bounds() or bounds
+            inside = bounds_of(self.transform_spec(spec)) or bounds
             out = clamp_rounding(x, inside, out, bounds)
         return out.to(spec.dtype)
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         for name in "loc", "scale":
             check_broadcast(name, getattr(self, name), spec)
-        bounds, dtype = spec._bounds(), self._dtype(spec.dtype)
+        bounds, dtype = bounds_of(spec), self._dtype(spec.dtype)
         if bounds is None and self.clip is None:
             return Unbounded(spec.shape, spec.device, dtype)
         if bounds is None:
@@ -154,7 +153,7 @@ class Clipping(TensorTransform):
     _unmap = _map
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
-        limits, bounds = self._typed_limits(spec), spec._bounds()
+        limits, bounds = self._typed_limits(spec), bounds_of(spec)
         for name, limit in zip(("The lower limit", "The upper limit"), limits):
             check_broadcast(name, limit, spec)
         low, high = limits if bounds is None else (self._map(side, spec) for side in bounds)
@@ -162,7 +161,7 @@ class Clipping(TensorTransform):
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         clipped = self.transform_spec(spec)
-        if not all(map(spec._allows, clipped._bounds() or ())):
+        if not all(allows(spec, side) for side in bounds_of(clipped) or ()):
             raise ValueError(f"Actions clipped to {clipped} would lie outside of {spec}.")
         return clipped
 
@@ -225,7 +224,7 @@ class SignTransform(TensorTransform):
     inverse_tensor = transform_tensor
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
-        bounds = spec._bounds() or (
+        bounds = bounds_of(spec) or (
             torch.tensor(-1 if spec.dtype.is_signed else 0),
             torch.tensor(1),
         )
@@ -233,7 +232,7 @@ class SignTransform(TensorTransform):
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         signs = self.transform_spec(spec)
-        if not all(spec._allows(side) for side in signs._bounds() or ()):
+        if not all(allows(spec, side) for side in bounds_of(signs) or ()):
             raise ValueError(f"The signs of the actions in {spec} lie outside of it.")
         return signs
 
@@ -364,7 +363,7 @@ class FiniteTensorDictCheck(Transform):
 
         def render(frame: Frame, state: State) -> Frame:
             for key in keys:
-                if 0 in np.isfinite(frame[key]).tobytes():
+                if not all_true(np.isfinite(frame[key])):
                     self.render(frame, state)
             return frame
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
+from pipeline.envs.base import core_of
 from pipeline.transforms import (
     ActionScaling,
     CatFrames,
@@ -269,6 +270,6 @@ def test_an_inner_env_lets_go_of_the_specs_from_before_its_edits():
     for count in range(2, 8):
         inner.transform[0].N = count
         env.rollout(1, auto_reset=False)
-        specs.append(weakref.ref(inner._layout))
+        specs.append(weakref.ref(core_of(inner).layout))
     gc.collect()
     assert [ref() is not None for ref in specs] == [False] * 5 + [True]

@@ -16,6 +16,7 @@ from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from pipeline.keys import flatten
 from pipeline.specs import Bounded, Categorical, Unbounded
+from pipeline.transforms.base import TransformNode
 from tests.toys import Counting, Opaque, Sampling
 
 KEY = "observation"
@@ -86,7 +87,7 @@ def test_one_frame_gives_the_values_worked_out_by_hand(make, given, expected, ke
     given, expected = (
         TensorDict(x if isinstance(x, dict) else {"x": x}) for x in (given, expected)
     )
-    out = run_recorded(make(), given, None, kernels)
+    out = run_recorded(TransformNode(make()), given, None, kernels)
     torch.testing.assert_close(flatten(out), flatten(expected), equal_nan=True)
 
 

@@ -16,6 +16,7 @@ from pipeline.envs.checks import check_transition
 from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
+from pipeline.transforms.base import TransformNode
 from tests.toys import assert_same
 from tests.transforms.chains import BASES, TABLE, Picker, Sampler
 
@@ -79,7 +80,7 @@ def play(env, seed, policy=None):
 
 
 def offline(chain, live, **options):
-    data = run_recorded(chain, live["raw"], None, **options)
+    data = run_recorded(TransformNode(chain), live["raw"], None, **options)
     carried = [key for key in flatten(data) if is_under(key, NEXT) and key not in flatten(live)]
     return data.exclude(*carried)
 

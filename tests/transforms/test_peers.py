@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from pipeline import transforms
 from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymEnv, TransformedEnv
+from pipeline.transforms.base import TransformNode
 from tests.toys import Sampling, assert_same
 
 KEY = "observation"
@@ -65,7 +66,9 @@ def photos(dtype=torch.uint8, shape=(2, 3, 21, 16)):
 
 
 def apply(transform, x, kernels=True):
-    return run_recorded(transform, TensorDict(x=x, batch_size=x.shape[:1]), None, kernels)["x"]
+    return run_recorded(
+        TransformNode(transform), TensorDict(x=x, batch_size=x.shape[:1]), None, kernels
+    )["x"]
 
 
 @pytest.mark.parametrize("dtype", [torch.uint8, F32])

@@ -10,7 +10,8 @@ import torch
 
 from pipeline.envs import TransformedEnv
 from pipeline.transforms import Statistics, VecNorm, sharing
-from pipeline.transforms.statistics import TOTAL
+from pipeline.transforms.moments import TOTAL
+from pipeline.transforms.statistics import moments_of
 from tests.toys import Counting
 
 RANK = """
@@ -66,15 +67,18 @@ def test_all_reduce_without_a_process_group_says_so():
 def test_samples_learned_elsewhere_merge_as_if_they_had_been_learned_here(decay):
     here, elsewhere, alone = every = [Statistics(decay) for _ in range(3)]
     for statistics in every:
-        statistics._allocate("x", torch.Size([3]))
+        moments_of(statistics).allocate("x", torch.Size([3]))
     batches = 100 + torch.randn(6, 5, 3, generator=torch.Generator().manual_seed(0))
     for index, batch in enumerate(batches):
         alone.update({"x": batch})
         (here if index < 2 else elsewhere).update({"x": batch})
         if index % 2:
-            sharing.add(here, sharing.take_unsent(elsewhere))
+            sharing.add(moments_of(here), sharing.take_unsent(moments_of(elsewhere)))
     torch.testing.assert_close(
-        here._tables["x"][TOTAL], alone._tables["x"][TOTAL], rtol=1e-12, atol=0
+        moments_of(here).tables["x"][TOTAL],
+        moments_of(alone).tables["x"][TOTAL],
+        rtol=1e-12,
+        atol=0,
     )
 
 
@@ -82,7 +86,7 @@ def test_samples_learned_elsewhere_merge_as_if_they_had_been_learned_here(decay)
 @pytest.mark.parametrize("rows", [1, 2, 21, 22, 200])
 def test_the_kernel_gives_numpys_moments_for_any_batch_and_width(rows, size):
     statistics, samples = Statistics(), np.random.default_rng(0).normal(100, 1, (rows, size))
-    statistics._allocate("x", torch.Size([size]))
-    statistics._update_arrays({"x": samples})
+    moments_of(statistics).allocate("x", torch.Size([size]))
+    moments_of(statistics).add_arrays({"x": samples})
     np.testing.assert_allclose(statistics.mean("x"), samples.mean(0), rtol=1e-13)
     np.testing.assert_allclose(statistics.var("x"), samples.var(0), rtol=1e-11)

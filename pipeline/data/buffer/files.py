@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
+import operator
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,15 +20,13 @@ from pipeline.data.buffer.fields import HELD_AS, Field
 from pipeline.data.buffer.priorities import MAX_PRIORITY, Priorities
 from pipeline.data.buffer.storage import MISSING, Storage
 from pipeline.data.buffer.streams import Streams
+from pipeline.files import check_version
 from pipeline.keys import as_key, path
-
-if TYPE_CHECKING:
-    from pipeline.data.buffer.replay_buffer import ReplayBuffer
 
 __all__: list[str] = []
 
 FORMAT, VERSION = "pipeline.ReplayBuffer", 1
-_SETTINGS = ("capacity", "alpha", "beta", "n_step", "gamma")
+SETTINGS = ("capacity", "alpha", "beta", "n_step", "gamma")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in HELD_AS}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # What zipfile, json and NumPy raise on bytes that are not what they expect.
@@ -35,27 +34,42 @@ _DAMAGE = (zipfile.BadZipFile, zlib.error, tokenize.TokenError, EOFError, Syntax
 _MISFIT = (LookupError, TypeError, ValueError, OverflowError, RuntimeError)
 
 
-def save(buffer: ReplayBuffer, file: Path) -> None:
-    streams, priorities = buffer._streams, buffer._priorities
+class Contents(NamedTuple):
+    """All of a buffer that its file holds.
+
+    Attributes:
+        settings: The constructor's arguments that ``SETTINGS`` names.
+        directory: Where the data is mapped from, if it is.
+    """
+
+    settings: dict[str, Any]
+    directory: Path | None
+    generator: np.random.Generator
+    streams: Streams | None
+    priorities: Priorities | None
+
+
+def save(contents: Contents, file: Path) -> None:
+    streams, priorities = contents.streams, contents.priorities
     fields = {} if streams is None else streams.storage.fields
     header = {
         "format": FORMAT,
         "version": VERSION,
-        "settings": {name: getattr(buffer, name) for name in _SETTINGS},
-        "mapped": buffer._directory is not None,
-        "count": buffer.oldest_index + len(buffer),
+        "settings": contents.settings,
+        "mapped": contents.directory is not None,
+        "count": 0 if streams is None else streams.storage.count,
         "fields": [
             {"key": path(key), "shape": shape, "dtype": _DTYPE_NAMES[dtype]}
             for key, (shape, dtype) in fields.items()
         ],
-        "generator": buffer._generator.bit_generator.state,
+        "generator": contents.generator.bit_generator.state,
     }
     if priorities is not None:
         header |= {"highest_priority": priorities.highest, "parked_for": priorities.parked_for}
     with archives.writing(file, header) as archive:
         if streams is None:
             return
-        storage, size = streams.storage, len(buffer)
+        storage, size = streams.storage, len(streams.storage)
         archives.write_rows(archive, "previous", storage.previous[:size])
         archives.write_rows(archive, "heads", streams.heads)
         following = storage.following[:size]
@@ -70,40 +84,39 @@ def save(buffer: ReplayBuffer, file: Path) -> None:
             archives.write_rows(archive, "parked", priorities.parked(size))
 
 
-def load(cls: type[ReplayBuffer], file: Path, directory: Path | None) -> ReplayBuffer:
+def load(
+    file: Path, directory: Path | None, empty: Callable[[dict[str, Any]], Contents]
+) -> Contents:
+    """Read a file. ``empty`` checks the saved settings, and gives the contents to fill."""
     with file.open("rb") as stream:
         with _blaming(file):
             archive = zipfile.ZipFile(stream)
             header = json.loads(archive.read(archives.HEADER))
             _require(header["format"] == FORMAT, f"its format is {header['format']!r}")
-            newer = header["version"] > VERSION
-        if newer:
-            raise ValueError(
-                f"{file} has format version {header['version']}, and this release reads up to "
-                f"{VERSION}. Upgrade rl-pipeline to load it."
-            )
+            version = operator.index(header["version"])
+        check_version(str(file), version, VERSION)
         with _blaming(file):
-            directory = directory or (file.parent if header["mapped"] else None)
-            settings = {name: header["settings"][name] for name in _SETTINGS}
-            buffer = cls(**settings, seed=0, scratch_dir=directory)
-            buffer._generator.bit_generator.state = header["generator"]
+            directory = directory or (file.parent.absolute() if header["mapped"] else None)
+            contents = empty({name: header["settings"][name] for name in SETTINGS})
+            contents.generator.bit_generator.state = header["generator"]
+            streams = None
             if header["fields"]:
-                buffer._streams = _read_streams(archive, header, buffer)
-                if buffer._priorities is not None:
-                    _read_priorities(archive, header, buffer._priorities, len(buffer))
-    return buffer
+                streams = _read_streams(archive, header, contents.settings["capacity"], directory)
+                if contents.priorities is not None:
+                    _read_priorities(archive, header, contents.priorities, len(streams.storage))
+    return contents._replace(directory=directory, streams=streams)
 
 
 def _read_streams(
-    archive: zipfile.ZipFile, header: dict[str, Any], buffer: ReplayBuffer
+    archive: zipfile.ZipFile, header: dict[str, Any], capacity: int, directory: Path | None
 ) -> Streams:
     fields = {
         as_key(tuple(field["key"])): Field(tuple(field["shape"]), _DTYPES[field["dtype"]])
         for field in header["fields"]
     }
-    storage, count = Storage(fields, buffer.capacity, buffer._directory), header["count"]
+    storage, count = Storage(fields, capacity, directory), header["count"]
     _require(type(count) is int and 0 <= count < 2**62, "the count of steps is not a count")
-    size = min(count, buffer.capacity)
+    size = min(count, capacity)
     previous = archives.read_into(archive, "previous", np.zeros(size, np.int64))
     # The kernels follow links without checking them.
     _require(_within(previous, MISSING, size) and _distinct(previous), "its links are broken")

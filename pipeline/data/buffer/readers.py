@@ -15,12 +15,13 @@ from pipeline.arrays import as_array, as_tensor
 from pipeline.data.buffer.fields import Fields
 from pipeline.data.buffer.sampling import walk
 from pipeline.data.buffer.storage import Storage
-from pipeline.engine.host import States
-from pipeline.engine.plan import Plan, Step
+from pipeline.engine.plan import Plan, Step, describe
+from pipeline.engine.protocol import States
 from pipeline.engine.recorded_specs import plan_for
 from pipeline.engine.replay import Replay
 from pipeline.keys import ACTION, NEXT, RAW, REWARD, VALID, Frame, flatten, is_under, join, nest
 from pipeline.transforms import Transform
+from pipeline.transforms.base import TransformNode, leaves_of
 
 __all__: list[str] = []
 
@@ -53,7 +54,7 @@ class ChainReader(Reader):
     """Runs a chain over each step and the window of steps before it."""
 
     def __init__(self, chain: Transform, fields: Fields) -> None:
-        plan = plan_for(chain, _example(fields), 1, None)
+        plan = plan_for(TransformNode(chain), _example(fields), 1, None)
         self.history = _history(plan)
         self._replay = Replay(plan)
         self._observations = plan.before.observation_keys
@@ -64,8 +65,8 @@ class ChainReader(Reader):
         self._chain, self._stamp = chain, _stamp(chain)
         # The plan may be of a snapshot, which would not follow the statistics.
         self._linked = all(
-            step.transform.statistics is leaf.statistics
-            for step, (_, leaf) in zip(plan.steps, chain._leaves())
+            getattr(step.node.transform, "statistics", None) is leaf.statistics
+            for step, leaf in zip(plan.steps, leaves_of(chain))
         )
 
     def is_current(self) -> bool:
@@ -104,11 +105,11 @@ class EncodingReader(Reader):
 
     def __init__(self, chain: Transform, fields: Fields) -> None:
         self._chain, self._stamp = chain, _stamp(chain)
-        for position, leaf in chain._leaves():
-            if leaf.history != 0:
+        for position, leaf in TransformNode(chain).leaves():
+            if leaf.transform.history != 0:
                 raise ValueError(
                     "A chain that overwrites the action cannot have history, but the "
-                    f"{type(leaf).__name__} at position {'.'.join(map(str, position))} has."
+                    f"{describe(position, leaf.transform)} has."
                 )
         chain(nest(_example(fields), (0,)))
 
@@ -133,7 +134,7 @@ def reader_for(chain: Transform | None, fields: Fields) -> Reader:
             'The data has a "raw" entry, so it has been through a chain already. Give data["raw"] '
             "to a buffer with a transform."
         )
-    written = (key for _, leaf in chain._leaves() for key in leaf.out_keys)
+    written = (key for leaf in leaves_of(chain) for key in leaf.out_keys)
     encodes = any(is_under(key, ACTION) and key in fields for key in written)
     return (EncodingReader if encodes else ChainReader)(chain, fields)
 
@@ -144,7 +145,7 @@ def _example(fields: Fields) -> Frame:
 
 def _stamp(chain: Transform) -> list[Any]:
     """Return something that compares equal until the chain is edited or resolved otherwise."""
-    return [(leaf, leaf._revision, leaf.input_specs) for _, leaf in chain._leaves()]
+    return [(leaf, TransformNode(leaf).revision, leaf.input_specs) for leaf in leaves_of(chain)]
 
 
 def _history(plan: Plan) -> int:
@@ -154,7 +155,7 @@ def _history(plan: Plan) -> int:
             assert need.cause is not None
             _refuse_unbounded(need.cause, f"makes {key!r} depend on the whole episode")
     truncator = plan.truncator()
-    if truncator is not None and truncator.transform.history != 0:
+    if truncator is not None and truncator.binding.history != 0:
         _refuse_unbounded(truncator, "ends episodes by what came earlier in them")
     return int(max(need.steps for need in needs.values()))
 
@@ -163,7 +164,7 @@ def _refuse_unbounded(step: Step, reason: str) -> NoReturn:
     raise ValueError(
         f"A buffer rebuilds each sample from a bounded window of steps, but the {step.name} "
         f"{reason}. Move it into an inner env, so that its output is stored: "
-        f"TransformedEnv(TransformedEnv(base, {type(step.transform).__name__}(...)), chain, "
+        f"TransformedEnv(TransformedEnv(base, {type(step.node.transform).__name__}(...)), chain, "
         "keep_raw=True). If it needs only the last few frames, set its history."
     )
 

@@ -335,7 +335,7 @@ class ReplayBuffer:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything but the transform to one file, which is replaced only when whole."""
-        files.save(self, Path(path))
+        files.save(self._contents(), Path(path))
 
     @classmethod
     def load(
@@ -351,10 +351,20 @@ class ReplayBuffer:
             scratch_dir: Map the data from this directory. A buffer that was memory-mapped when it
                 was saved is by default mapped from the directory of ``path``.
         """
-        directory = None if scratch_dir is None else Path(scratch_dir)
-        buffer = files.load(cls, Path(path), directory)
-        buffer.transform = transform
+        directory = None if scratch_dir is None else Path(scratch_dir).absolute()
+        saved = files.load(
+            Path(path), directory, lambda settings: ReplayBuffer(**settings, seed=0)._contents()
+        )
+        buffer = cls(**saved.settings, seed=0, scratch_dir=saved.directory)
+        buffer._generator, buffer._streams = saved.generator, saved.streams
+        buffer._priorities, buffer.transform = saved.priorities, transform
         return buffer
+
+    def _contents(self) -> files.Contents:
+        settings = {name: getattr(self, name) for name in files.SETTINGS}
+        return files.Contents(
+            settings, self._directory, self._generator, self._streams, self._priorities
+        )
 
     def __repr__(self) -> str:
         keys = [] if self._streams is None else list(self._streams.storage.fields)

@@ -13,7 +13,8 @@ from pipeline.envs.backends.spaces import checked_array
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, path
 from pipeline.specs import Bounded, Composite, TensorSpec, Unbounded
-from pipeline.specs.spec import including
+from pipeline.specs.composite import specs_of_one
+from pipeline.specs.spec import host_zeros, including
 
 InfoKeys = Key | Iterable[Key] | Mapping[Any, TensorSpec | None] | Composite | None
 PIXELS = "pixels"
@@ -24,8 +25,9 @@ class Extras:
 
     def __init__(self, env: Any, batch: tuple[int, ...], info_keys: InfoKeys, pixels: bool) -> None:
         self._env, self._batch, self._pixels = env, batch, pixels
+        wanted: dict[Key, TensorSpec | None]
         if isinstance(info_keys, Composite):
-            wanted = {k: s._unbatched(info_keys.ndim) for k, s in info_keys.items(True, True)}
+            wanted = dict(specs_of_one(info_keys))
         elif isinstance(info_keys, Mapping):
             wanted = {as_key(key): spec for key, spec in info_keys.items()}
         else:
@@ -68,7 +70,7 @@ class Extras:
         for key, spec in self._info.items():
             value, present = _lookup(info, key)
             if value is None:
-                frame[key] = spec._zeros(self._batch)
+                frame[key] = host_zeros(spec, self._batch)
                 continue
             shape, dtype = (*self._batch, *spec.shape), NUMPY_DTYPES[spec.dtype]
             if np.shape(value) == self._batch and spec.shape == (1,):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import torch
 from gymnasium.utils import EzPickle
 
 from pipeline.arguments import as_count
@@ -15,11 +16,55 @@ from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import Backend, Simulator
 from pipeline.envs.backends.vector import VectorSimulator
-from pipeline.envs.base import EnvBase, Options
+from pipeline.envs.base import EnvBase
+from pipeline.envs.core import Options, Prepared, Source
 from pipeline.envs.layout import Layout
 from pipeline.errors import import_extra, missing_extra
 from pipeline.keys import Frame
 from pipeline.specs.spec import Device, as_device
+
+_EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
+
+
+class GymCore(Source):
+    def __init__(self, backend: Backend, device: torch.device | None) -> None:
+        super().__init__(backend.batch)
+        self.backend, self._device = backend, device
+
+    @property
+    def can_reset_rows(self) -> bool:
+        return self.backend.can_reset_rows
+
+    def describe(self) -> Prepared:
+        specs = self.backend.specs
+        specs = specs if self._device is None else specs.to(self._device)
+        return Prepared(Layout(specs, self.batch, self._device, self.backend.fillers))
+
+    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+        if self._device is not None:
+            actions = {key: as_numpy(value) for key, value in actions.items()}
+        return self.backend.step(actions)
+
+    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
+        return self.backend.reset(rows, options)
+
+    def check_rows(self, rows: Rows, plain: bool) -> None:
+        if not (plain and self.backend.holds_first_frames(rows)):
+            super().check_rows(rows, plain)
+
+    def seed(self, seed: int) -> None:
+        self.backend.seed(seed)
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        return self.backend.reach(verb, name, argument)
+
+    def copies_episodes(self) -> bool:
+        # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
+        inner = self.backend.env.unwrapped
+        return not any(isinstance(e.unwrapped, EzPickle) for e in getattr(inner, "envs", [inner]))
+
+    def close_simulators(self) -> None:
+        self.backend.env.close()
 
 
 class GymWrapper(EnvBase):
@@ -41,6 +86,8 @@ class GymWrapper(EnvBase):
             Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's.
     """
 
+    _core: GymCore
+
     def __init__(
         self,
         env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any],
@@ -54,7 +101,7 @@ class GymWrapper(EnvBase):
     ) -> None:
         as_count("frame_skip", frame_skip)
         settings = (not categorical_action_encoding, info_keys, from_pixels)
-        self._backend: Backend
+        backend: Backend
         with _naming_extras(f"The env {env}"):
             if isinstance(env, gym.vector.VectorEnv):
                 if frame_skip > 1:
@@ -62,9 +109,9 @@ class GymWrapper(EnvBase):
                         "A vector env cannot repeat actions for single rows. Use "
                         "GymEnv(id, num_envs=..., frame_skip=...) or a SerialEnv."
                     )
-                self._backend = VectorSimulator(env, *settings, can_reset_rows)
+                backend = VectorSimulator(env, *settings, can_reset_rows)
             elif isinstance(env, gym.Env):
-                self._backend = Simulator(
+                backend = Simulator(
                     _FrameSkip(env, frame_skip) if frame_skip > 1 else env, *settings
                 )
             else:
@@ -72,50 +119,13 @@ class GymWrapper(EnvBase):
                     f"GymWrapper takes a Gymnasium Env or VectorEnv, but got {env!r}. To make one "
                     "from its id, use GymEnv."
                 )
-        super().__init__(self._backend.batch)
-        self._device = None if device is None else as_device(device)
-
-    @property
-    def can_reset_rows(self) -> bool:
-        return self._backend.can_reset_rows
-
-    def _describe(self) -> Layout:
-        specs = self._backend.specs
-        specs = specs if self._device is None else specs.to(self._device)
-        return Layout(specs, self._batch, self._device, self._backend.fillers)
-
-    def _step(self, actions: Frame) -> Frame:
-        if self._device is not None:
-            actions = {key: as_numpy(value) for key, value in actions.items()}
-        self._shared.clock += 1
-        return self._backend.step(actions)
-
-    def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._shared.clock += 1
-        return self._backend.reset(rows, options)
-
-    def _check_rows(self, rows: Rows, plain: bool) -> None:
-        if not (plain and self._backend.holds_first_frames(rows)):
-            super()._check_rows(rows, plain)
-
-    def _seed(self, seed: int) -> None:
-        self._backend.seed(seed)
-
-    def _reach(self, verb: str, name: str, argument: Any) -> Any:
-        return self._backend.reach(verb, name, argument)
-
-    def _copies_episodes(self) -> bool:
-        # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
-        inner = self._backend.env.unwrapped
-        return not any(isinstance(e.unwrapped, EzPickle) for e in getattr(inner, "envs", [inner]))
-
-    def _close(self) -> None:
-        self._backend.env.close()
+        core = GymCore(backend, None if device is None else as_device(device))
+        super().__init__(core.batch, core)
 
     def __repr__(self) -> str:
-        env = self._backend.env
+        env = self._core.backend.env
         name = env.spec.id if env.spec else type(env.unwrapped).__name__
-        batch = f", batch_size={tuple(self._batch)}" if self._batch else ""
+        batch = f", batch_size={tuple(self.batch_size)}" if self.batch_size else ""
         return f"{type(self).__name__}({name}{batch})"
 
 
@@ -202,9 +212,11 @@ def _naming_extras(feature: str) -> Iterator[None]:
     try:
         yield
     except (gym.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        for word, extra in ("mujoco", "mujoco"), ("imageio", "mujoco"), ("pygame", "render"):
-            if word in str(error).lower():
-                raise missing_extra(extra, feature) from error
+        # Gymnasium raises its own error from the one that names the module.
+        missing = error if isinstance(error, ImportError) else error.__cause__
+        package = (getattr(missing, "name", None) or "").partition(".")[0]
+        if package in _EXTRAS:
+            raise missing_extra(_EXTRAS[package], feature) from error
         raise
 
 

@@ -13,6 +13,7 @@ from pipeline.envs.backends.extras import Extras, InfoKeys
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame
 from pipeline.specs import FrameSpecs
+from pipeline.specs.spec import host_zeros
 
 _NO, _YES = np.array([False]), np.array([True])
 _GOING_ON: Frame = dict.fromkeys((*FLAGS, FIRST), _NO)
@@ -54,7 +55,9 @@ class Backend:
         """Complete observations to a first frame."""
         if batch not in self._first_entries:
             unset = np.zeros((*batch, 1), bool)
-            entries: Frame = {key: spec._zeros(batch) for key, spec in self.actions.specs.items()}
+            entries: Frame = {
+                key: host_zeros(spec, batch) for key, spec in self.actions.specs.items()
+            }
             entries |= {FIRST: ~unset, REWARD: np.zeros((*batch, 1), np.float32)}
             self._first_entries[batch] = entries | dict.fromkeys(FLAGS, unset)
         return frame | self._first_entries[batch]

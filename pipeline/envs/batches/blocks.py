@@ -11,6 +11,7 @@ import numpy as np
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.envs.layout import Layout
 from pipeline.keys import FLAGS, NEXT, VALID, Frame, join
+from pipeline.specs.spec import fits_numpy
 
 # "actions" go out. "next" and "raw" come back from a step, and "current" from a reset.
 # "raw_root" holds the current raw observations, from which a dead worker's last step is made up.
@@ -33,7 +34,7 @@ def allocate(layout: Layout, memory: Callable[[int], Any]) -> Blocks:
     places, size = [], 0
     for name, entries in contents.items():
         for key, spec in entries.items():
-            if not spec._fits_numpy:
+            if not fits_numpy(spec):
                 raise ValueError(
                     f"Data from workers must be on the CPU, in a dtype that NumPy has, but {key!r} "
                     f"is {spec}. Cast it in a chain around the batch."

@@ -12,13 +12,15 @@ from typing import Any
 import cloudpickle
 
 from pipeline.transforms import Statistics, Transform, sharing
-from pipeline.transforms.sharing import Rows
-from pipeline.transforms.statistics import TOTAL
+from pipeline.transforms.base import TransformNode
+from pipeline.transforms.moments import TOTAL
+from pipeline.transforms.sharing import PackedMoments
+from pipeline.transforms.statistics import moments_of
 
 # To a worker, by link: the totals, and whether the parent's transform is frozen.
-Totals = dict[str, tuple[Rows, bool | None]]
+Totals = dict[str, tuple[PackedMoments, bool | None]]
 # From a worker, by link: whether the rows replace the totals or add to them, and the rows.
-Learned = dict[str, tuple[bool, Rows]]
+Learned = dict[str, tuple[bool, PackedMoments]]
 
 
 def _dumps(value: Any, persistent_id: Callable[[Any], Any]) -> bytes:
@@ -52,7 +54,7 @@ class ParentLinks:
             if not isinstance(item, Statistics):
                 return None
             names.append(self._name(item))
-            return names[-1], item._decay
+            return names[-1], moments_of(item).decay
 
         try:
             return _dumps(value, persistent_id), names
@@ -68,16 +70,16 @@ class ParentLinks:
     def totals(self, names: Iterable[str]) -> Totals:
         totals: Totals = {}
         for name in names:
-            captured = [transform._frozen for transform in self._captured.get(name, ())]
+            captured = [transform.frozen for transform in self._captured.get(name, ())]
             frozen = all(captured) if captured else None
-            totals[name] = sharing.read(self._statistics[name], TOTAL), frozen
+            totals[name] = sharing.read(moments_of(self._statistics[name]), TOTAL), frozen
         return totals
 
     def absorb(self, learned: Learned) -> None:
         for name, (replaces, rows) in learned.items():
             if name not in self._statistics:  # A worker's own, kept here for a restart.
                 self._statistics[name] = Statistics()
-            (sharing.replace if replaces else sharing.add)(self._statistics[name], rows)
+            (sharing.replace if replaces else sharing.add)(moments_of(self._statistics[name]), rows)
 
     def keep(self, names: set[str]) -> None:
         """Let go of the statistics that no worker uses any more."""
@@ -105,7 +107,7 @@ class WorkerLinks:
         class Unpickler(pickle.Unpickler):
             def persistent_load(self, link: Any) -> Statistics:
                 statistics = links._statistics[link[0]]
-                statistics._decay = link[1]
+                moments_of(statistics).decay = link[1]
                 return statistics
 
         return Unpickler(io.BytesIO(data)).load()
@@ -120,7 +122,7 @@ class WorkerLinks:
             if name is None:
                 name = _new_name()
                 self._statistics[name], self._resets[name] = item, -1
-            return name, item._decay
+            return name, moments_of(item).decay
 
         return _dumps(value, persistent_id)
 
@@ -129,27 +131,30 @@ class WorkerLinks:
             if name not in self._statistics:
                 self._statistics[name], self._resets[name] = Statistics(), 0
                 self._frozen[name] = frozen
-            sharing.set_totals(self._statistics[name], rows)
+            sharing.set_totals(moments_of(self._statistics[name]), rows)
             if frozen is not None and frozen != self._frozen.get(name):
                 self.set_frozen(name, frozen, transforms())
 
     def set_frozen(self, name: str, frozen: bool, transforms: list[Transform]) -> None:
         """Follow the parent's transform. A copy that was frozen on its own stays frozen."""
         statistics = self._statistics[name]
-        users = [t for t in transforms if t.statistics is statistics and not t._reads_only]
+        users = [
+            t for t in transforms if t.statistics is statistics and not TransformNode(t).reads_only
+        ]
         if frozen:
             self._paused[name] = [t for t in users if not t.frozen]
         for transform in users if frozen else self._paused.pop(name, users):
-            transform._frozen = frozen
+            TransformNode(transform).frozen = frozen
         self._frozen[name] = frozen
 
     def learned(self) -> Learned:
         learned: Learned = {}
         for name, statistics in self._statistics.items():
-            rows = sharing.take_unsent(statistics)
-            if statistics._resets != self._resets[name]:
-                self._resets[name] = statistics._resets
-                learned[name] = True, sharing.read(statistics, TOTAL)
+            moments = moments_of(statistics)
+            rows = sharing.take_unsent(moments)
+            if moments.resets != self._resets[name]:
+                self._resets[name] = moments.resets
+                learned[name] = True, sharing.read(moments, TOTAL)
             elif rows:
                 learned[name] = False, rows
         return learned

@@ -52,7 +52,7 @@ class Transport(Protocol):
 
 
 @dataclass
-class Seat:
+class WorkerSlot:
     """A worker's share of the batch, and what its successor would need."""
 
     rows: slice
@@ -79,48 +79,50 @@ class Pool:
     ) -> None:
         self.transport, self.timeout, self.restart = transport, timeout, restart
         self.links = ParentLinks()
-        self.seats: list[Seat] = []
+        self.slots: list[WorkerSlot] = []
         self.failure: str | None = None
         self.replaced: set[int] = set()  # Rebuilt workers whose episodes have yet to be ended.
-        self.setup: dict[str, Callable[[Seat], tuple[Any, ...]]] = {}  # Requests for a successor.
+        self.setup: dict[
+            str, Callable[[WorkerSlot], tuple[Any, ...]]
+        ] = {}  # Requests for a successor.
         for worker in range(workers):
             rows = slice(
                 -(-worker * len(makers) // workers), -(-(worker + 1) * len(makers) // workers)
             )
-            self.seats.append(Seat(rows, *self.links.dumps(list(makers[rows]))))
+            self.slots.append(WorkerSlot(rows, *self.links.dumps(list(makers[rows]))))
         self._registry = _registry()
 
     def start(self) -> list[Description]:
-        for worker in range(len(self.seats)):
+        for worker in range(len(self.slots)):
             self.transport.start(worker)
-        return self._build(range(len(self.seats)))
+        return self._build(range(len(self.slots)))
 
     def _build(self, workers: Sequence[int]) -> list[Description]:
         requests = {}
         for worker in workers:
-            seat = self.seats[worker]
-            seat.links = [*seat.captured, *seat.links]
+            slot = self.slots[worker]
+            slot.links = [*slot.captured, *slot.links]
             requests[worker] = (
-                seat.makers,
-                seat.rows.start,
+                slot.makers,
+                slot.rows.start,
                 self._registry,
                 self.restart,
-                seat.chains,
+                slot.chains,
             )
         replies = self.ask("build", requests, max(self.timeout, _START_SECONDS), recover=False)
         return self.note(replies)
 
     def note(self, descriptions: Mapping[int, Description]) -> list[Description]:
         for worker, description in descriptions.items():
-            self.seats[worker].links, self.seats[worker].chains = (
+            self.slots[worker].links, self.slots[worker].chains = (
                 description.links,
                 description.chains,
             )
-        self.links.keep({name for seat in self.seats for name in (*seat.captured, *seat.links)})
+        self.links.keep({name for slot in self.slots for name in (*slot.captured, *slot.links)})
         return list(descriptions.values())
 
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
-        return self.ask(method, dict.fromkeys(range(len(self.seats)), arguments))
+        return self.ask(method, dict.fromkeys(range(len(self.slots)), arguments))
 
     def ask(
         self,
@@ -138,7 +140,7 @@ class Pool:
         """
         messages = {}
         for worker, arguments in requests.items():
-            links = self.seats[worker].links
+            links = self.slots[worker].links
             messages[worker] = pickle.dumps(
                 (method, arguments, links and self.links.totals(links)), -1
             )
@@ -162,31 +164,31 @@ class Pool:
             self._rebuild(worker, why) if recover else self._give_up(worker, why)
         for worker, why in trouble.items():
             if isinstance(why, Failure):
-                raise _error_for(why, self.seats[worker])
+                raise _error_for(why, self.slots[worker])
         if repeat:
             results |= self.ask(method, {w: requests[w] for w in lost}, timeout, recover=False)
         return dict(sorted(results.items()))
 
     def _rebuild(self, worker: int, why: Lost) -> None:
-        seat = self.seats[worker]
+        slot = self.slots[worker]
         try:
             self.transport.start(worker)
             self._build([worker])
             for method, arguments in self.setup.items():
-                self.ask(method, {worker: arguments(seat)}, _START_SECONDS, recover=False)
+                self.ask(method, {worker: arguments(slot)}, _START_SECONDS, recover=False)
         except BaseException:
-            self.failure = self.failure or f"The worker of {seat} could not be restarted."
+            self.failure = self.failure or f"The worker of {slot} could not be restarted."
             self.transport.stop(gently=False)
             raise
         self.replaced.add(worker)
         warnings.warn(
-            f"The worker of {seat} {why.reason} and was restarted. Its episodes end as truncated.",
+            f"The worker of {slot} {why.reason} and was restarted. Its episodes end as truncated.",
             RuntimeWarning,
             stacklevel=2,
         )
 
     def _give_up(self, worker: int, why: Lost) -> None:
-        self.failure = f"The worker of {self.seats[worker]} {why.reason}."
+        self.failure = f"The worker of {self.slots[worker]} {why.reason}."
         self.transport.stop(gently=False)
         advice = "" if self.restart else " With restart=True it would have been rebuilt."
         message = f"{self.failure} The env is now closed.{advice}"
@@ -202,8 +204,8 @@ def _registry() -> dict[str, bytes]:
     return registry
 
 
-def _error_for(failure: Failure, seat: Seat) -> WorkerError:
-    where = f"env {failure.env_index}" if failure.env_index is not None else f"the worker of {seat}"
+def _error_for(failure: Failure, slot: WorkerSlot) -> WorkerError:
+    where = f"env {failure.env_index}" if failure.env_index is not None else f"the worker of {slot}"
     message = f"In {where}: {failure.summary}\n\nThe worker's traceback:\n{failure.traceback}"
     for kind in failure.kinds:
         with contextlib.suppress(Exception):

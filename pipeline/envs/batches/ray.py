@@ -8,6 +8,7 @@ from typing import Any
 from pipeline.envs.batches.actors import Actors
 from pipeline.envs.batches.pool import Transport
 from pipeline.envs.batches.remote import RemoteBatch
+from pipeline.envs.batches.remote_core import RemoteCore
 from pipeline.envs.batches.serial import MakeEnv
 
 
@@ -39,4 +40,4 @@ class RayEnv(RemoteBatch):
             actors = Actors(actor_options or {})
             return actors, actors.cores
 
-        super().__init__(n, make_env, workers, timeout, restart, connect)
+        super().__init__(RemoteCore(n, make_env, workers, timeout, restart, connect))

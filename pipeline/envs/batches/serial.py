@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,13 +12,16 @@ import torch
 
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
-from pipeline.envs.backends.gym import GymWrapper
+from pipeline.envs.backends.gym import GymCore, GymWrapper
 from pipeline.envs.backends.simulators import Simulator, one_each, reset_each, step_each
-from pipeline.envs.base import EnvBase, Options
-from pipeline.envs.batches.undo import Checkpoint
+from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.batches.undo import Undo
+from pipeline.envs.chain_core import ChainCore
+from pipeline.envs.core import Core, Episode, Options, Prepared, Source, StateHolder
 from pipeline.envs.layout import Layout
 from pipeline.errors import NonFiniteError
-from pipeline.keys import Frame
+from pipeline.keys import DONE, Frame
+from pipeline.specs.spec import fits_numpy
 from pipeline.transforms import Compose
 
 MakeEnv = Callable[[], Any]
@@ -37,12 +39,28 @@ class SerialEnv(EnvBase):
     torch.Size([3, 5, 4])
     """
 
-    def __init__(self, n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> None:
-        self._build(factories(n, make_env), 0)
+    _core: SerialCore
 
-    def _build(self, makers: list[MakeEnv], first_index: int) -> None:
-        """Make the envs. In a worker, ``first_index`` is their place in the whole batch."""
-        self._envs: list[EnvBase] = []
+    def __init__(self, n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> None:
+        core = SerialCore(factories(n, make_env))
+        super().__init__(core.batch, core)
+
+    def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
+        """Call ``fn(chain)`` on the chain of every env in the batch. Episodes go on.
+
+        All envs take the edit, or, if ``fn`` raises or the result does not resolve, none does.
+        """
+        self._core.edit(fn)
+
+    def __repr__(self) -> str:
+        return f"SerialEnv({len(self._core.envs)}, {self._core.envs[0]!r})"
+
+
+class SerialCore(Source):
+    """Makes the envs. In a worker, ``first_index`` is their place in the whole batch."""
+
+    def __init__(self, makers: list[MakeEnv], first_index: int = 0) -> None:
+        self.envs: list[EnvBase] = []
         self._indices = range(first_index, first_index + len(makers))
         sources: dict[int, Any] = {}
         try:
@@ -51,46 +69,46 @@ class SerialEnv(EnvBase):
                 if id(source) in sources:
                     raise ValueError("make_env gave the same env twice. It must build a new one.")
                 sources[id(source)] = source
-                self._envs.append(as_env(source))
-            super().__init__((len(makers), *self._envs[0].batch_size))
-            self._cached_layout = self._describe()
+                self.envs.append(as_env(source))
+            super().__init__((len(makers), *self.envs[0].batch_size))
+            self._cores = [core_of(env) for env in self.envs]
+            self.prepare()
         except BaseException as error:
-            self._blame(error, len(self._envs))
-            self._close()
+            self._blame(error, len(self.envs))
+            self.close_simulators()
             raise
-        self._simulators = _plain_simulators(self._envs)
+        self._simulators = _plain_simulators(self._cores)
         self._attach()
 
-    def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
-        """Call ``fn(chain)`` on the chain of every env in the batch. Episodes go on.
-
-        All envs take the edit, or, if ``fn`` raises or the result does not resolve, none does.
-        """
-        self._edit(fn)
-
-    def _edit(self, fn: Callable[[Compose], object]) -> Checkpoint:
+    def edit(self, fn: Callable[[Compose], object]) -> Undo:
         """Make an edit, and return what can still undo it."""
-        self._check_open()
+        self.check_open()
         if not callable(fn):
             raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
-        checkpoint = Checkpoint(self)
+        undo = Undo(self)
         try:
-            self._each(lambda env: [fn(chain) for chain in _outermost_chains(env)])
-            self._sync(keep_going=True)
+            self._each(lambda _, env: [fn(chain) for chain in _outermost_chains(env)], self.envs)
+            self.catch_up()
         except BaseException:
-            checkpoint.restore()
+            undo.restore()
             raise
-        return checkpoint
+        return undo
+
+    def catch_up(self) -> None:
+        """Follow all edits now, so that any error comes now."""
+        self.build()
+        if self.is_running:
+            self.current()
 
     def _each(
         self, function: Callable[..., Any], *columns: Iterable[Any], at: Sequence[int] | None = None
     ) -> list[Any]:
-        """Return ``function(env, ...)`` for the envs ``at`` these positions, by default all."""
-        positions = range(len(self._envs)) if at is None else at
+        """Return ``function(core, ...)`` for the envs ``at`` these positions, by default all."""
+        positions = range(len(self._cores)) if at is None else at
         results = []
         for position, *arguments in zip(positions, *columns):
             try:
-                results.append(function(self._envs[position], *arguments))
+                results.append(function(self._cores[position], *arguments))
             except Exception as error:
                 self._blame(error, position)
                 raise
@@ -106,8 +124,8 @@ class SerialEnv(EnvBase):
                 error.add_note(f"Raised in env {index} of the batch.")
 
     def _attach(self) -> None:
-        for env in self._envs:
-            self._depend_on(env)
+        for core in self._cores:
+            self.watch(core)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -115,27 +133,31 @@ class SerialEnv(EnvBase):
 
     @property
     def can_reset_rows(self) -> bool:
-        return all(env.can_reset_rows for env in self._envs)
+        return all(core.can_reset_rows for core in self._cores)
 
-    def _describe(self) -> Layout:
-        return common_layout(self._each(lambda env: env._layout), self._indices, self._batch)
-
-    def _prepare(self, keep_going: bool) -> Frame:
-        if self._simulators:
-            return self._frame
-        self._each(lambda env: env._stale and env._sync(keep_going))
-        # One entry for each key, which changes if the key's writers change in any of the envs.
-        self._writers = {
-            key: (tuple(env._writers.get(key, ()) for env in self._envs),)
-            for key in self._layout.specs
+    def describe(self) -> Prepared:
+        inner = self._each(lambda core: core.prepare())
+        layout = common_layout([each.layout for each in inner], self._indices, self.batch)
+        # One entry for each key, which changes if the key's lineage changes in any of the envs.
+        lineage = {
+            key: (tuple(each.lineage.get(key, ()) for each in inner),) for key in layout.specs
         }
-        return stack_frames([env._frame for env in self._envs]) if keep_going else self._frame
+        return Prepared(layout, lineage)
 
-    def _step(self, actions: Frame) -> Frame:
-        self._shared.clock += 1
+    def build(self) -> None:
+        self.prepare()
         if not self._simulators:
-            rows = (take(actions, (index, ...)) for index in range(len(self._envs)))
-            return stack_frames(self._each(EnvBase._advance, rows))
+            self._each(lambda core: core.build())
+
+    def follow_edit(self, episode: Episode) -> Episode:
+        prepared = self.prepare()
+        frames = self._each(lambda core: core.current().frame)
+        return Episode(stack_frames(frames), prepared, episode.moment)
+
+    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+        if not self._simulators:
+            rows = (take(actions, (index, ...)) for index in range(len(self._cores)))
+            return stack_frames(self._each(lambda core, row: core.step(row, False).frame, rows))
         results: list[Any] = []
         try:
             return step_each(self._simulators, actions, results)
@@ -143,67 +165,63 @@ class SerialEnv(EnvBase):
             self._blame(error, len(results))
             raise
 
-    def _reset(self, rows: Rows | None, options: Options) -> Frame:
-        self._shared.clock += 1
+    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
         if not self._simulators:
             at, inner = zip(*self._split(rows))
-            frames = self._each(EnvBase._restart, inner, itertools.repeat(options), at=at)
+            frames = self._each(lambda core, part: core.reset(part, options), inner, at=at)
             return stack_frames(frames) if rows is None or len(rows) == 1 else cat_frames(frames)
-        positions = list(range(len(self._envs))) if rows is None else rows[0].tolist()
+        positions = list(range(len(self._cores))) if rows is None else rows[0].tolist()
         results: list[Any] = []
         try:
             return reset_each([self._simulators[i] for i in positions], options, results)
         except Exception as error:
-            self._blame(error, [*positions, len(self._envs)][len(results)])
+            self._blame(error, [*positions, len(self._cores)][len(results)])
             raise
 
     def _split(self, rows: Rows | None) -> list[tuple[int, Rows | None]]:
         """Return each env that has some of these rows, with the rows as it counts them."""
         if rows is None:
-            return [(index, None) for index in range(len(self._envs))]
+            return [(index, None) for index in range(len(self._cores))]
         return [
             (index, tuple(inner[rows[0] == index] for inner in rows[1:]) or None)
             for index in np.unique(rows[0]).tolist()
         ]
 
-    def _check_rows(self, rows: Rows, plain: bool) -> None:
+    def check_rows(self, rows: Rows, plain: bool) -> None:
         for index, inner in self._split(rows):
-            env = self._envs[index]
-            if inner is not None and len(inner[0]) < env.batch_size.numel():
-                env._check_rows(inner, plain)
+            core = self._cores[index]
+            if inner is not None and len(inner[0]) < core.batch.numel():
+                core.check_rows(inner, plain)
 
-    def _raw(self) -> Frame:
-        return stack_frames([env._raw() for env in self._envs])
+    def last_raw(self) -> Frame:
+        return stack_frames([core.current().raw or {} for core in self._cores])
 
-    def _raw_observations(self) -> Frame:
-        return stack_frames([env._raw_observations() for env in self._envs])
+    def raw_observations(self) -> Frame:
+        return stack_frames([core.raw_observations() for core in self._cores])
 
-    def _inner_envs(self) -> list[EnvBase]:
-        return self._envs
+    def inner_cores(self) -> Sequence[Core]:
+        return self._cores
 
-    def _seed(self, seed: int) -> None:
-        for index, env in enumerate(self._envs):
-            env._seed(seed + index * env.batch_size.numel())
+    def seed(self, seed: int) -> None:
+        for index, core in enumerate(self._cores):
+            core.seed(seed + index * core.batch.numel())
 
-    def _reach(self, verb: str, name: str, argument: Any) -> Any:
-        arguments = one_each(verb, argument, len(self._envs))
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        arguments = one_each(verb, argument, len(self._cores))
         if verb == "set":  # So that a missing attribute is found before any is set.
-            self._reach("has", name, None)
-        return self._each(lambda env, each: env._reach(verb, name, each), arguments)
+            self.reach("has", name, None)
+        return self._each(lambda core, each: core.reach(verb, name, each), arguments)
 
-    def _state_holders(self) -> Iterator[tuple[str, Any]]:
-        for index, env in zip(self._indices, self._envs):
-            yield from ((f"envs.{index}.{prefix}", chain) for prefix, chain in env._state_holders())
+    def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
+        for index, core in zip(self._indices, self._cores):
+            yield from ((f"envs.{index}.{prefix}", chain) for prefix, chain in core.state_holders())
 
-    def _copies_episodes(self) -> bool:
-        return all(env._copies_episodes() for env in self._envs)
+    def copies_episodes(self) -> bool:
+        return all(core.copies_episodes() for core in self._cores)
 
-    def _close(self) -> None:
-        for env in self._envs:
+    def close_simulators(self) -> None:
+        for env in self.envs:
             env.close()
-
-    def __repr__(self) -> str:
-        return f"SerialEnv({len(self._envs)}, {self._envs[0]!r})"
 
 
 def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
@@ -237,25 +255,26 @@ def common_layout(layouts: Sequence[Layout], indices: Sequence[int], batch: torc
     return dataclasses.replace(layouts[0], batch=batch)
 
 
-def _plain_simulators(envs: list[EnvBase]) -> list[Simulator]:
+def _plain_simulators(cores: list[Core]) -> list[Simulator]:
     """Return the simulators if every env is just one, with equal spaces, and otherwise none."""
     found = [
-        e._backend
-        for e in envs
-        if isinstance(e, GymWrapper)
-        and isinstance(e._backend, Simulator)
-        and e._layout.specs["done"]._fits_numpy
+        core.backend
+        for core in cores
+        if isinstance(core, GymCore)
+        and isinstance(core.backend, Simulator)
+        and fits_numpy(core.layout.specs[DONE])
     ]
     spaces = [(s.env.observation_space, s.env.action_space) for s in found]
-    return found if len(found) == len(envs) and all(pair == spaces[0] for pair in spaces) else []
+    return found if len(found) == len(cores) and all(pair == spaces[0] for pair in spaces) else []
 
 
-def _outermost_chains(env: Any) -> list[Compose]:
-    if isinstance(env, SerialEnv):
-        return [chain for inner in env._envs for chain in _outermost_chains(inner)]
-    if not hasattr(env, "transform"):
+def _outermost_chains(env: EnvBase) -> list[Compose]:
+    core = core_of(env)
+    if isinstance(core, SerialCore):
+        return [chain for inner in core.envs for chain in _outermost_chains(inner)]
+    if not isinstance(core, ChainCore):
         raise TypeError(
             f"{env!r} has no chain to edit. Let make_env return a TransformedEnv, which may start "
             "out empty."
         )
-    return [env.transform]
+    return [core.chain]

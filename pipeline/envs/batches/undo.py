@@ -7,34 +7,39 @@ from typing import Any
 
 import torch
 
-from pipeline.envs.base import EnvBase
+from pipeline.envs.chain_core import ChainCore
+from pipeline.envs.core import Core
 from pipeline.transforms import Transform
+from pipeline.transforms.ownership import owners_of, release
+from pipeline.transforms.statistics import moments_of
 
 
-class Checkpoint:
+class Undo:
     """An env with all the envs, transforms and statistics inside it, as they are now.
 
     Envs and transforms replace their attributes and never change them in place, so a shallow
     copy of each is enough. The simulators must not move before ``restore``.
     """
 
-    def __init__(self, env: EnvBase) -> None:
-        self._env = env
-        self._attributes = [(part, _attributes(part)) for part in _parts(env)]
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._attributes = [(part, _attributes(part)) for part in _parts(core)]
         transforms = [part for part, _ in self._attributes if isinstance(part, Transform)]
         statistics = {t.statistics for t in transforms if t.statistics is not None}
-        self._statistics: list[Callable[[], None]] = [each._saved() for each in statistics]
+        self._statistics: list[Callable[[], None]] = [
+            moments_of(each).snapshot() for each in statistics
+        ]
         tensors = {tensor for t in transforms for tensor in t.buffers(recurse=False)}
         self._buffers = [(tensor, tensor.clone()) for tensor in tensors]
 
     def restore(self) -> None:
         # Transforms that the edit brought in are free again.
         kept = {id(part) for part, _ in self._attributes}
-        for part in _parts(self._env):
+        for part in _parts(self._core):
             if isinstance(part, Transform) and id(part) not in kept:
-                for owner in part._live_owners():
+                for owner in owners_of(part):
                     if id(owner) in kept:
-                        part._release(owner)
+                        release(part, owner)
         for part, attributes in self._attributes:
             vars(part).clear()
             vars(part).update(attributes)
@@ -45,13 +50,11 @@ class Checkpoint:
                 tensor.copy_(values)
 
 
-def _parts(env: EnvBase) -> Iterator[Any]:
-    yield env
-    chain = getattr(env, "transform", None)
-    if chain is not None:
-        yield from (module for module in chain.modules() if isinstance(module, Transform))
-    for inner in env._inner_envs():
-        yield from _parts(inner)
+def _parts(core: Core) -> Iterator[Any]:
+    for each in core.walk():
+        yield each
+        if isinstance(each, ChainCore):
+            yield from (module for module in each.chain.modules() if isinstance(module, Transform))
 
 
 def _attributes(part: Any) -> dict[str, Any]:

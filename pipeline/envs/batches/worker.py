@@ -6,7 +6,7 @@ import contextlib
 import pickle
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,16 +16,21 @@ import numpy as np
 import torch
 from tensordict.nn import set_interaction_type
 
-from pipeline.arrays import any_true, as_numpy
-from pipeline.envs.base import EnvBase, Options
+from pipeline.arrays import as_numpy
+from pipeline.engine.plan import Lineage
+from pipeline.envs import stepper
+from pipeline.envs.base import EnvBase
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.blocks import Blocks
 from pipeline.envs.batches.links import WorkerLinks
-from pipeline.envs.batches.serial import SerialEnv
-from pipeline.envs.batches.undo import Checkpoint
+from pipeline.envs.batches.serial import SerialCore
+from pipeline.envs.batches.undo import Undo
+from pipeline.envs.chain_core import ChainCore
+from pipeline.envs.core import Options
 from pipeline.envs.layout import Layout
-from pipeline.keys import DONE, Frame, Key, flatten
-from pipeline.transforms import Transform, saved_state
+from pipeline.keys import Frame, Key, flatten
+from pipeline.transforms import Transform
+from pipeline.transforms.base import leaves_of
 
 
 @dataclass
@@ -47,7 +52,7 @@ class Description:
     has_chains: bool
     links: list[str]
     chains: bytes | None  # For a restart.
-    rewritten: list[Key]  # The keys whose writers have changed.
+    rewritten: list[Key]  # The keys whose lineage has changed.
 
 
 class Worker:
@@ -57,15 +62,17 @@ class Worker:
         memory: Returns shared memory of a given size. Without it, frames travel in the replies.
     """
 
+    _core: SerialCore  # Both are set by the first request, which is build.
+    _env: EnvBase
+
     def __init__(self, memory: Callable[[int], Any] | None = None) -> None:
         torch.set_num_threads(1)
         self._memory = memory
         self._links = WorkerLinks()
         self._blocks: Blocks | None = None
-        self._undo: Checkpoint | None = None
+        self._undo: Undo | None = None
         self._restartable = False
-        self._writers: Any = {}
-        self._env: SerialEnv = object.__new__(SerialEnv)
+        self._lineage: Lineage = {}
 
     def handle(self, message: bytes) -> bytes:
         method, arguments, totals = pickle.loads(message)
@@ -92,11 +99,12 @@ class Worker:
             with contextlib.suppress(Exception):  # Gymnasium names the id if it turns out needed.
                 gym.registry[name] = pickle.loads(registry[name])
         self._restartable = restartable
-        self._env._build(self._links.loads(makers), first_index)
+        core = self._core = SerialCore(self._links.loads(makers), first_index)
+        self._env = EnvBase(core.batch, core)
         if chains is not None:
-            for env, chain in zip(self._transformed(), self._links.loads(chains)):
-                env.transform = chain
-        self._env._sync(keep_going=False)
+            for holder, chain in zip(self._chain_cores(), self._links.loads(chains)):
+                holder.set_chain(chain)
+        core.build()
         return self._describe()
 
     def share(self, layout: Layout, rows: slice) -> None:
@@ -104,34 +112,33 @@ class Worker:
             self._blocks = blocks.rows_of(blocks.allocate(layout, self._memory), rows)
 
     def seed(self, seed: int) -> None:
-        self._env._seed(seed)
+        self._core.seed(seed)
 
-    def step(self, actions: Frame | None, reset_follows: bool) -> dict[str, Frame | None]:
-        env = self._env
+    def step(self, actions: Frame | None, then_reset: bool) -> dict[str, Frame | None]:
         if actions is None:
             assert self._blocks is not None
             actions = blocks.read(self._blocks["actions"])
-        frames = {"next": env._advance(actions)}
-        if env._layout.raw:
-            frames["raw"] = env._raw()
-        if reset_follows and any_true(env._frame[DONE]) and not env._layout.fillers:
-            env._restart_ended()
-            frames["current"] = env._frame
+        self._core.current("step")
+        stepped = stepper.step(self._core, actions, then_reset)
+        frames = {"next": stepped.frame}
+        if stepped.raw:
+            frames["raw"] = stepped.raw
+        if self._core.episode is not stepped:
+            frames["current"] = self._core.current().frame
         return self._deliver(frames)
 
     def reset(self, mask: np.ndarray | None, options: Options) -> dict[str, Frame | None]:
-        env = self._env
-        running = env._time == env._shared.clock
-        env._restart(mask.nonzero() if running and mask is not None else None, options)
-        return self._deliver({"current": env._frame})
+        rows = mask.nonzero() if mask is not None and self._core.is_running else None
+        stepper.reset(self._core, rows, options)
+        return self._deliver({"current": self._core.current().frame})
 
     def current(self) -> dict[str, Frame | None]:
-        if self._env._time != self._env._shared.clock:  # This worker has replaced one that died.
-            self._env._restart(None, None)
-        return self._deliver({"current": self._env._frame})
+        if not self._core.is_running:  # This worker has replaced one that died.
+            stepper.reset(self._core)
+        return self._deliver({"current": self._core.current().frame})
 
     def check_rows(self, mask: np.ndarray, plain: bool) -> None:
-        self._env._check_rows(mask.nonzero(), plain)
+        self._core.check_rows(mask.nonzero(), plain)
 
     def rollout(
         self, steps: int, policy: bytes, auto_reset: bool, seed: int, interaction: Any
@@ -144,31 +151,31 @@ class Worker:
         return {key: as_numpy(value) for key, value in flatten(data).items()}
 
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
-        return cloudpickle.dumps(self._env._reach(verb, name, pickle.loads(argument)))
+        return cloudpickle.dumps(self._core.reach(verb, name, pickle.loads(argument)))
 
-    def bar_to_evaluation(self) -> str | None:
-        return self._env._bar_to_evaluation()
+    def why_evaluation_would_be_wrong(self) -> str | None:
+        return self._core.why_evaluation_would_be_wrong()
 
     def state(self) -> bytes:
         return pickle.dumps(self._env.state_dict())
 
     def check_state(self, state: bytes) -> None:
-        saved_state.split(dict(self._env._state_holders()), pickle.loads(state))
+        self._core.split_state(pickle.loads(state))
 
     def load_state(self, state: bytes) -> Description:
         self._env.load_state_dict(pickle.loads(state))
-        self._env._sync(keep_going=True)
+        self._core.catch_up()
         return self._describe()
 
     def try_edit(self, fn: bytes) -> Layout:
-        self._undo = self._env._edit(self._links.loads(fn))
+        self._undo = self._core.edit(self._links.loads(fn))
         try:
             if self._restartable:
-                cloudpickle.dumps([env.transform for env in self._transformed()])
+                cloudpickle.dumps(self._chains())
         except BaseException:
             self.end_edit(False)
             raise
-        return self._env._layout
+        return self._core.layout
 
     def end_edit(self, keep: bool) -> Description:
         undo, self._undo = self._undo, None
@@ -177,12 +184,12 @@ class Worker:
         return self._describe()
 
     def close(self) -> None:
-        if hasattr(self._env, "_closed"):
+        if hasattr(self, "_env"):
             self._env.close()
 
     def _deliver(self, frames: dict[str, Any]) -> dict[str, Frame | None]:
-        if self._restartable and self._env._layout.raw:
-            frames["raw_root"] = self._env._raw_observations()
+        if self._restartable and self._core.layout.raw:
+            frames["raw_root"] = self._core.raw_observations()
         if self._blocks is None:
             return frames
         for name, frame in frames.items():
@@ -190,33 +197,26 @@ class Worker:
         return dict.fromkeys(frames)
 
     def _describe(self) -> Description:
-        env, earlier = self._env, self._writers
-        self._writers, env._outdated = env._writers, []
+        prepared, earlier = self._core.prepare(), self._lineage
+        self._lineage = prepared.lineage
         self._links.keep(self._transforms())
-        chains = None
-        if self._restartable:
-            chains = self._links.dumps([env.transform for env in self._transformed()])
-        rewritten = [key for key, value in env._writers.items() if earlier.get(key) != value]
         return Description(
-            env._layout,
-            env.can_reset_rows,
-            bool(self._transformed()),
-            self._links.names,
-            chains,
-            rewritten,
+            prepared.layout,
+            self._core.can_reset_rows,
+            bool(self._chain_cores()),
+            chains=self._links.dumps(self._chains()) if self._restartable else None,
+            links=self._links.names,  # After the chains, whose pickling may add some.
+            rewritten=[key for key, value in self._lineage.items() if earlier.get(key) != value],
         )
 
-    def _transformed(self) -> list[Any]:
-        return [env for env in _nested(self._env) if hasattr(env, "transform")]
+    def _chain_cores(self) -> list[ChainCore]:
+        return [core for core in self._core.walk() if isinstance(core, ChainCore)]
+
+    def _chains(self) -> list[Transform]:
+        return [core.chain for core in self._chain_cores()]
 
     def _transforms(self) -> list[Transform]:
-        return [leaf for env in self._transformed() for _, leaf in env.transform._leaves()]
-
-
-def _nested(env: EnvBase) -> Iterator[EnvBase]:
-    yield env
-    for inner in env._inner_envs():
-        yield from _nested(inner)
+        return [leaf for chain in self._chains() for leaf in leaves_of(chain)]
 
 
 def _failure(error: Exception) -> Failure:

@@ -64,7 +64,8 @@ class _Train(TrainConfig):
 
     def execute(self, typed: set[str]) -> int:
         with self._trainer(typed) as trainer:
-            config: Any = trainer.config
+            config = trainer.config
+            assert config.out is not None
             print(f"Training on {config.env_id} from step {trainer.step:,}, in {config.out}")
             print(trainer.env, flush=True)
             try:

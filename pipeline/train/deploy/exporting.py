@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from pipeline.errors import import_extra
 from pipeline.files import write_atomically
-from pipeline.train.deploy.policy import Policy, load_policy
+from pipeline.train.deploy.policy import Policy, load_policy, program_of
 from pipeline.train.runs.checkpoints import Folder
 
 VERSION = 1
@@ -86,11 +86,11 @@ class _NamedStep(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.program, self._specs = policy._program, policy._observations.specs
-        self._observations = dict(
-            zip(self._specs, _leaves(policy.observation_space, "observation"))
-        )
-        self._actions = dict(zip(policy._actions.specs, _leaves(policy.action_space, "action")))
+        self.program = program_of(policy)
+        specs = self._specs = self.program.specs
+        observations = _leaves(policy.observation_space, "observation")
+        self._observations = dict(zip(specs.observation_keys, observations))
+        self._actions = dict(zip(specs.action_keys, _leaves(policy.action_space, "action")))
         self.eval()
 
     def example(self) -> Named:

@@ -87,3 +87,7 @@ class Policy:
             actions, self._state = self._program(frame, torch.tensor(self._is_first), self._state)
         self._is_first = False
         return self._actions.write({key: value.numpy() for key, value in actions.items()})
+
+
+def program_of(policy: Policy) -> Program:
+    return policy._program

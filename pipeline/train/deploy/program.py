@@ -13,6 +13,7 @@ from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, is_under
 from pipeline.models.networks import Actor
 from pipeline.specs import FrameSpecs
 from pipeline.transforms import Compose
+from pipeline.transforms.base import TransformNode
 
 # Each entry of the episode state is named by its step's index, its origin and its own name.
 Slot = tuple[int, str, Any]
@@ -28,11 +29,11 @@ class Program(nn.Module):
     def __init__(self, chain: Compose, specs: FrameSpecs, actor: Actor) -> None:
         super().__init__()
         self.chain, self.actor = chain.freeze(), actor
-        plan = resolve(chain, specs)
+        plan = resolve(TransformNode(chain), specs).bind()
         _refuse_reward(plan, actor.in_keys)
-        self._specs, self._steps = specs, plan.steps
+        self.specs, self._steps = specs, plan.steps
         self._needed = _needed_steps(plan, actor.in_keys)
-        self._hooks = [step.transform._hooks() for step in plan.steps]
+        self._hooks = [step.node.hooks() for step in plan.steps]
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
         self._carried = [key for key in plan.after.action_keys if is_under(key, NEXT)]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from pipeline.files import write_atomically
+from pipeline.files import check_version, write_atomically
 from pipeline.keys import Key, as_key
 from pipeline.train.config import TrainConfig
 from pipeline.train.simulators import without_module
@@ -42,25 +44,18 @@ class Checkpoint:
         file = Path(folder) / FILE_NAME
         if not file.is_file():
             raise FileNotFoundError(f"{folder} is not the folder of a run: it has no {FILE_NAME}.")
-        try:
-            # One read, because a running trainer may replace the file at any moment.
-            content = file.read_bytes()
+        # One read, because a running trainer may replace the file at any moment.
+        content = file.read_bytes()
+        with _blaming(file):
             length = int.from_bytes(content[:8], "little")
             header = json.loads(content[8 : 8 + length])["__metadata__"]
             version = int(header["version"])
-            if version <= VERSION:
-                tensors = safetensors.torch.load(content)
-                if _digest(header["run"], tensors) != header["sha256"]:
-                    raise ValueError("its checksum does not match")
-                return cls(json.loads(header["run"]), tensors)
-        except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"The checkpoint {file} is damaged ({error!s:.80}). Restore it from a copy."
-            ) from error
-        raise ValueError(
-            f"The checkpoint {file} has format version {version}, and this release reads up to "
-            f"{VERSION}. Upgrade rl-pipeline."
-        )
+        check_version(f"The checkpoint {file}", version, VERSION)
+        with _blaming(file):
+            tensors = safetensors.torch.load(content)
+            if _digest(header["run"], tensors) != header["sha256"]:
+                raise ValueError("its checksum does not match")
+            return cls(json.loads(header["run"]), tensors)
 
     def config(self, env_id: str | None = None) -> TrainConfig:
         """Return the run's options. Only an ``env_id`` from the caller may name a module."""
@@ -78,6 +73,16 @@ class Checkpoint:
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
         return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
+
+
+@contextlib.contextmanager
+def _blaming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The checkpoint {file} is damaged ({error!s:.80}). Restore it from a copy."
+        ) from error
 
 
 def _digest(text: str, tensors: dict[str, torch.Tensor]) -> str:

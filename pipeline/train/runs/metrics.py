@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeline.errors import import_extra
-from pipeline.files import write_atomically
+from pipeline.files import check_version, write_atomically
 from pipeline.train.runs.checkpoints import Folder
 
 VERSION = 1
@@ -38,11 +38,7 @@ def read_metrics(run: Folder) -> list[dict[str, Any]]:
             if number == len(lines) or not line.strip():
                 continue
             raise ValueError(f"Line {number} of {file} is damaged. Mend or remove it.") from None
-        if version > VERSION:
-            raise ValueError(
-                f"{file} has format version {version}, and this release reads up to {VERSION}. "
-                "Upgrade rl-pipeline."
-            )
+        check_version(str(file), version, VERSION)
         rows.append(row)
     return rows
 

@@ -18,7 +18,7 @@ from pipeline.train.runs.metrics import read_metrics
 
 _PANELS = {"mean_return": "Return", "explained_variance": "Explained variance"}
 _INCIDENTAL = ("seed", "workers", "device", "threads", "checkpoint_seconds")
-Rows = list[dict[str, Any]]
+Metrics = list[dict[str, Any]]
 
 
 def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
@@ -51,9 +51,9 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
     write_atomically(out, image.getvalue())
 
 
-def group_runs(runs: Iterable[Folder]) -> list[tuple[str, list[Rows]]]:
+def group_runs(runs: Iterable[Folder]) -> list[tuple[str, list[Metrics]]]:
     """Return a label and the metrics of each set of runs that have the same options and chain."""
-    groups: dict[str, list[tuple[str, str, Rows]]] = {}
+    groups: dict[str, list[tuple[str, str, Metrics]]] = {}
     for run in runs:
         rows, saved = read_metrics(run), Checkpoint.load(run).run
         if not rows:
@@ -73,7 +73,7 @@ def group_runs(runs: Iterable[Folder]) -> list[tuple[str, list[Rows]]]:
     return labelled
 
 
-def aligned(runs: list[Rows], name: str) -> tuple[np.ndarray, np.ndarray]:
+def aligned(runs: list[Metrics], name: str) -> tuple[np.ndarray, np.ndarray]:
     """Return the steps at which every run has this metric, and its values as ``[run, step]``."""
     series = [
         {row["step"]: row[name] for row in rows if row.get(name) is not None} for rows in runs

@@ -1,0 +1,140 @@
+"""All that the engine knows of a transform, and of the env that holds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+
+from pipeline.arrays import Rows
+from pipeline.keys import Frame, Key
+from pipeline.specs import FrameSpecs
+
+Position = tuple[int, ...]  # In a chain, and in the chains nested in it.
+State = dict[Any, Any] | None
+States = list[State]
+# The actions as each step with an inverse received them, by the step's index.
+Received = dict[int, Frame]
+# What to do with a frame: everything, all but learning, or rendering alone.
+LEARN, UPDATE, RENDER = range(3)
+# On the host, which rows of a frame begin an episode: none (None), all (True), or some.
+First = Rows | bool | None
+Run = Callable[[Frame, State, First, int], tuple[Frame, State]]
+
+
+# Given a step's position and transform, wraps one of its functions in order to time it.
+Timer = Callable[[Position, nn.Module, Callable[..., Any]], Callable[..., Any]]
+
+
+class Keys(NamedTuple):
+    """The keys of a transform. ``None`` stands for a list that was left out."""
+
+    in_keys: tuple[Key, ...] | None = None
+    out_keys: tuple[Key, ...] | None = None
+    in_keys_inv: tuple[Key, ...] | None = None
+    out_keys_inv: tuple[Key, ...] | None = None
+
+
+class Hooks(NamedTuple):
+    """The hooks that run on frames. ``None`` stands for one that does nothing."""
+
+    update: Callable[[Frame, State], State] | None = None
+    learn: Callable[..., None] | None = None
+    render: Callable[[Frame, State], Frame] | None = None
+    inverse: Callable[[Frame], Frame] | None = None
+
+
+HOOKS = Hooks._fields
+
+
+@dataclass(frozen=True)
+class Binding:
+    """What a transform makes of the specs that reach it.
+
+    Attributes:
+        keys: Its keys, with the defaults filled in.
+        after: The specs that leave it.
+        history: How many past frames its output depends on, or ``None`` if there is no bound.
+        pairwise: Whether each of ``out_keys`` depends on its own entry of ``in_keys`` alone.
+        lagged: Whether ``history`` already counts the step that brought the reward or action.
+        revision: Changes with any of its settings.
+        state_revision: Changes with the settings that its episode state depends on.
+        attributes: What the transform is to store if the whole chain resolves.
+    """
+
+    keys: Keys
+    after: FrameSpecs
+    history: int | None
+    pairwise: bool
+    lagged: bool
+    revision: int
+    state_revision: int
+    attributes: Mapping[str, Any]
+
+
+class Node(Protocol):
+    """A transform, or a chain of them."""
+
+    @property
+    def transform(self) -> nn.Module:
+        """The user's object, which the engine only names and compares."""
+
+    @property
+    def input_specs(self) -> FrameSpecs | None:
+        """The specs that it was last bound to."""
+
+    @property
+    def written_keys(self) -> list[Key]:
+        """Its ``out_keys``, as far as they are known before it is resolved."""
+
+    @property
+    def frozen(self) -> bool: ...
+
+    def leaves(self) -> Iterator[tuple[Position, Node]]:
+        """Yield the transforms that do the work."""
+
+    def holder(self) -> ChainHolder | None:
+        """Return the env that it is in."""
+
+    def has_two_owners(self, depth: int) -> bool:
+        """Whether it, or a chain around it up to this depth, is held in two places."""
+
+    def resolve(self, specs: FrameSpecs) -> Binding:
+        """Check it against ``specs``, and change nothing."""
+
+    def bind(self, specs: FrameSpecs, binding: Binding | None = None) -> None:
+        """Store what ``resolve`` has worked out. A chain has no binding of its own."""
+
+    def detached(self) -> Node:
+        """Return a copy that can be bound to other specs without disturbing this one."""
+
+    def hooks(self) -> Hooks:
+        """Return its plain torch hooks."""
+
+    def kernel(self) -> Hooks | None:
+        """Return hooks that do the same on NumPy arrays, if it has any."""
+
+    def snapshot(self) -> Callable[[], None] | None:
+        """Return a function that puts its statistics back as they are now, if it has any."""
+
+
+class ChainHolder:
+    """An env, as the chain that it holds sees it."""
+
+    def note_edit(self) -> None:
+        """Drop whatever was worked out from the chain."""
+        raise NotImplementedError
+
+    def resolves(self) -> bool:
+        """Resolve the chain if it can be, and say whether it could."""
+        raise NotImplementedError
+
+    def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
+        """Return the base env's specs if ``transform`` is the whole chain."""
+        raise NotImplementedError
+
+    def parent_of(self, transform: nn.Module) -> Any:
+        """Return a read-only env of all that comes before ``transform``."""
+        raise NotImplementedError

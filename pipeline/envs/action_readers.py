@@ -1,0 +1,103 @@
+"""Checking a policy's action against its spec, and copying it into a host frame."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+from pipeline.arrays import NUMPY_DTYPES, Array, all_true, as_array
+from pipeline.keys import Key
+from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
+from pipeline.specs.spec import allows
+
+ActionReader = Callable[[Any], Array]
+
+_FEW = 32  # Up to this many, Python numbers are cheaper than calls into NumPy.
+
+
+def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
+    """Return a function that checks an action and copies it into a frame value.
+
+    A continuous action may lie outside its bounds, as a Gaussian policy's does, but not be NaN.
+    """
+    shape, dtype = spec.shape, spec.dtype
+
+    def read_any(value: Any) -> Array:
+        return as_array(_converted(key, value, spec))
+
+    if dtype not in NUMPY_DTYPES:
+        return read_any
+
+    def read_one_choice(value: Any) -> Array:
+        if type(value) is torch.Tensor and value.dtype is dtype:
+            choice = value.tolist()
+            if type(choice) is int and 0 <= choice < count:
+                return choices[choice] if choice < len(choices) else np.array(choice, np.int64)
+        return read_any(value)
+
+    def read_few_numbers(value: Any) -> Array:
+        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
+            numbers = value.tolist()
+            if math.isfinite(sum(numbers)):
+                return np.array(numbers, array_dtype)
+        return read_any(value)
+
+    def read_regular(value: Any) -> Array:
+        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
+            try:
+                array = value.numpy().copy()
+            except (RuntimeError, TypeError):  # It has a gradient, or is on another device.
+                array = value.numpy(force=True).copy()
+            if all_true(allowed(array)):
+                return array
+        return read_any(value)
+
+    allowed: Callable[[np.ndarray], np.ndarray]
+    if isinstance(spec, Categorical) and dtype == torch.int64:
+        count = spec.n
+        if not shape:
+            choices = [np.array(choice, np.int64) for choice in range(min(count, _FEW))]
+            return read_one_choice
+        # Seen as unsigned, a negative choice is a very large one.
+        allowed = lambda array: array.view(np.uint64) < count  # noqa: E731
+    elif dtype.is_floating_point and not _is_discrete(spec):
+        if len(shape) == 1 and shape[0] <= _FEW:
+            array_dtype = NUMPY_DTYPES[dtype]
+            return read_few_numbers
+        allowed = np.isfinite
+    else:
+        return read_any
+    return read_regular
+
+
+def _is_discrete(spec: TensorSpec) -> bool:
+    return not spec.dtype.is_floating_point or isinstance(spec, (Binary, Categorical, OneHot))
+
+
+def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{key!r} must be a tensor that fits {spec}, but got {value!r}.")
+    if value.shape != spec.shape:
+        raise ValueError(
+            f"{key!r} must have shape {tuple(spec.shape)}, but has shape {tuple(value.shape)}. "
+            f"Its spec is {spec}."
+        )
+    integral = not spec.dtype.is_floating_point and not isinstance(spec, (Binary, OneHot))
+    if value.is_complex() or (value.is_floating_point() and integral):
+        raise TypeError(f"{key!r} must hold integers, as in {spec}, but has dtype {value.dtype}.")
+    value = value.detach()
+    cast = value.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)
+    if not _is_discrete(spec):
+        if not cast.isfinite().all():
+            raise ValueError(f"{key!r} holds NaN or infinity: {value}. Check the policy's output.")
+    elif not (allows(spec, cast.cpu()) and cast.double().equal(value.double())):
+        refuse_action(key, value, spec)
+    return cast
+
+
+def refuse_action(key: Key, value: Any, spec: TensorSpec) -> NoReturn:
+    raise ValueError(f"{key!r} is {value}, which is outside its spec {spec}.")

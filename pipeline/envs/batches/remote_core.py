@@ -1,0 +1,306 @@
+"""The core of ParallelEnv and RayEnv."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+from tensordict import TensorDict
+from tensordict.nn.probabilistic import interaction_type
+
+from pipeline.arguments import as_count
+from pipeline.arrays import Rows, all_true, take
+from pipeline.engine.plan import Lineage
+from pipeline.envs.backends.simulators import one_each
+from pipeline.envs.batches import blocks
+from pipeline.envs.batches.pool import Pool, Transport
+from pipeline.envs.batches.serial import MakeEnv, common_layout, factories
+from pipeline.envs.batches.worker import Description
+from pipeline.envs.core import Episode, Options, Prepared, Source, StateHolder
+from pipeline.envs.layout import Layout
+from pipeline.envs.rollout import Policy
+from pipeline.errors import EnvStateError
+from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TIME, TRUNCATED, Frame, join, nest
+from pipeline.transforms import Compose
+
+
+class RemoteCore(Source):
+    """A batch whose envs run in workers, each of which holds a ``SerialEnv`` of its share."""
+
+    def __init__(
+        self,
+        n: int,
+        make_env: MakeEnv | Sequence[MakeEnv],
+        workers: int | None,
+        timeout: float,
+        restart: bool,
+        connect: Callable[[], tuple[Transport, int]],
+    ) -> None:
+        makers = factories(n, make_env)
+        if workers is not None:
+            as_count("workers", workers)
+        if not 0 < timeout < math.inf:
+            raise ValueError(
+                f"timeout must be a finite number of seconds above 0, but got {timeout}."
+            )
+        transport, cores = connect()
+        try:
+            self.pool = Pool(transport, makers, min(n, workers or cores), timeout, restart)
+            descriptions = self.pool.start()
+            super().__init__((n, *descriptions[0].layout.batch[1:]))
+            self._rows_reset = all(each.can_reset_rows for each in descriptions)
+            if restart and not self._rows_reset:
+                raise ValueError("restart=True needs envs that can be reset one at a time.")
+            self._revisions = itertools.count()
+            self._fresh = np.zeros(self.batch, bool)  # Rows that workers have reset already.
+            self._raw_root: Frame = {}
+            self._lineage: Lineage = {}
+            self._adopt(descriptions)
+        except BaseException:
+            transport.stop(gently=False)
+            raise
+
+    @property
+    def can_reset_rows(self) -> bool:
+        return self._rows_reset
+
+    @property
+    def is_closed(self) -> bool:
+        return super().is_closed or self.pool.failure is not None
+
+    def edit(self, fn: Callable[[Compose], object]) -> None:
+        self.check_open()
+        if not callable(fn):
+            raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
+        pool = self.pool
+        data, names = pool.links.dumps(fn)
+        for slot in pool.slots:
+            slot.links = [*slot.links, *names]
+        # A worker that is lost from here on is rebuilt with the old chain, and has to catch up.
+        pool.setup["try_edit"] = lambda slot: (data,)
+        try:
+            layout = self._common(
+                list(pool.ask("try_edit", self._to_all(data), repeat=False).values())
+            )
+            blocks.allocate(layout, bytearray)
+        except BaseException:
+            del pool.setup["try_edit"]
+            if not self.is_closed:
+                pool.note(pool.ask_all("end_edit", False))
+            raise
+        try:
+            descriptions = pool.note(pool.ask_all("end_edit", True))
+        finally:
+            del pool.setup["try_edit"]
+        self._adopt(descriptions)
+
+    def rollout(self, max_steps: int, policy: Policy | None, auto_reset: bool) -> TensorDict:
+        """Let each worker collect whole trajectories with its own copy of the policy."""
+        pool, data = self.pool, cloudpickle.dumps(policy)
+        restart = auto_reset or not self.is_running
+        seeds = torch.randint(
+            2**62, (len(pool.slots),), generator=self.simulation.generator
+        ).tolist()
+        requests = {
+            worker: (max_steps, data, restart or worker in pool.replaced, seed, interaction_type())
+            for worker, seed in enumerate(seeds)
+        }
+        moment = self.simulation.moment = object()
+        parts = list(pool.ask("rollout", requests, pool.timeout * max_steps).values())
+        self.episode = Episode(self._current(), self.prepare(), moment)
+        pool.replaced.clear()
+        pool.setup.pop("seed", None)
+        leaves = {
+            k: torch.from_numpy(np.concatenate([p.pop(k) for p in parts])) for k in list(parts[0])
+        }
+        names = [None] * len(self.batch) + [TIME]
+        return nest(leaves, (*self.batch, max_steps), self.layout.device, names)
+
+    def check_open(self) -> None:
+        if self.pool.failure is not None:
+            raise EnvStateError(f"The env is closed. {self.pool.failure} Build a new one.")
+        super().check_open()
+
+    def _to_all(self, *arguments: Any) -> dict[int, tuple[Any, ...]]:
+        return dict.fromkeys(range(len(self.pool.slots)), arguments)
+
+    def _common(self, layouts: list[Layout]) -> Layout:
+        starts = [slot.rows.start for slot in self.pool.slots]
+        inner = [dataclasses.replace(each, batch=each.batch[1:]) for each in layouts]
+        return common_layout(inner or [self._remote_layout], starts, self.batch)
+
+    def _adopt(self, descriptions: list[Description]) -> None:
+        """Follow the workers' chains after they were built or changed."""
+        pool = self.pool
+        layout = self._remote_layout = self._common([each.layout for each in descriptions])
+        self._blocks = blocks.allocate(layout, pool.transport.memory)
+        self._shares = [blocks.rows_of(self._blocks, slot.rows) for slot in pool.slots]
+        pool.setup["share"] = lambda slot: (layout, slot.rows)
+        pool.ask("share", {worker: (layout, slot.rows) for worker, slot in enumerate(pool.slots)})
+        self._has_chains = any(each.has_chains for each in descriptions)
+        rewritten = {key for each in descriptions for key in each.rewritten}
+        self._lineage = {**self._lineage, **dict.fromkeys(rewritten, (next(self._revisions),))}
+        self._edited_frame = self._current() if self.is_running else {}
+        self.note_edit()
+
+    def _current(self) -> Frame:
+        self._receive(self.pool.ask_all("current"))
+        return blocks.read(self._blocks["current"])
+
+    def _receive(self, replies: Mapping[int, Mapping[str, Frame | None]]) -> None:
+        if not self.pool.transport.shares_memory:
+            for worker, frames in replies.items():
+                for name, frame in frames.items():
+                    blocks.write(self._shares[worker][name], frame or {})
+        if self.pool.restart and self._remote_layout.raw:
+            # A private copy, because a worker may die in the middle of writing its share.
+            root = self._blocks["raw_root"]
+            whole = len(replies) == len(self._shares)
+            self._raw_root = blocks.read(root if whole else self._raw_root or root)
+            for worker in replies:
+                rows = self.pool.slots[worker].rows
+                blocks.write(take(self._raw_root, (rows,)), self._shares[worker]["raw_root"])
+
+    def describe(self) -> Prepared:
+        return Prepared(self._remote_layout, self._lineage)
+
+    def follow_edit(self, episode: Episode) -> Episode:
+        return Episode(self._edited_frame, self.prepare(), episode.moment)
+
+    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+        pool = self.pool
+        if pool.transport.shares_memory:
+            blocks.write(self._blocks["actions"], actions)
+            requests = self._to_all(None, then_reset)
+        else:
+            requests = {w: (take(actions, (s.rows,)), then_reset) for w, s in enumerate(pool.slots)}
+        for worker in pool.replaced:
+            del requests[worker]
+        replies = pool.ask("step", requests, repeat=False)
+        while pool.replaced:
+            self._truncate(pool.replaced.pop(), actions)
+        self._receive(replies)
+        frame = blocks.read(self._blocks["next"])
+        for worker, frames in replies.items():
+            if "current" in frames:
+                rows = pool.slots[worker].rows
+                self._fresh[rows] = frame[DONE][rows, ..., 0]
+        return frame
+
+    def _truncate(self, worker: int, actions: Frame) -> None:
+        """Make up a lost worker's last step: the same observations, no reward, truncated."""
+        rows, share = (self.pool.slots[worker].rows,), self._shares[worker]
+        end: Frame = {REWARD: 0, DONE: True, TERMINATED: False, TRUNCATED: True}
+        assert self.episode is not None
+        taken = take(actions, rows)
+        blocks.write(
+            share["next"], {**take(self.episode.frame, rows), **taken, **end, FIRST: False}
+        )
+        if share["raw"]:
+            root = take(self._raw_root, rows)
+            following = {join(NEXT, key): value for key, value in (root | end).items()}
+            blocks.write(share["raw"], dict.fromkeys(share["raw"], 0) | root | taken | following)
+
+    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
+        pool = self.pool
+        if rows is None:
+            self._fresh[...] = False
+            self._receive(pool.ask_all("reset", None, options))
+            pool.replaced.clear()
+            pool.setup.pop("seed", None)
+            return blocks.read(self._blocks["current"])
+        if not all_true(self._fresh[rows]):
+            requests = self._by_worker(rows, ~self._fresh, options)
+            self._receive(pool.ask("reset", requests))
+        self._fresh[...] = False
+        return take(self._blocks["current"], rows)
+
+    def _by_worker(self, rows: Rows, among: Any, *more: Any) -> dict[int, tuple[Any, ...]]:
+        mask = np.zeros(self.batch, bool)
+        mask[rows] = True
+        mask &= among
+        shares = {worker: mask[slot.rows] for worker, slot in enumerate(self.pool.slots)}
+        return {worker: (share, *more) for worker, share in shares.items() if share.any()}
+
+    def check_rows(self, rows: Rows, plain: bool) -> None:
+        if not self._rows_reset:
+            self.pool.ask("check_rows", self._by_worker(rows, True, plain))
+
+    def last_raw(self) -> Frame:
+        return blocks.read(self._blocks["raw"])
+
+    def why_evaluation_would_be_wrong(self) -> str | None:
+        self.check_open()
+        return next(filter(None, self.pool.ask_all("why_evaluation_would_be_wrong").values()), None)
+
+    def seed(self, seed: int) -> None:
+        pool, each = self.pool, self.batch[1:].numel()
+        pool.setup["seed"] = lambda slot: (seed + slot.rows.start * each,)
+        pool.ask("seed", {w: pool.setup["seed"](slot) for w, slot in enumerate(pool.slots)})
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        arguments = one_each(verb, argument, self.batch[0])
+        if verb == "set":  # So that a missing attribute is found before any is set.
+            self.pool.ask_all("reach", "has", name, pickle.dumps(None))
+        requests = {
+            worker: (
+                verb,
+                name,
+                cloudpickle.dumps(list(arguments[slot.rows]) if verb == "set" else argument),
+            )
+            for worker, slot in enumerate(self.pool.slots)
+        }
+        return [
+            x for reply in self.pool.ask("reach", requests).values() for x in pickle.loads(reply)
+        ]
+
+    def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
+        yield "envs.", _RemoteState(self)
+
+    def copies_episodes(self) -> bool:
+        return False
+
+    def close_simulators(self) -> None:
+        self._blocks, self._shares = {}, []
+        self.pool.transport.stop(gently=True)
+
+
+class _RemoteState:
+    """Stands for the chains in the workers when a state dict is saved or loaded."""
+
+    def __init__(self, core: RemoteCore) -> None:
+        self._core, self.pool = core, core.pool
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        if not self._core._has_chains:
+            return {}
+        self._core.check_open()
+        parts = map(pickle.loads, self.pool.ask_all("state").values())
+        return {name.removeprefix("envs."): value for part in parts for name, value in part.items()}
+
+    def check_state(self, state: Mapping[str, Any]) -> None:
+        self._core.check_open()
+        self.pool.ask("check_state", self._requests(state))
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._core._adopt(self.pool.note(self.pool.ask("load_state", self._requests(state))))
+
+    def _requests(self, state: Mapping[str, Any]) -> dict[int, tuple[bytes]]:
+        slots = self.pool.slots
+        owners = {
+            str(i): w
+            for w, slot in enumerate(slots)
+            for i in range(slot.rows.start, slot.rows.stop)
+        }
+        parts: list[dict[str, Any]] = [{} for _ in slots]
+        for name, value in state.items():
+            # An entry that fits no env goes to the first worker, which refuses it.
+            parts[owners.get(name.partition(".")[0], 0)][f"envs.{name}"] = value
+        return {worker: (pickle.dumps(part),) for worker, part in enumerate(parts)}

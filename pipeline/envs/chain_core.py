@@ -1,0 +1,267 @@
+"""The core of a transformed env: another env's frames, through a chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from pipeline.arrays import CPU, Rows, any_true
+from pipeline.engine.host import HostExecutor, first_rows, merge_states
+from pipeline.engine.host_stage import in_whole_batch
+from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
+from pipeline.engine.protocol import LEARN, ChainHolder, Received, States, Timer
+from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.core import Core, Episode, Options, Prepared, StateHolder
+from pipeline.envs.layout import Layout
+from pipeline.errors import NonFiniteError
+from pipeline.keys import DONE, FLAGS, NEXT, REWARD, Frame, Key, join
+from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.transforms import Compose, Transform
+from pipeline.transforms.base import TransformNode
+from pipeline.transforms.compose import ChainView, Member, already_owned, members_before
+from pipeline.transforms.ownership import adopt, owners_of, release
+
+CANNOT_TRUNCATE = (
+    "It ends episodes, but this vector env cannot reset single rows. Set the time limit with "
+    "max_episode_steps when making the env, or use a SerialEnv."
+)
+
+
+class PreparedChain(Prepared):
+    """A resolved chain. What only stepping needs is made on first use."""
+
+    def __init__(self, layout: Layout, plan: Plan, inner: Prepared, timer: Timer | None) -> None:
+        super().__init__(layout)
+        self.plan, self.inner, self.timer = plan, inner, timer
+
+    @cached_property
+    def executor(self) -> HostExecutor:
+        return HostExecutor(self.plan, timer=self.timer)
+
+    @cached_property
+    def _trace(self) -> tuple[list[StateOrigin], Lineage]:
+        return self.plan.trace(self.inner.lineage)
+
+    @property
+    def lineage(self) -> Lineage:
+        return self._trace[1]
+
+    def states_from(self, old: PreparedChain, states: Sequence[Any]) -> States:
+        """Return those of the episode states from before an edit that still hold after it."""
+        earlier = {
+            origin.transform: (origin, state) for origin, state in zip(old._trace[0], states)
+        }
+        kept: States = []
+        for origin in self._trace[0]:
+            old_origin, state = earlier.get(origin.transform, (None, None))
+            kept.append(state if old_origin == origin else None)
+        return kept
+
+    def __reduce__(self) -> Any:
+        return PreparedChain, (self.layout, self.plan, self.inner, None)
+
+
+class ChainCore(Core, ChainHolder):
+    """Holds the chain, and runs it on the frames of the base env's core.
+
+    Args:
+        make_parent: Builds a transform's ``parent`` from the base env and the members before it.
+    """
+
+    def __init__(
+        self,
+        base_env: EnvBase,
+        keep_raw: bool,
+        make_parent: Callable[[EnvBase, list[Transform]], EnvBase],
+    ) -> None:
+        self.base_env, self.base = base_env, core_of(base_env)
+        super().__init__(self.base.batch, self.base.simulation)
+        self.chain = Compose()
+        self.keep_raw = keep_raw
+        self.timer: Timer | None = None
+        self._make_parent = make_parent
+        self._parents: dict[nn.Module, EnvBase] = {}
+        self._resets_rows = self.base.can_reset_rows
+        self.watch(self.base)
+
+    def set_chain(self, transform: Member | None) -> None:
+        if isinstance(transform, ChainView) and TransformNode(transform).holder() in (self, None):
+            self.chain[:] = transform
+        elif transform is not self.chain:
+            if isinstance(transform, ChainView) or (
+                isinstance(transform, Transform) and owners_of(transform)
+            ):
+                raise already_owned(transform)
+            members = () if transform is None else (transform,)
+            chain = transform if isinstance(transform, Compose) else Compose(*members)
+            release(self.chain, self)
+            self.chain = chain
+        adopt(self.chain, self)
+        self.note_edit()
+
+    # What the chain asks of its holder.
+
+    def note_edit(self) -> None:
+        self._parents = {}
+        super().note_edit()
+
+    def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
+        return self.base.layout.specs if transform is self.chain else None
+
+    def parent_of(self, transform: nn.Module) -> EnvBase:
+        if transform not in self._parents:
+            before = members_before(self.chain, transform) or []
+            self._parents[transform] = self._make_parent(self.base_env, before)
+        return self._parents[transform]
+
+    # The prepared chain.
+
+    def prepare(self) -> PreparedChain:
+        prepared = super().prepare()
+        assert isinstance(prepared, PreparedChain)
+        return prepared
+
+    def describe(self) -> PreparedChain:
+        inner = self.base.prepare()
+        plan = resolve(TransformNode(self.chain), inner.layout.specs)
+        truncator = plan.truncator()
+        if truncator is not None and not self._resets_rows:
+            raise ValueError(f"Cannot resolve the {truncator.name}. {CANNOT_TRUNCATE}")
+        return PreparedChain(self.layout_after(plan.after), plan.bind(), inner, self.timer)
+
+    def layout_after(self, specs: FrameSpecs) -> Layout:
+        base = self.base.layout
+        raw = _raw_specs(base, specs) if self.keep_raw else base.raw
+        device = base.device
+        if device is not None or specs[DONE].device != CPU:
+            devices = {spec.device for spec in (*specs.values(), *raw.values())}
+            device = devices.pop() if len(devices) == 1 else None
+        return Layout(specs, self.batch, device, base.fillers, raw)
+
+    def build(self) -> None:
+        self.base.build()
+        self.prepare().executor  # noqa: B018 - it is made on first use
+
+    # The episode.
+
+    def follow_edit(self, episode: Episode) -> Episode:
+        old, prepared = episode.prepared, self.prepare()
+        assert isinstance(old, PreparedChain)
+        executor, inner = prepared.executor, self.base.current()
+        before, specs = old.layout.specs, prepared.layout.specs
+        received: Received = {}
+        # The last action can be followed through the new chain only if it means the same there.
+        if all(
+            key in before.action_keys and before[key] == specs[key] for key in specs.action_keys
+        ):
+            received = executor.inverse({key: episode.frame[key] for key in specs.action_keys})[1]
+        states = prepared.states_from(old, episode.states)
+        frame, states = executor.render_again(inner.frame, states, received)
+        return Episode(frame, prepared, episode.moment, states)
+
+    def step(self, actions: Frame, then_reset: bool) -> Episode:
+        episode, prepared, before = self.episode, self.prepared, self.base.episode
+        assert episode and before and isinstance(prepared, PreparedChain)
+        executor = prepared.executor
+        sent, received = executor.inverse(actions) if executor.inverts else (actions, {})
+        inner = self.base.step(sent, then_reset)
+        given = inner.frame
+        first = None if self._resets_rows else first_rows(given)
+        frame, states = executor.forward(given, episode.states, first, received, LEARN)
+        if frame[DONE] is not given[DONE]:
+            self._check_ends(given[DONE], frame[DONE])
+        raw = self.raw_entries(before.frame, actions, inner, frame) if prepared.layout.raw else None
+        episode = self.episode = Episode(frame, prepared, inner.moment, states, raw)
+        return episode
+
+    def _check_ends(self, before: np.ndarray, after: np.ndarray) -> None:
+        if any_true(before & ~after):
+            raise ValueError(
+                "A transform cleared the done flags, but the base env's episode has ended."
+            )
+        if not self._resets_rows and any_true(before != after):
+            raise ValueError(f"A transform ended an episode. {CANNOT_TRUNCATE}")
+
+    def raw_entries(self, before: Frame, actions: Frame, inner: Episode, frame: Frame) -> Frame:
+        """Return "raw" for the base env's step from the frame ``before`` to ``inner``."""
+        flags: Frame = {(NEXT, flag): frame[flag] for flag in FLAGS}
+        if not self.keep_raw:
+            return (inner.raw or {}) | flags
+        layout = inner.prepared.layout
+        following = {join(NEXT, key): inner.frame[key] for key in layout.next_keys}
+        return layout.as_root(before) | actions | following | flags
+
+    def reset(self, rows: Rows | None, options: Options) -> Frame:
+        executor = self.prepare().executor
+        given = self.base.reset(rows, options)
+        try:
+            first, states = executor.forward(given, executor.no_states(), True, {}, LEARN)
+        except NonFiniteError as error:
+            raise (error if rows is None else in_whole_batch(error, rows)) from None
+        if rows is not None and self.episode is not None:
+            states = merge_states(self.episode.states, rows, states)
+        self.episode = self.after_reset(rows, first, states)
+        return first
+
+    # What the base env answers, with or without the chain.
+
+    @property
+    def can_reset_rows(self) -> bool:
+        return self._resets_rows
+
+    @property
+    def is_closed(self) -> bool:
+        return self.base.is_closed
+
+    def check_rows(self, rows: Rows, plain: bool) -> None:
+        self.base.check_rows(rows, plain)
+
+    def raw_observations(self) -> Frame:
+        if not self.keep_raw:
+            return self.base.raw_observations()
+        frame = self.base.current().frame
+        return {key: frame[key] for key in self.base.layout.specs.observation_keys}
+
+    def inner_cores(self) -> Sequence[Core]:
+        return (self.base,)
+
+    def why_evaluation_would_be_wrong(self) -> str | None:
+        for step in self.prepare().plan.steps:
+            if REWARD in step.writes:
+                return f"the {step.name} can change the reward"
+            if step.node.hooks().learn and not step.node.frozen:
+                return f"the {step.name} is learning"
+        return super().why_evaluation_would_be_wrong()
+
+    def seed(self, seed: int) -> None:
+        self.base.seed(seed)
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        return self.base.reach(verb, name, argument)
+
+    def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
+        yield from ((f"base_env.{prefix}", holder) for prefix, holder in self.base.state_holders())
+        yield "transform.", TransformNode(self.chain)
+
+    def copies_episodes(self) -> bool:
+        return self.base.copies_episodes()
+
+    def close_simulators(self) -> None:
+        self.base_env.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_parents": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        adopt(self.chain, self)
+        self.watch(self.base)
+
+
+def _raw_specs(base: Layout, specs: FrameSpecs) -> dict[Key, TensorSpec]:
+    raw = {**base.root_specs, **{key: specs[key] for key in specs.action_keys}}
+    return raw | {join(NEXT, key): base.specs[key] for key in base.next_keys}

@@ -28,7 +28,7 @@ class StateOrigin(NamedTuple):
     inputs: dict[Key, tuple[TensorSpec, tuple[Any, ...]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """One transform between the specs before and after it."""
 
@@ -82,7 +82,7 @@ class Step:
             yield key, (pairs[key],) if self.binding.pairwise and key in pairs else self.reads
 
 
-@dataclass(frozen=True)
+@dataclass
 class Plan:
     chain: Node
     steps: list[Step]
@@ -163,7 +163,7 @@ def resolve(chain: Node, specs: FrameSpecs) -> Plan:
             )
         seen.add(node.transform)
         steps.append(_resolve_step(position, node, after))
-        after = steps[-1].after
+        after = steps[-1].binding.after
     return Plan(chain, steps, specs, after)
 
 

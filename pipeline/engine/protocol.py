@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
@@ -49,8 +48,7 @@ class Hooks(NamedTuple):
 HOOKS = Hooks._fields
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     """What a transform makes of the specs that reach it.
 
     Attributes:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from pipeline.arrays import any_true
 from pipeline.envs import stepper
 from pipeline.envs.core import Core, Episode, Options
 from pipeline.envs.input_checks import check_container, read_actions, reset_mask
@@ -134,23 +135,26 @@ class EnvBase:
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
         """Step, reset the envs whose episodes ended, and return the transition and next root."""
         self._transition(tensordict, then_reset=True)
-        return tensordict, _root(self._core.current())
+        episode = self._core.episode
+        assert episode is not None
+        return tensordict, episode.prepared.layout.emit_root(episode.frame)
 
     def _transition(self, data: TensorDictBase, then_reset: bool) -> None:
         core = self._core
         before = core.current("step")
         layout, earlier = before.prepared.layout, before.earlier_layouts
-        stepper.check_can_step(before)
+        if any_true(before.frame[DONE]):
+            stepper.check_can_step(before)
         if type(data) is not TensorDict or data.is_locked or data.batch_size != core.batch:
             check_container(data, core.batch)
         after = stepper.step(core, read_actions(data, before.frame, layout, earlier), then_reset)
         if earlier:
             replace_root(data, _root(before), layout, earlier)
-        data.set(NEXT, layout.emit_next(after.frame))
+        data[NEXT] = layout.emit_next(after.frame)
         if after.raw:
-            data.set(RAW, layout.emit_raw(after.raw))
+            data[RAW] = layout.emit_raw(after.raw)
         if layout.fillers:
-            data.set(VALID, layout.valid(after.frame))
+            data[VALID] = layout.valid(after.frame)
 
     def observe(self) -> TensorDict:
         """Return the current root through the current chain, without stepping or learning."""

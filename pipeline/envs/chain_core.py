@@ -72,6 +72,8 @@ class ChainCore(Core, ChainHolder):
         make_parent: Builds a transform's ``parent`` from the base env and the members before it.
     """
 
+    prepared: PreparedChain | None
+
     def __init__(
         self,
         base_env: EnvBase,
@@ -121,9 +123,9 @@ class ChainCore(Core, ChainHolder):
     # The prepared chain.
 
     def prepare(self) -> PreparedChain:
-        prepared = super().prepare()
-        assert isinstance(prepared, PreparedChain)
-        return prepared
+        if self.prepared is None:
+            self.prepared = self.describe()
+        return self.prepared
 
     def describe(self) -> PreparedChain:
         inner = self.base.prepare()
@@ -165,7 +167,7 @@ class ChainCore(Core, ChainHolder):
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
         episode, prepared, before = self.episode, self.prepared, self.base.episode
-        assert episode and before and isinstance(prepared, PreparedChain)
+        assert episode is not None and prepared is not None and before is not None
         executor = prepared.executor
         sent, received = executor.inverse(actions) if executor.inverts else (actions, {})
         inner = self.base.step(sent, then_reset)

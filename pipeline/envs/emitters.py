@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,11 +27,13 @@ def emitter(
             {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
         )
     build: Any = TensorDict if all(isinstance(key, str) for key in keys) else nest
+    if device is not None:
+        build = functools.partial(build, device=device)
 
     def emit(frame: Frame) -> TensorDict:
         tensors = {}
         for key in keys:
             tensors[key] = from_numpy(frame[key].copy())
-        return build(tensors, batch, device)
+        return build(tensors, batch)
 
     return emit

@@ -191,13 +191,13 @@ class Transform(nn.Module):
     def _check_pairs(self, keys: Keys) -> None:
         if keys.in_keys is None:
             return
-        for given, written in keys[:2], keys[2:]:
-            ins = list(given or ())
-            outs = ins if written is None else list(written)
-            if len(ins) != len(outs) or len(set(outs)) != len(outs):
+        backward = (keys.in_keys_inv or (), keys.out_keys_inv)
+        for ins, written in (keys.in_keys, keys.out_keys), backward:
+            outs = ins if written is None else written
+            if len(ins) != len(outs) or (len(outs) > 1 and len(set(outs)) != len(outs)):
                 raise ValueError(
                     f"{type(self).__name__} needs one distinct output key for each input key, "
-                    f"but got {ins} and {outs}."
+                    f"but got {list(ins)} and {list(outs)}."
                 )
 
     # What the code that runs a chain asks of a transform.
@@ -390,9 +390,11 @@ class TransformNode:
         after = trial.transform_specs(specs)
         if trial.statistics is not None:
             moments_of(trial.statistics).check_fit({key: specs[key] for key in trial.in_keys})
-        own = vars(self.transform)
-        changed = {n: v for n, v in vars(trial).items() if n not in own or own[n] is not v}
-        changed.pop("_original", None)
+        changed = {}
+        if trial is not self.transform:
+            own = vars(self.transform)
+            changed = {n: v for n, v in vars(trial).items() if n not in own or own[n] is not v}
+            del changed["_original"]
         return Binding(
             trial._keys,
             after,
@@ -413,13 +415,13 @@ class TransformNode:
         return stand_in
 
     def bind(self, specs: FrameSpecs, binding: Binding | None = None) -> None:
-        transform, moments = self.transform, self.moments
+        transform = self.transform
         vars(transform)["input_specs"] = specs
-        if binding is not None:
-            vars(transform).update(binding.attributes, _keys=binding.keys)
-            if moments is not None:
-                for key in transform.in_keys:
-                    moments.allocate(key, specs[key].shape, specs[key].device)
+        if binding is not None and binding.attributes:
+            vars(transform).update(binding.attributes)
+        if binding is not None and transform.statistics is not None:
+            for key in transform.in_keys:
+                moments_of(transform.statistics).allocate(key, specs[key].shape, specs[key].device)
 
     def detached(self) -> TransformNode:
         # A snapshot if other shapes would displace statistics that have yet to be filled.

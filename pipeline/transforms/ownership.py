@@ -44,6 +44,8 @@ def holder_of(transform: nn.Module) -> ChainHolder | None:
 
 def has_two_owners(transform: nn.Module, depth: int) -> bool:
     """Whether ``transform``, or a chain around it up to this depth, is held in two places."""
+    if depth <= 1 and len(vars(transform).get(OWNERS, ())) <= 1:
+        return False
     owners = owners_of(transform)
     if len(owners) == 1 and depth > 1 and isinstance(owners[0], nn.Module):
         return has_two_owners(owners[0], depth - 1)

@@ -17,7 +17,7 @@ from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import Backend, Simulator
 from pipeline.envs.backends.vector import VectorSimulator
 from pipeline.envs.base import EnvBase
-from pipeline.envs.core import Options, Prepared, Source
+from pipeline.envs.core import Episode, Options, Prepared, Source
 from pipeline.envs.layout import Layout
 from pipeline.errors import import_extra, missing_extra
 from pipeline.keys import Frame
@@ -40,10 +40,13 @@ class GymCore(Source):
         specs = specs if self._device is None else specs.to(self._device)
         return Prepared(Layout(specs, self.batch, self._device, self.backend.fillers))
 
-    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+    def step(self, actions: Frame, then_reset: bool) -> Episode:
+        assert self.episode is not None
         if self._device is not None:
             actions = {key: as_numpy(value) for key, value in actions.items()}
-        return self.backend.step(actions)
+        moment = self.simulation.moment = object()
+        episode = self.episode = Episode(self.backend.step(actions), self.episode.prepared, moment)
+        return episode
 
     def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
         return self.backend.reset(rows, options)

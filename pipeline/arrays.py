@@ -44,6 +44,16 @@ def as_numpy(value: Array) -> np.ndarray:
     return value.cpu().numpy() if isinstance(value, torch.Tensor) else value
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move a CPU tensor, without waiting for a GPU to finish its earlier work."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Whether the tensor has values now, which it lacks on the meta device and while tracing."""
+    return not (tensor.is_meta or torch.compiler.is_compiling())
+
+
 def copy(value: Array) -> Array:
     return value.clone() if isinstance(value, torch.Tensor) else np.array(value, order="C")
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from pipeline.arrays import CPU, as_array, as_numpy, as_tensor
+from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Step
 from pipeline.engine.protocol import First, Hooks, Run, State
 from pipeline.keys import DONE, FIRST, FLAGS, TERMINATED, TRUNCATED, Frame, Key
@@ -41,6 +42,7 @@ def check_hooks(step: Step, hooks: Hooks) -> None:
 def guarded(step: Step, run: Run) -> Run:
     """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
     specs = {**step.before, **step.received}
+    after = dict(step.after)
     writes_flags = not set(FLAGS).isdisjoint(step.writes)
 
     def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
@@ -48,12 +50,12 @@ def guarded(step: Step, run: Run) -> Run:
         tensors, arrays = _tensor_copies(frame, specs)
         restore_statistics = step.node.snapshot()
         try:
-            with torch.no_grad():
+            with plain_torch():
                 result, state = run(dict(tensors), state, first, mode)
             if isinstance(result, dict):
                 result = {**result, FIRST: tensors[FIRST]}
-            out = _checked(step, "render", result, step.after, batch, tensors, arrays)
-            _check_state(step, state, batch)
+            out = _checked(step, "render", result, after, batch, tensors, arrays)
+            check_state(step.name, state, batch)
         except BaseException:
             if restore_statistics is not None:
                 restore_statistics()
@@ -64,9 +66,7 @@ def guarded(step: Step, run: Run) -> Run:
         else:
             for flag in FLAGS:
                 if result[flag] is not tensors[flag] and not result[flag].equal(tensors[flag]):
-                    raise HookError(
-                        f"The {step.name} changed {flag!r}. Add it to its out_keys.", flag
-                    )
+                    raise HookError(changed_flag(step.name, flag), flag)
                 out[flag] = frame[flag]
         return out, state
 
@@ -80,7 +80,7 @@ def guarded_inverse(step: Step, inverse: Callable[[Frame], Frame]) -> Callable[[
         key, value = next(iter(actions.items()))
         batch = tuple(value.shape[: value.ndim - step.received[key].ndim])
         tensors, arrays = _tensor_copies(actions, step.received)
-        with torch.no_grad():
+        with plain_torch():
             return _checked(step, "inverse", inverse(dict(tensors)), sent, batch, tensors, arrays)
 
     return inverse_in_torch
@@ -109,22 +109,28 @@ def _checked(
     tensors: Frame,
     arrays: Frame,
 ) -> Frame:
+    check_frame(step.name, hook, result, specs, batch)
+    # A new value is copied, because the transform may hold on to it.
+    return {
+        key: arrays[key] if result[key] is tensors.get(key) else as_array(result[key].clone())
+        for key in specs
+    }
+
+
+def check_frame(
+    name: str, hook: str, result: Frame, specs: Mapping[Key, TensorSpec], batch: tuple[int, ...]
+) -> None:
     if not isinstance(result, dict):
-        raise HookError(f"{hook} of the {step.name} must return a frame, but gave {result!r}.")
-    if len(result) != len(specs) or not all(map(result.__contains__, specs)):
+        raise HookError(f"{hook} of the {name} must return a frame, but gave {result!r}.")
+    if result.keys() != specs.keys():
         odd = [key for key in {**result, **specs} if (key in result) != (key in list(specs))]
         raise HookError(
-            f"{hook} of the {step.name} and its specs disagree about the keys {odd}. "
+            f"{hook} of the {name} and its specs disagree about the keys {odd}. "
             "Make transform_specs describe what the hooks return.",
             odd[0],
         )
-    out = {}
     for key, spec in specs.items():
-        value = result[key]
-        check_output(step.name, key, value, spec, batch)
-        # A new value is copied, because the transform may hold on to it.
-        out[key] = arrays[key] if value is tensors.get(key) else as_array(value.clone())
-    return out
+        check_output(name, key, result[key], spec, batch)
 
 
 def check_output(name: str, key: Key, value: Any, spec: TensorSpec, batch: tuple[int, ...]) -> None:
@@ -139,7 +145,7 @@ def check_output(name: str, key: Key, value: Any, spec: TensorSpec, batch: tuple
         )
 
 
-def _check_state(step: Step, state: State, batch: tuple[int, ...]) -> None:
+def check_state(name: str, state: State, batch: tuple[int, ...]) -> None:
     if state is not None and not (
         isinstance(state, dict)
         and all(
@@ -147,7 +153,7 @@ def _check_state(step: Step, state: State, batch: tuple[int, ...]) -> None:
         )
     ):
         raise HookError(
-            f"update of the {step.name} must return a dict of tensors with one row for each env, "
+            f"update of the {name} must return a dict of tensors with one row for each env, "
             f"whose shapes begin with {batch}, but gave {state!r}."
         )
 
@@ -156,9 +162,13 @@ def _settle_flags(step: Step, before: Frame, out: Frame) -> None:
     done, terminated, truncated = (as_numpy(out[flag]) for flag in FLAGS)
     either = terminated | truncated
     if done.tobytes() not in (either.tobytes(), before[DONE].tobytes()):
-        raise HookError(
-            f'The {step.name} changed "done" alone. Set "terminated" or "truncated", and "done" '
-            "follows.",
-            DONE,
-        )
+        raise HookError(changed_done_alone(step.name), DONE)
     out.update({DONE: either, TERMINATED: terminated, TRUNCATED: truncated})
+
+
+def changed_flag(name: str, flag: str) -> str:
+    return f"The {name} changed {flag!r}. Add it to its out_keys."
+
+
+def changed_done_alone(name: str) -> str:
+    return f'The {name} changed "done" alone. Set "terminated" or "truncated", and "done" follows.'

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from pipeline.arrays import Rows, all_true, any_true, as_numpy, merge, put, take, true_rows
 from pipeline.engine.guard import check_hooks, guarded, guarded_inverse
@@ -31,6 +32,8 @@ def build_stage(step: Step, kernels: bool) -> Stage:
         run, inverse = _sequence(step, hooks), hooks.inverse
     else:
         hooks = step.node.hooks()
+        if hooks.learn is not None and step.node.learn_takes_mask:
+            hooks = hooks._replace(learn=_on_all_rows(hooks.learn))
         run = guarded(step, _sequence(step, hooks))
         inverse = hooks.inverse and guarded_inverse(step, hooks.inverse)
     check_hooks(step, hooks)
@@ -42,12 +45,16 @@ def build_stage(step: Step, kernels: bool) -> Stage:
     return Stage(run, inverse, on_arrays, hooks.render if only_renders else None)
 
 
+def _on_all_rows(learn: Callable[..., None]) -> Callable[[Frame, State], None]:
+    """On the host, the rows that do not count are left out before ``learn`` is called."""
+    return lambda frame, state: learn(frame, state, mask=torch.ones_like(frame[FIRST]))
+
+
 def _sequence(step: Step, hooks: Hooks) -> Run:
     """Run the hooks in their order, on whichever kind of value they take."""
     update, learn, render, _ = hooks
     node, reads = step.node, step.reads
-    # The reward and the action mean nothing on a first frame.
-    if learn is not None and reads and set(reads) <= {REWARD, *step.received}:
+    if learn is not None and step.reads_only_transition:
         learn = skipping_first_frames(learn)
 
     def run(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:

@@ -37,7 +37,7 @@ class Step:
     before: FrameSpecs
     binding: Binding
 
-    @property
+    @cached_property
     def name(self) -> str:
         return describe(self.position, self.node.transform)
 
@@ -59,6 +59,11 @@ class Step:
     def received(self) -> dict[Key, TensorSpec]:
         """The specs of the actions as this step gets them from the policy's side."""
         return {key: self.after[key] for key in self.after.action_keys}
+
+    @property
+    def reads_only_transition(self) -> bool:
+        """Whether it reads only the reward and actions, which mean nothing on a first frame."""
+        return bool(self.reads) and set(self.reads) <= {REWARD, *self.received}
 
     @cached_property
     def declared_writes(self) -> tuple[Key, ...] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from torch import nn
@@ -90,6 +91,10 @@ class Node(Protocol):
     @property
     def frozen(self) -> bool: ...
 
+    @property
+    def learn_takes_mask(self) -> bool:
+        """Whether its ``learn`` has an argument ``mask``, for the rows that count."""
+
     def leaves(self) -> Iterator[tuple[Position, Node]]:
         """Yield the transforms that do the work."""
 
@@ -113,6 +118,18 @@ class Node(Protocol):
 
     def kernel(self) -> Hooks | None:
         """Return hooks that do the same on NumPy arrays, if it has any."""
+
+    def tensor_kernel(self) -> Hooks | None:
+        """Return hooks that need no guard and have their constants on the device, if it has any."""
+
+    def settings(self) -> dict[str, Any]:
+        """Return those of its constructor's arguments that it keeps as plain attributes."""
+
+    def with_settings(self, values: Mapping[str, Any]) -> AbstractContextManager[None]:
+        """Give it these settings for a while. That is no edit."""
+
+    def move_statistics(self) -> None:
+        """Bring its statistics to the device of its inputs."""
 
     def snapshot(self) -> Callable[[], None] | None:
         """Return a function that puts its statistics back as they are now, if it has any."""

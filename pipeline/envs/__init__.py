@@ -1,6 +1,7 @@
 """Envs that take and return TensorDicts: Gymnasium's, batches of them, and transformed ones."""
 
 from pipeline.envs.backends.gym import GymEnv, GymWrapper
+from pipeline.envs.backends.tensor import TensorEnv
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.parallel import ParallelEnv
 from pipeline.envs.batches.ray import RayEnv
@@ -18,6 +19,7 @@ __all__ = [
     "ParallelEnv",
     "RayEnv",
     "SerialEnv",
+    "TensorEnv",
     "TransformedEnv",
     "atari",
     "check_env_specs",

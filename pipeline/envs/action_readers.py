@@ -1,4 +1,4 @@
-"""Checking a policy's action against its spec, and copying it into a host frame."""
+"""Checking a policy's action against its spec, and taking it into a frame."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from pipeline.arrays import NUMPY_DTYPES, Array, all_true, as_array
+from pipeline.engine.faults import Checks, Fault
+from pipeline.engine.tensor_stage import where
 from pipeline.keys import Key
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
-from pipeline.specs.spec import allows
+from pipeline.specs.spec import allows, bounds_of
 
 ActionReader = Callable[[Any], Array]
 
@@ -78,7 +80,45 @@ def _is_discrete(spec: TensorSpec) -> bool:
     return not spec.dtype.is_floating_point or isinstance(spec, (Binary, Categorical, OneHot))
 
 
-def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
+def tensor_action_reader(key: Key, spec: TensorSpec) -> ActionReader:
+    """Return a function that checks all but an action's values, which ``screening`` does."""
+    return lambda value: _of_the_right_kind(key, value, spec).to(spec.device)
+
+
+def screening(key: Key, spec: TensorSpec) -> Callable[[torch.Tensor, Checks], torch.Tensor]:
+    """Return a function that casts a batch of actions, given the spec of one, and reads nothing.
+
+    It flags the rows that are invalid, and puts a valid action there so that no simulator breaks.
+    """
+    bounds, device = bounds_of(spec), spec.device
+    if not _is_discrete(spec):
+        fault = Fault(ValueError, f"{key!r} holds NaN or infinity. Check the policy's output.")
+        zero = spec.zero()
+
+        def screen_numbers(value: torch.Tensor, checks: Checks) -> torch.Tensor:
+            cast = value.to(spec.dtype)
+            return where(checks.require(cast.abs() < math.inf, fault), cast, zero.expand_as(cast))
+
+        return screen_numbers
+
+    fault = Fault(ValueError, f"{key!r} is outside its spec {spec}.")
+    limits = bounds and [side.to(device, torch.float64) for side in bounds]
+    valid = spec.rand(generator=torch.Generator().manual_seed(0))
+    is_one_hot = isinstance(spec, OneHot)
+
+    def screen_choices(value: torch.Tensor, checks: Checks) -> torch.Tensor:
+        cast, exact = value.to(spec.dtype), value.double()
+        ok = cast.double() == exact
+        if limits is not None:
+            ok = ok & (exact.clamp(*limits).floor() == exact)
+        if is_one_hot:
+            ok = ok & (exact.sum(-1, keepdim=True) == 1)
+        return where(checks.require(ok, fault), cast, valid.expand_as(cast))
+
+    return screen_choices
+
+
+def _of_the_right_kind(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{key!r} must be a tensor that fits {spec}, but got {value!r}.")
     if value.shape != spec.shape:
@@ -89,7 +129,11 @@ def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
     integral = not spec.dtype.is_floating_point and not isinstance(spec, (Binary, OneHot))
     if value.is_complex() or (value.is_floating_point() and integral):
         raise TypeError(f"{key!r} must hold integers, as in {spec}, but has dtype {value.dtype}.")
-    value = value.detach()
+    return value.detach()
+
+
+def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
+    value = _of_the_right_kind(key, value, spec)
     cast = value.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)
     if not _is_discrete(spec):
         if not cast.isfinite().all():

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
-from pipeline.arrays import any_true
+from pipeline.arrays import any_true, true_rows
+from pipeline.engine.compiler import Compiler
 from pipeline.envs import stepper
-from pipeline.envs.core import Core, Episode, Options
+from pipeline.envs.core import Core, Episode, Options, Source
 from pipeline.envs.input_checks import check_container, read_actions, reset_mask
 from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
@@ -111,21 +112,24 @@ class EnvBase:
             options: Passed to Gymnasium's ``reset``.
         """
         self._core.check_open()
-        core = self._core
-        mask = reset_mask(tensordict, core.batch)
-        if mask is None or mask.all():
-            rows = None
-            core.build()
-        else:
-            core.current("reset some of its rows")
-            if not mask.any():
-                return self.observe()
-            rows = mask.nonzero()
-            core.check_rows(rows, seed is None and options is None)
+        core, rows = self._core, reset_mask(tensordict, self._core.batch)
+        if rows is not None and not self._can_reset_unseen(seed):
+            rows = None if rows.all() else rows
+            if rows is not None:
+                core.current("reset some of its rows")
+                if not rows.any():
+                    return self.observe()
+                core.check_rows(true_rows(rows.cpu().numpy()), seed is None and options is None)
+        core.build()
         if seed is not None:
             self.set_seed(seed)
         stepper.reset(core, rows, options)
         return _root(core.current())
+
+    def _can_reset_unseen(self, seed: int | None) -> bool:
+        """Whether any mask of rows will do, so that the host need not wait to read it."""
+        core = self._core
+        return core.layout.on_tensors and core.can_reset_rows and core.is_running and seed is None
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Step with the action in ``tensordict``, set its ``"next"``, and return it."""
@@ -143,11 +147,12 @@ class EnvBase:
         core = self._core
         before = core.current("step")
         layout, earlier = before.prepared.layout, before.earlier_layouts
-        if any_true(before.frame[DONE]):
-            stepper.check_can_step(before)
+        if not layout.on_tensors and any_true(before.frame[DONE]):
+            stepper.check_can_go_on(before)
         if type(data) is not TensorDict or data.is_locked or data.batch_size != core.batch:
             check_container(data, core.batch)
-        after = stepper.step(core, read_actions(data, before.frame, layout, earlier), then_reset)
+        actions = read_actions(data, before.frame, layout, earlier)
+        after = stepper.step(core, layout, actions, then_reset)
         if earlier:
             replace_root(data, _root(before), layout, earlier)
         data[NEXT] = layout.emit_next(after.frame)
@@ -164,9 +169,8 @@ class EnvBase:
         """Set a random action in ``tensordict``, by default the current root, and return it."""
         episode = self._core.current("draw an action")
         data = self.observe() if tensordict is None else tensordict
-        layout, generator = episode.prepared.layout, self._core.simulation.generator
-        for key in layout.action_keys:
-            data.set(key, random_action(layout.specs[key], episode.frame, generator))
+        for key in episode.prepared.layout.action_keys:
+            data.set(key, random_action(key, episode, self._core.simulation))
         return data
 
     def rand_step(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
@@ -201,6 +205,29 @@ class EnvBase:
         policy = self.rand_action if policy is None else policy
         return collect(self._core, max_steps, policy, break_when_any_done)
 
+    def compile(self: E, simulator: bool = False, **options: Any) -> E:
+        """Run each step's chains through ``torch.compile``, and on a GPU in a CUDA graph.
+
+        It returns this env, and holds for the envs inside and around it too. Edits still work at
+        any time. A hook that cannot be traced runs uncompiled, with a warning that names it.
+
+        Args:
+            simulator: Compile the simulator's ``step`` and ``reset`` as well, for a ``TensorEnv``.
+            options: For ``torch.compile``, such as ``backend`` or ``mode``.
+        """
+        self._core.check_open()
+        if not isinstance(simulator, bool):
+            raise TypeError(f"simulator must be True or False, but got {simulator!r}.")
+        source = self._core.innermost()
+        if simulator and not (isinstance(source, Source) and source.driver):
+            raise ValueError(
+                "Only the simulator of a TensorEnv can be compiled. Leave out simulator=True to "
+                "compile the chain alone."
+            )
+        source.simulation.compiler = Compiler(simulator, options)
+        source.note_edit()
+        return self
+
     # The simulators underneath.
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -220,6 +247,7 @@ class EnvBase:
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Return what the chains in this env have learned. Episodes and simulators are left out."""
+        self._core.simulation.raise_faults(wait=True)
         return {
             prefix + name: value
             for prefix, holder in self._core.state_holders()

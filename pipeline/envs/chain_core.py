@@ -12,11 +12,22 @@ from torch import nn
 from pipeline.arrays import CPU, Rows, any_true
 from pipeline.engine.host import HostExecutor, first_rows, merge_states
 from pipeline.engine.host_stage import in_whole_batch
+from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
 from pipeline.engine.protocol import LEARN, ChainHolder, Received, States, Timer
+from pipeline.engine.tensor import TensorExecutor
 from pipeline.envs.base import EnvBase, core_of
-from pipeline.envs.core import Core, Episode, Options, Prepared, StateHolder
-from pipeline.envs.layout import Layout
+from pipeline.envs.core import (
+    CANNOT_TRUNCATE,
+    CLEARED_DONE,
+    Core,
+    Episode,
+    Options,
+    Prepared,
+    StateHolder,
+    Wrapper,
+)
+from pipeline.envs.layout import Layout, as_tensors
 from pipeline.errors import NonFiniteError
 from pipeline.keys import DONE, FLAGS, NEXT, REWARD, Frame, Key, join
 from pipeline.specs import FrameSpecs, TensorSpec
@@ -24,11 +35,6 @@ from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member, already_owned, members_before
 from pipeline.transforms.ownership import adopt, owners_of, release
-
-CANNOT_TRUNCATE = (
-    "It ends episodes, but this vector env cannot reset single rows. Set the time limit with "
-    "max_episode_steps when making the env, or use a SerialEnv."
-)
 
 
 class PreparedChain(Prepared):
@@ -41,6 +47,10 @@ class PreparedChain(Prepared):
     @cached_property
     def executor(self) -> HostExecutor:
         return HostExecutor(self.plan, timer=self.timer)
+
+    @cached_property
+    def tensor_executor(self) -> TensorExecutor:
+        return TensorExecutor(self.plan, self.timer)
 
     @cached_property
     def _trace(self) -> tuple[list[StateOrigin], Lineage]:
@@ -65,7 +75,7 @@ class PreparedChain(Prepared):
         return PreparedChain, (self.layout, self.plan, self.inner, None)
 
 
-class ChainCore(Core, ChainHolder):
+class ChainCore(Wrapper, ChainHolder):
     """Holds the chain, and runs it on the frames of the base env's core.
 
     Args:
@@ -142,18 +152,33 @@ class ChainCore(Core, ChainHolder):
         if device is not None or specs[DONE].device != CPU:
             devices = {spec.device for spec in (*specs.values(), *raw.values())}
             device = devices.pop() if len(devices) == 1 else None
-        return Layout(specs, self.batch, device, base.fillers, raw)
+        on_tensors = base.on_tensors or self.simulation.compiler is not None
+        return Layout(specs, self.batch, device, base.fillers, raw, on_tensors)
 
     def build(self) -> None:
         self.base.build()
-        self.prepare().executor  # noqa: B018 - it is made on first use
+        self._executor()
+
+    def tensor_executor(self) -> TensorExecutor:
+        with plain_torch(self.simulation.inference):
+            return self.prepare().tensor_executor
+
+    def _executor(self) -> HostExecutor | TensorExecutor:
+        return self.tensor_executor() if self.layout.on_tensors else self.prepare().executor
 
     # The episode.
 
     def follow_edit(self, episode: Episode) -> Episode:
-        old, prepared = episode.prepared, self.prepare()
+        layout, given = self.layout, self.base.current().frame
+        if not layout.on_tensors:
+            return self._rendered_again(episode, given)
+        given = as_tensors(given, self.base.layout.specs)
+        with self.simulation.checking(layout.all_rows):
+            return self._rendered_again(episode, given)
+
+    def _rendered_again(self, episode: Episode, given: Frame) -> Episode:
+        old, prepared, executor = episode.prepared, self.prepare(), self._executor()
         assert isinstance(old, PreparedChain)
-        executor, inner = prepared.executor, self.base.current()
         before, specs = old.layout.specs, prepared.layout.specs
         received: Received = {}
         # The last action can be followed through the new chain only if it means the same there.
@@ -162,7 +187,7 @@ class ChainCore(Core, ChainHolder):
         ):
             received = executor.inverse({key: episode.frame[key] for key in specs.action_keys})[1]
         states = prepared.states_from(old, episode.states)
-        frame, states = executor.render_again(inner.frame, states, received)
+        frame, states = executor.render_again(given, states, received)
         return Episode(frame, prepared, episode.moment, states)
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
@@ -182,14 +207,11 @@ class ChainCore(Core, ChainHolder):
 
     def _check_ends(self, before: np.ndarray, after: np.ndarray) -> None:
         if any_true(before & ~after):
-            raise ValueError(
-                "A transform cleared the done flags, but the base env's episode has ended."
-            )
+            raise ValueError(CLEARED_DONE)
         if not self._resets_rows and any_true(before != after):
             raise ValueError(f"A transform ended an episode. {CANNOT_TRUNCATE}")
 
     def raw_entries(self, before: Frame, actions: Frame, inner: Episode, frame: Frame) -> Frame:
-        """Return "raw" for the base env's step from the frame ``before`` to ``inner``."""
         flags: Frame = {(NEXT, flag): frame[flag] for flag in FLAGS}
         if not self.keep_raw:
             return (inner.raw or {}) | flags

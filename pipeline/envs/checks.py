@@ -37,7 +37,8 @@ def check_root(env: EnvBase, root: TensorDictBase) -> None:
 def check_transition(env: EnvBase, data: TensorDictBase) -> None:
     """Check one transition, or a rollout of them."""
     _check(data, core_of(env).layout.transition_specs)
-    if not torch.equal(data[NEXT, DONE], data[NEXT, TERMINATED] | data[NEXT, TRUNCATED]):
+    done, either = data[NEXT, DONE], data[NEXT, TERMINATED] | data[NEXT, TRUNCATED]
+    if not (done.is_meta or torch.equal(done, either)):
         raise AssertionError('("next", "done") is not "terminated" | "truncated".')
 
 

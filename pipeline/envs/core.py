@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,12 @@ from typing import Any, Protocol
 import torch
 
 from pipeline.arrays import Rows, merge
+from pipeline.engine.compiler import Compiler
+from pipeline.engine.faults import Checks, FaultLog, deferring_to
+from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Lineage
 from pipeline.engine.protocol import State
+from pipeline.engine.tensor import TensorExecutor
 from pipeline.envs.layout import Layout
 from pipeline.errors import EnvStateError
 from pipeline.keys import Frame
@@ -29,10 +34,50 @@ class Simulation:
         moment: A new object each time that the simulators are about to move. An episode with
             another one has missed a step, through an error or a call on an inner env.
         generator: Of random actions, once the env has been seeded.
+        faults: What the value checks of tensor steps have flagged.
+        compiler: Set by ``compile``.
+        inference: The inference mode in which tensor steps run, whatever the caller's is.
     """
 
     moment: object = field(default_factory=object)
     generator: torch.Generator | None = None
+    faults: FaultLog = field(default_factory=FaultLog)
+    compiler: Compiler | None = None
+    inference: bool = False
+
+    @contextlib.contextmanager
+    def checking(self, rows: torch.Tensor) -> Iterator[Checks]:
+        """Run tensor code whose value checks, on these rows, are to be read without waiting."""
+        checks = Checks(rows)
+        with plain_torch(self.inference), deferring_to(checks):
+            yield checks
+            self.faults.add(checks)
+        self.raise_faults(wait=False)
+
+    def raise_faults(self, wait: bool) -> None:
+        """Raise what a step has flagged. Its results were wrong, so the episodes are lost."""
+        try:
+            self.faults.read(wait)
+        except Exception:
+            self.moment = object()
+            raise
+
+
+class Driver(Protocol):
+    """Moves the simulators in a tensor step. Frames and masks have all rows of the batch."""
+
+    def step(self, actions: Frame, before: Frame) -> Frame: ...
+
+    def reset(self, rows: torch.Tensor | None, options: Options, before: Frame) -> Frame:
+        """Return a frame that is a first frame in these rows, or in all."""
+
+
+class TensorSteps(Protocol):
+    """Steps and resets an env whose frames hold tensors, together with the envs inside it."""
+
+    def step(self, core: Core, actions: Frame, then_reset: bool) -> Episode: ...
+
+    def reset(self, core: Core, rows: torch.Tensor | None, options: Options) -> None: ...
 
 
 class Prepared:
@@ -40,6 +85,10 @@ class Prepared:
 
     def __init__(self, layout: Layout, lineage: Lineage | None = None) -> None:
         self.layout, self._lineage = layout, lineage or {}
+        self.tensor_steps: TensorSteps | None = None  # Made on first use.
+
+    def __reduce__(self) -> Any:
+        return Prepared, (self.layout, self._lineage)
 
     @property
     def lineage(self) -> Lineage:
@@ -158,6 +207,7 @@ class Core:
         if not self._closed:
             self._closed, self.simulation.moment = True, object()
             self.close_simulators()
+            self.simulation.raise_faults(wait=True)
 
     def split_state(self, state: Mapping[str, Any]) -> list[tuple[StateHolder, dict[str, Any]]]:
         """Return each holder with its part of a state dict, or raise unless all parts fit."""
@@ -228,6 +278,10 @@ class Core:
     def inner_cores(self) -> Sequence[Core]:
         return ()
 
+    def innermost(self) -> Core:
+        """Return the core that moves the simulators, or the batch of envs, for this one."""
+        return self
+
     def why_evaluation_would_be_wrong(self) -> str | None:
         """Name a transform in this env that learns, or that may change the reward."""
         reasons = (inner.why_evaluation_would_be_wrong() for inner in self.inner_cores())
@@ -252,8 +306,30 @@ class Core:
         raise NotImplementedError
 
 
+class Wrapper(Core):
+    """The core of an env that runs a chain on the frames of another, its ``base``."""
+
+    base: Core
+
+    def innermost(self) -> Core:
+        return self.base.innermost()
+
+    def tensor_executor(self) -> TensorExecutor:
+        raise NotImplementedError
+
+    def raw_entries(self, before: Frame, actions: Frame, inner: Episode, frame: Frame) -> Frame:
+        """Return "raw" for the base env's step from the frame ``before`` to ``inner``."""
+        raise NotImplementedError
+
+
 class Source(Core):
-    """The core of an env that moves simulators, or a batch of envs, itself."""
+    """The core of an env that moves simulators, or a batch of envs, itself.
+
+    Attributes:
+        driver: Set if the simulators take and give tensors.
+    """
+
+    driver: Driver | None = None
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
         assert self.episode is not None
@@ -289,3 +365,11 @@ def _not_running(action: str, has_started: bool) -> EnvStateError:
         "failed, an inner env was moved directly, or its simulator was copied without its state. "
         "Call reset()."
     )
+
+
+CANNOT_TRUNCATE = (
+    "It ends episodes, but this vector env cannot reset single rows. Set the time limit with "
+    "max_episode_steps when making the env, or use a SerialEnv, or a tensor simulator whose "
+    "autoreset mode is DISABLED."
+)
+CLEARED_DONE = "A transform cleared the done flags, but the base env's episode has ended."

@@ -18,10 +18,15 @@ Emit = Callable[[Frame], TensorDict]
 
 
 def emitter(
-    specs: Mapping[Key, TensorSpec], batch: torch.Size, device: torch.device | None
+    specs: Mapping[Key, TensorSpec],
+    batch: torch.Size,
+    device: torch.device | None,
+    on_tensors: bool,
 ) -> Emit:
     """Return a function that copies these entries of a frame into a new TensorDict."""
     keys, from_numpy = list(specs), torch.from_numpy
+    if on_tensors:
+        return lambda frame: nest({key: frame[key].clone() for key in keys}, batch, device)
     if not all(fits_numpy(spec) for spec in specs.values()):
         return lambda frame: nest(
             {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.arrays import as_numpy, as_tensor
+from pipeline.arrays import as_tensor
 from pipeline.envs.action_readers import refuse_action
 from pipeline.envs.layout import Layout
 from pipeline.errors import MissingKeyError
@@ -48,7 +47,7 @@ def _check_new_bounds(actions: Frame, layout: Layout, earlier: Sequence[Layout])
     for key in layout.action_keys:
         spec = layout.specs[key]
         changed = any(old.specs.get(key) != spec for old in earlier)
-        if changed and not spec.is_in(as_tensor(actions[key])):
+        if changed and not spec.is_in(as_tensor(actions[key]).to(spec.dtype)):
             refuse_action(key, actions[key], spec)
 
 
@@ -75,7 +74,7 @@ def _check_carried(data: TensorDictBase, layout: Layout) -> None:
         )
 
 
-def reset_mask(data: TensorDictBase | None, batch: torch.Size) -> np.ndarray | None:
+def reset_mask(data: TensorDictBase | None, batch: torch.Size) -> torch.Tensor | None:
     if data is not None and not isinstance(data, (TensorDictBase, Mapping)):
         raise TypeError(f"reset takes a TensorDict, and a seed as seed=, but got {data!r}.")
     mask = None if data is None else data.get("_reset", None)
@@ -87,4 +86,4 @@ def reset_mask(data: TensorDictBase | None, batch: torch.Size) -> np.ndarray | N
             f'"_reset" must be bool of shape {(*batch, 1)}, but is {mask.dtype} of '
             f"shape {tuple(mask.shape)}."
         )
-    return as_numpy(mask).reshape(batch)
+    return mask.reshape((*batch, 1))

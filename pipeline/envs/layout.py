@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.envs.action_readers import ActionReader, action_reader
+from pipeline.arrays import as_tensor
+from pipeline.envs.action_readers import ActionReader, action_reader, tensor_action_reader
 from pipeline.envs.emitters import Emit, emitter
 from pipeline.keys import (
     DONE,
@@ -39,6 +40,7 @@ class Layout:
         device: Of the TensorDicts, if one was asked for.
         fillers: Whether the env spends a filler step on each reset, marked by ``valid``.
         raw: The entries under ``"raw"``, if the env keeps them.
+        on_tensors: Whether its frames hold tensors, flags included, which nothing may read.
     """
 
     specs: FrameSpecs
@@ -46,6 +48,7 @@ class Layout:
     device: torch.device | None = None
     fillers: bool = False
     raw: Mapping[Key, TensorSpec] = field(default_factory=dict)
+    on_tensors: bool = False
 
     @cached_property
     def action_keys(self) -> list[Key]:
@@ -94,10 +97,8 @@ class Layout:
 
     @cached_property
     def action_readers(self) -> list[tuple[Key, ActionReader]]:
-        return [
-            (key, action_reader(key, self.batched(self.specs[key])))
-            for key in self.specs.action_keys
-        ]
+        reader = tensor_action_reader if self.on_tensors else action_reader
+        return [(key, reader(key, self.batched(self.specs[key]))) for key in self.specs.action_keys]
 
     def as_root(self, frame: Frame) -> Frame:
         """Return a frame as the root of the next step, which after an end is a filler step."""
@@ -107,12 +108,18 @@ class Layout:
 
     def valid(self, following: Frame) -> torch.Tensor:
         """Return whether the step that led to this frame was a real one, and no filler."""
-        valid, spec = torch.from_numpy(~following[FIRST]), self.root_specs[VALID]
+        valid, spec = as_tensor(~following[FIRST]), self.root_specs[VALID]
         return valid if fits_numpy(spec) else valid.to(spec.device)
 
     @cached_property
+    def all_rows(self) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return ~self.specs[DONE].zero(self.batch)
+
+    @cached_property
     def _unset_flags(self) -> Frame:
-        return dict.fromkeys(FLAGS, np.zeros((*self.batch, 1), bool))
+        unset = ~self.all_rows if self.on_tensors else np.zeros((*self.batch, 1), bool)
+        return dict.fromkeys(FLAGS, unset)
 
     @cached_property
     def root_specs(self) -> dict[Key, TensorSpec]:
@@ -139,7 +146,7 @@ class Layout:
         return self._emitter(self.raw)
 
     def _emitter(self, specs: Mapping[Key, TensorSpec]) -> Emit:
-        return emitter(specs, self.batch, self.device)
+        return emitter(specs, self.batch, self.device, self.on_tensors)
 
     def difference(self, other: Layout) -> str | None:
         """Describe the first way in which two envs' data differs, if there is one."""
@@ -156,4 +163,9 @@ class Layout:
         return None
 
     def __reduce__(self) -> Any:
-        return Layout, (self.specs, self.batch, self.device, self.fillers, self.raw)
+        return Layout, tuple(getattr(self, each.name) for each in fields(self))
+
+
+def as_tensors(frame: Frame, specs: Mapping[Key, TensorSpec]) -> Frame:
+    """Return a frame of the host executor as one of the tensor executor."""
+    return {key: as_tensor(value, specs[key].device) for key, value in frame.items()}

@@ -4,25 +4,34 @@ from __future__ import annotations
 
 import torch
 
-from pipeline.arrays import CPU, as_tensor
-from pipeline.keys import ACTION_MASK, DONE, Frame
-from pipeline.specs import OneHot, TensorSpec
+from pipeline.arrays import CPU, as_tensor, upload
+from pipeline.engine.faults import Fault
+from pipeline.envs.core import Episode, Simulation
+from pipeline.keys import ACTION_MASK, DONE, Key
+from pipeline.specs import OneHot
 from pipeline.specs.spec import is_masked
 
+_NONE_ALLOWED = Fault(ValueError, "The action mask allows no action.")
 
-def random_action(
-    spec: TensorSpec, frame: Frame, generator: torch.Generator | None
-) -> torch.Tensor:
-    """Return an action for each env of ``frame``, given its spec for one env."""
-    batch = frame[DONE].shape[:-1]
+
+def random_action(key: Key, episode: Episode, simulation: Simulation) -> torch.Tensor:
+    """Return an action for each env. It is drawn on the CPU, so a seed gives the same anywhere."""
+    layout, frame, generator = episode.prepared.layout, episode.frame, simulation.generator
+    spec, batch = layout.specs[key], layout.batch
     if not (is_masked(spec) and ACTION_MASK in frame):
         return spec.rand(batch, generator=generator)
-    allowed = as_tensor(frame[ACTION_MASK], CPU)
-    ended = as_tensor(frame[DONE]).reshape(batch + (1,) * (allowed.ndim - len(batch)))
+    allowed = as_tensor(frame[ACTION_MASK], None if layout.on_tensors else CPU)
+    ended = as_tensor(frame[DONE], allowed.device).reshape(
+        *batch, *[1] * (allowed.ndim - len(batch))
+    )
     allowed = allowed | ended  # The action of a filler step means nothing.
-    if not allowed.any(-1).all():
+    if layout.on_tensors:
+        with simulation.checking(layout.all_rows) as checks:
+            checks.require(allowed.any(-1), _NONE_ALLOWED)
+    elif not allowed.any(-1).all():
         raise ValueError(f"The action mask allows no action: {allowed}.")
-    choice = torch.rand(allowed.shape, generator=generator).masked_fill(~allowed, -1).argmax(-1)
+    scores = upload(torch.rand(allowed.shape, generator=generator), allowed.device)
+    choice = scores.masked_fill(~allowed, -1).argmax(-1)
     if isinstance(spec, OneHot):
-        choice = torch.nn.functional.one_hot(choice, spec.n)
+        choice = choice.unsqueeze(-1) == torch.arange(spec.n, device=choice.device)
     return choice.to(spec.device, spec.dtype)

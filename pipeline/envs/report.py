@@ -7,13 +7,14 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from pipeline.arguments import as_count
 from pipeline.engine.protocol import Position
 from pipeline.envs.base import EnvBase, keeping_statistics
 from pipeline.envs.chain_core import ChainCore
-from pipeline.envs.core import Core
+from pipeline.envs.core import Source
 from pipeline.keys import ACTION_MASK, FIRST, FLAGS
 from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import TransformNode
@@ -68,12 +69,13 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
     chains = [core]
     while isinstance(chains[0].base, ChainCore):
         chains.insert(0, chains[0].base)
-    seconds = Profile({"base env": 0.0})
+    seconds, device = Profile({"base env": 0.0}), env.device
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             start = time.perf_counter()
             result = function(*args)
+            _wait_for(device)
             seconds[name] += time.perf_counter() - start
             return result
 
@@ -82,8 +84,9 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
     def timer(prefix: str, position: Position, transform: nn.Module, function: Any) -> Any:
         return timed(_row_name(prefix, position, transform), function)
 
-    source: Core = chains[0].base
-    with keeping_statistics(env):  # Loading them afterwards drops the timed stages too.
+    base = chains[0].base
+    source = base.driver if isinstance(base, Source) and base.layout.on_tensors else base
+    with keeping_statistics(env):
         try:
             for depth, chain in enumerate(chains):
                 prefix = "base_env." * (len(chains) - 1 - depth)
@@ -101,14 +104,21 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
                 env.rand_action(root)
                 start = time.perf_counter()
                 root = env.step_and_maybe_reset(root)[1]
+                _wait_for(device)
                 total += time.perf_counter() - start
         finally:
             for chain in chains:
                 chain.timer = None
+                chain.note_edit()
             for name in "step", "reset":
                 vars(source).pop(name, None)
     seconds["checks and TensorDicts"] = total - sum(seconds.values())
     return Profile({name: value / steps for name, value in seconds.items()})
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def _row_name(prefix: str, position: Position, transform: nn.Module) -> str:

@@ -13,7 +13,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 from tensordict.nn.probabilistic import interaction_type
 
 from pipeline import arrays
-from pipeline.arrays import Array, any_true, as_array, as_tensor
+from pipeline.arrays import Array, any_true, as_array, as_numpy, as_tensor
 from pipeline.envs import stepper
 from pipeline.envs.core import Core
 from pipeline.envs.input_checks import read_actions
@@ -48,15 +48,16 @@ def collect(core: Core, max_steps: int, policy: Policy, stop_at_end: bool) -> Te
                 episode = core.current("finish its rollout")
                 _check_same_specs(layout, episode.prepared.layout)
             actions = read_actions(data, episode.frame, layout)
-            chosen.write(t, actions)
+            chosen.write(t, _cast(actions, layout) if layout.on_tensors else actions)
             if written or others.by_key:
                 others.write_checked(t, written)
-            stepped = stepper.step(core, actions, t + 1 < max_steps and not stop_at_end)
+            stepped = stepper.step(core, layout, actions, t + 1 < max_steps and not stop_at_end)
             nexts.write(t, stepped.frame)
             if stepped.raw:
                 raws.write(t, stepped.raw)
-            if stop_at_end and any_true(stepped.frame[DONE]):
+            if stop_at_end and any_true(as_numpy(stepped.frame[DONE])):
                 break
+    core.simulation.raise_faults(wait=True)
     devices = {key: spec.device for key, spec in layout.transition_specs.items()}
     leaves = {}
     prefixes: list[Key] = [(), (), (), NEXT, RAW]
@@ -93,8 +94,14 @@ def _ask(policy: Policy, frame: Frame, layout: Layout) -> tuple[Frame, TensorDic
     return written, data
 
 
+def _cast(actions: Frame, layout: Layout) -> Frame:
+    return {key: value.to(layout.specs[key].dtype) for key, value in actions.items()}
+
+
 def _check_same_specs(before: Layout, after: Layout) -> None:
     change = before.difference(after)
+    if before.on_tensors != after.on_tensors:
+        raise ValueError("The env was compiled during a rollout. Compile it between rollouts.")
     if change:
         raise ValueError(
             f"The chain was edited during a rollout, and {change}. One rollout has one set of "
@@ -110,17 +117,18 @@ class _Columns:
         self._batch, self._capacity, self._keys = batch, capacity, keys
         self._before_time = (slice(None),) * len(batch)
         self._kinds: dict[Key, Any] = {}
-        self._has_flags = DONE in keys
+        self._skips_flags = False  # Host flags are written only on the steps that end an episode.
         self._unless_ended: list[tuple[Key, Array]] = []
 
     def write(self, t: int, frame: Frame) -> None:
         if t == 0:
+            self._skips_flags = DONE in self._keys and isinstance(frame[DONE], np.ndarray)
             for key in self._keys:
                 self._allocate(key, frame[key], frame[key].shape[len(self._batch) :])
             self._list_columns()
         index = (*self._before_time, t) if self._before_time else t
-        ended = self._has_flags and any_true(frame[DONE])
-        for key, column in self.by_key.items() if ended else self._unless_ended:
+        goes_on = self._skips_flags and not any_true(frame[DONE])
+        for key, column in self._unless_ended if goes_on else self.by_key.items():
             column[index] = frame[key]
 
     def write_checked(self, t: int, frame: Frame) -> None:
@@ -156,8 +164,8 @@ class _Columns:
 
     def _allocate(self, key: Key, like: Array, shape: tuple[int, ...]) -> None:
         shape = (*self._batch, self._capacity, *shape)
-        # Flags start out false, and are written only on the steps that end an episode.
-        self.by_key[key] = np.zeros(shape, bool) if key in FLAGS else arrays.empty(like, shape)
+        unset = self._skips_flags and key in FLAGS
+        self.by_key[key] = np.zeros(shape, bool) if unset else arrays.empty(like, shape)
 
     def _list_columns(self) -> None:
         self._unless_ended = [item for item in self.by_key.items() if item[0] not in FLAGS]

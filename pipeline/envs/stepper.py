@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import numpy as np
+from torch import Tensor
 
-from pipeline.arrays import Rows, any_true, true_rows
-from pipeline.envs.core import Core, Episode, Options
+from pipeline.arrays import any_true, true_rows
+from pipeline.engine.modes import plain_torch
+from pipeline.envs.core import Core, Episode, Options, TensorSteps
+from pipeline.envs.layout import Layout
+from pipeline.envs.tensor_steps import TensorStepper
 from pipeline.errors import EnvStateError
 from pipeline.keys import DONE, Frame
 
 
-def step(core: Core, actions: Frame, then_reset: bool) -> Episode:
+def step(core: Core, layout: Layout, actions: Frame, then_reset: bool) -> Episode:
     """Step a running env, and return its episode from before any reset that follows."""
+    if layout.on_tensors:
+        return _tensor_steps(core).step(core, actions, then_reset)
     stepped = core.step(actions, then_reset)
     if then_reset and any_true(stepped.frame[DONE]):
         reset_ended(core)
@@ -21,21 +27,39 @@ def step(core: Core, actions: Frame, then_reset: bool) -> Episode:
 def reset_ended(core: Core) -> None:
     """Reset the rows whose episodes have ended, unless a filler step is going to."""
     episode = core.current()
-    done = episode.frame[DONE]
-    if any_true(done) and not episode.prepared.layout.fillers:
+    layout, done = episode.prepared.layout, episode.frame[DONE]
+    if layout.fillers:
+        return
+    if layout.on_tensors:
+        _tensor_steps(core).reset(core, done, None)
+    elif any_true(done):
         core.reset(true_rows(done) if core.batch else None, None)
 
 
-def reset(core: Core, rows: Rows | None = None, options: Options = None) -> None:
-    """Reset these rows of a running env, or all of any env."""
+def reset(core: Core, rows: Tensor | None = None, options: Options = None) -> None:
+    """Reset the rows of a ``[*batch, 1]`` mask in a running env, or all of any env."""
     if core.episode is None or core.episode.prepared is not core.prepared:
         core.build()
-    core.reset(rows, options)
+    layout = core.layout
+    if not layout.on_tensors:
+        core.reset(None if rows is None else true_rows(rows.cpu().numpy()), options)
+    else:
+        mask = None if rows is None else rows.to(layout.specs[DONE].device, copy=True)
+        _tensor_steps(core).reset(core, mask, options)
 
 
-def check_can_step(episode: Episode) -> None:
+def _tensor_steps(core: Core) -> TensorSteps:
+    prepared = core.prepare()
+    if prepared.tensor_steps is None:
+        with plain_torch(core.simulation.inference):
+            prepared.tensor_steps = TensorStepper(core)
+    return prepared.tensor_steps
+
+
+def check_can_go_on(episode: Episode) -> None:
+    """Raise for a host frame in which an episode has ended, unless a filler step follows."""
     done = episode.frame[DONE]
-    if any_true(done) and not episode.prepared.layout.fillers:
+    if not episode.prepared.layout.fillers:
         rows = np.argwhere(done[..., 0]).squeeze(-1 if done.ndim == 2 else ())
         where = f" in rows {rows.tolist()}" if done.ndim > 1 else ""
         raise EnvStateError(

@@ -31,7 +31,7 @@ class Input(NamedTuple):
         if isinstance(spec, Categorical) and spec.dtype != torch.bool:
             return cls("choices", shape, spec.n)
         if isinstance(spec, MultiCategorical):
-            return cls("choices", shape, int(spec.nvec.max()))
+            return cls("choices", shape, int(spec.to("cpu").nvec.max()))
         if is_image(spec):
             return cls("uint8 image" if spec.dtype == torch.uint8 else "image", shape)
         return cls("numbers", shape)

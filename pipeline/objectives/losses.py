@@ -1,6 +1,7 @@
 """The terms of the PPO objective as plain functions of tensors.
 
-The tensors of one call have the same shape, any shape, and every result is a scalar.
+The tensors of one call have the same shape, any shape, and every result is a scalar. Where
+an optional bool ``valid`` is false, the entries do not count. If none counts, a loss is 0.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.arguments import as_number, check_same_shape
+from pipeline.arguments import as_number, check_flags, check_same_shape
 
 __all__ = [
     "clipped_surrogate_loss",
@@ -29,7 +30,7 @@ _DISTANCES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def surrogate_loss(log_ratio: Tensor, advantage: Tensor) -> Tensor:
+def surrogate_loss(log_ratio: Tensor, advantage: Tensor, *, valid: Tensor | None = None) -> Tensor:
     """Return ``-mean(exp(log_ratio) * advantage)``.
 
     ``log_ratio`` is each action's log-probability now, less the one at collection.
@@ -37,36 +38,41 @@ def surrogate_loss(log_ratio: Tensor, advantage: Tensor) -> Tensor:
     >>> surrogate_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(-2.)
     """
-    check_same_shape(log_ratio=log_ratio, advantage=advantage)
-    return -(log_ratio.exp() * advantage).mean()
+    log_ratio, advantage = _kept(valid, log_ratio=log_ratio, advantage=advantage)
+    return -mean(log_ratio.exp() * advantage, valid)
 
 
 def clipped_surrogate_loss(
-    log_ratio: Tensor, advantage: Tensor, clip_epsilon: float = 0.2
+    log_ratio: Tensor, advantage: Tensor, clip_epsilon: float = 0.2, *, valid: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return PPO's clipped loss, and the share of ratios outside ``1 ± clip_epsilon``.
 
     >>> clipped_surrogate_loss(torch.tensor([1.0, 2.0]).log(), torch.ones(2), clip_epsilon=0.5)
     (tensor(-1.2500), tensor(0.5000))
     """
-    check_same_shape(log_ratio=log_ratio, advantage=advantage)
+    log_ratio, advantage = _kept(valid, log_ratio=log_ratio, advantage=advantage)
     epsilon = as_number("clip_epsilon", clip_epsilon)
     fixed = log_ratio.detach()
     clipped = fixed.clamp(math.log1p(-epsilon) if epsilon < 1 else None, math.log1p(epsilon))
     excess = fixed - clipped
     # Choosing before exp, not after, keeps an overflowing ratio out of the gradient.
     pessimistic = torch.where(excess * advantage > 0, clipped, log_ratio)
-    return -(pessimistic.exp() * advantage).mean(), excess.bool().mean(dtype=excess.dtype)
+    return -mean(pessimistic.exp() * advantage, valid), mean(excess.bool().to(excess.dtype), valid)
 
 
-def value_loss(prediction: Tensor, target: Tensor, *, distance: str = "smooth_l1") -> Tensor:
+def value_loss(
+    prediction: Tensor, target: Tensor, *, distance: str = "smooth_l1", valid: Tensor | None = None
+) -> Tensor:
     """Return the mean ``"l1"``, ``"l2"`` (squared, not halved) or ``"smooth_l1"`` distance.
 
     >>> value_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), distance="l2")
     tensor(5.)
     """
-    check_same_shape(prediction=prediction, target=target)
-    return distance_function("distance", distance)(prediction, target.to(prediction.dtype))
+    prediction, target = _kept(valid, prediction=prediction, target=target)
+    measure, target = distance_function("distance", distance), target.to(prediction.dtype)
+    if valid is None:
+        return measure(prediction, target)
+    return mean(measure(prediction, target, reduction="none"), valid)
 
 
 def clipped_value_loss(
@@ -76,6 +82,7 @@ def clipped_value_loss(
     clip_value: float,
     *,
     distance: str = "smooth_l1",
+    valid: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the clipped value loss, and the share of predictions that were clipped.
 
@@ -86,7 +93,9 @@ def clipped_value_loss(
     >>> clipped_value_loss(3 * one, 3 * one, old_prediction=0 * one, clip_value=1, distance="l2")
     (tensor(4.), tensor(1.))
     """
-    check_same_shape(prediction=prediction, target=target, old_prediction=old_prediction)
+    prediction, target, old_prediction = _kept(
+        valid, prediction=prediction, target=target, old_prediction=old_prediction
+    )
     measure = distance_function("distance", distance)
     limit = as_number("clip_value", clip_value)
     target, old_prediction = target.to(prediction.dtype), old_prediction.to(prediction.dtype)
@@ -96,10 +105,12 @@ def clipped_value_loss(
         measure(prediction, target, reduction="none"),
         measure(old_prediction + allowed, target, reduction="none"),
     )
-    return loss.mean(), (change != allowed).mean(dtype=loss.dtype)
+    return mean(loss, valid), mean((change != allowed).to(loss.dtype), valid)
 
 
-def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
+def explained_variance(
+    prediction: Tensor, target: Tensor, *, valid: Tensor | None = None
+) -> Tensor:
     """Return ``1 - var(target - prediction) / (var(target) + eps)``, without gradient.
 
     The variances are population variances over all elements, and ``eps`` is that of the target's
@@ -108,15 +119,37 @@ def explained_variance(prediction: Tensor, target: Tensor) -> Tensor:
     >>> explained_variance(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 4.0]))
     tensor(0.7500)
     """
-    check_same_shape(prediction=prediction, target=target)
+    prediction, target = _kept(valid, prediction=prediction, target=target)
     target = target.detach() if target.is_floating_point() else target.float()
-    unexplained = (target - prediction.detach()).var(correction=0)
-    return 1 - unexplained / (target.var(correction=0) + torch.finfo(target.dtype).eps)
+    unexplained = _variance(target - prediction.detach(), valid)
+    return 1 - unexplained / (_variance(target, valid) + torch.finfo(target.dtype).eps)
 
 
-def estimated_kl(log_ratio: Tensor) -> Tensor:
+def estimated_kl(log_ratio: Tensor, valid: Tensor | None = None) -> Tensor:
     """Return ``KL(old || new)``, without bias if the actions were drawn from the old policy."""
-    return (log_ratio.expm1() - log_ratio).mean()
+    return mean(log_ratio.expm1() - log_ratio, valid)
+
+
+def mean(values: Tensor, valid: Tensor | None) -> Tensor:
+    if valid is None:
+        return values.mean()
+    return torch.where(valid, values, 0).sum() / valid.sum().clamp_min(1)
+
+
+def _variance(values: Tensor, valid: Tensor | None) -> Tensor:
+    if valid is None:
+        return values.var(correction=0)
+    return mean((values - mean(values, valid)).square(), valid)
+
+
+def _kept(valid: Tensor | None, **tensors: Tensor) -> list[Tensor]:
+    """Check the shapes, and put zeros where ``valid`` is false, so no NaN reaches a gradient."""
+    if valid is None:
+        check_same_shape(**tensors)
+        return list(tensors.values())
+    check_same_shape(**tensors, valid=valid)
+    check_flags(valid=valid)
+    return [torch.where(valid, tensor, 0) for tensor in tensors.values()]
 
 
 def distance_function(argument: str, name: str) -> Callable[..., Tensor]:

@@ -137,33 +137,34 @@ class PPOLoss(nn.Module):
             raise ValueError(
                 f"Expected at least one sample, but the batch has shape {tuple(data.batch_size)}."
             )
-        # ``rows`` is the mask that is still to be applied to what the networks return.
-        rows = None
-        if valid is not None and not valid.all():
+        # On the CPU it costs nothing to look at the mask, and so to spare the networks some work.
+        if valid is not None and valid.is_cpu:
             if not valid.any():
                 return self._zeros(advantage)
-            if TIME in data.names:
-                data, rows = overwrite_fillers(data, valid), valid.squeeze(-1)
-            else:
-                data = data[valid.squeeze(-1)]
-            advantage = advantage[valid.squeeze(-1)]
+            if valid.all():
+                valid = None
+            elif TIME not in data.names:
+                data, advantage, valid = data[valid.squeeze(-1)], advantage[valid.squeeze(-1)], None
+        if valid is not None:
+            data = overwrite_fillers(data, valid)
+        rows = None if valid is None else valid.squeeze(-1)
 
         advantage = advantage.detach().squeeze(-1)
         if self.normalize_advantage:
-            advantage = standardize_advantage(advantage)
+            advantage = standardize_advantage(advantage, valid=rows)
         # The networks write over stored keys, so they get a copy and ``data`` keeps the old ones.
         scratch = data.copy()
         action_key = keys.action[0] if isinstance(keys.action, list) else keys.action
         heads = policy.heads_of(run(actor, actor.get_dist, scratch), action_key)
-        log_ratio = _at(policy.log_prob(heads, data) - self._old_log_prob(data, heads), rows)
+        log_ratio = policy.log_prob(heads, data) - self._old_log_prob(data, heads)
 
-        result = self._critic_terms(data, scratch, rows)
+        result = self._critic_terms(data, scratch, valid)
         if self.entropy_bonus:
             entropies = policy.entropy(heads, data.batch_dims, self.samples_mc_entropy)
-            entropy = _at(entropies, rows).mean()
+            entropy = losses.mean(entropies, rows)
             result["loss_entropy"] = entropy * -self.entropy_coeff
             result["entropy"] = entropy.detach()
-        result["kl_approx"] = -log_ratio.detach().mean()
+        result["kl_approx"] = -losses.mean(log_ratio.detach(), rows)
         # Last, because it may adapt a coefficient, and a failed call must change nothing.
         result.update(self._objective_terms(log_ratio, advantage, data, heads, rows))
         return TensorDict(result, ())
@@ -176,27 +177,27 @@ class PPOLoss(nn.Module):
         heads: policy.Heads,
         rows: Tensor | None,
     ) -> dict[str, Tensor]:
-        return {"loss_objective": losses.surrogate_loss(log_ratio, advantage)}
+        return {"loss_objective": losses.surrogate_loss(log_ratio, advantage, valid=rows)}
 
     def _critic_terms(
-        self, data: TensorDictBase, scratch: TensorDictBase, rows: Tensor | None
+        self, data: TensorDictBase, scratch: TensorDictBase, valid: Tensor | None
     ) -> dict[str, Tensor]:
         critic, keys, distance = self.critic_network, self.tensor_keys, self.loss_critic_type
         if critic is None:
             return {}
         terms = {}
-        target = _at(read_column(data, keys.value_target, _RUN_GAE).detach(), rows)
-        value = _at(predict_value(critic, scratch, keys.value), rows)
+        target = read_column(data, keys.value_target, _RUN_GAE).detach()
+        value = predict_value(critic, scratch, keys.value)
         if self.clip_value is None:
-            loss = losses.value_loss(value, target, distance=distance)
+            loss = losses.value_loss(value, target, distance=distance, valid=valid)
         else:
-            old_value = _at(read_column(data, keys.value, _RUN_GAE).detach(), rows)
+            old_value = read_column(data, keys.value, _RUN_GAE).detach()
             loss, terms["value_clip_fraction"] = losses.clipped_value_loss(
-                value, target, old_value, self.clip_value, distance=distance
+                value, target, old_value, self.clip_value, distance=distance, valid=valid
             )
         terms["loss_critic"] = loss if self.critic_coeff == 1 else loss * self.critic_coeff
         if self.log_explained_variance:
-            terms["explained_variance"] = losses.explained_variance(value, target)
+            terms["explained_variance"] = losses.explained_variance(value, target, valid=valid)
         return terms
 
     def _old_log_prob(self, data: TensorDictBase, heads: policy.Heads) -> Tensor:
@@ -261,7 +262,9 @@ class ClipPPOLoss(PPOLoss):
         heads: policy.Heads,
         rows: Tensor | None,
     ) -> dict[str, Tensor]:
-        loss, fraction = losses.clipped_surrogate_loss(log_ratio, advantage, self.clip_epsilon)
+        loss, fraction = losses.clipped_surrogate_loss(
+            log_ratio, advantage, self.clip_epsilon, valid=rows
+        )
         return {"loss_objective": loss, "clip_fraction": fraction}
 
 
@@ -328,25 +331,19 @@ class KLPENPPOLoss(PPOLoss):
     ) -> dict[str, Tensor]:
         old = policy.stored_heads(self.actor_network, data)
         if old:
-            kl = _at(
-                policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl), rows
-            ).mean()
+            divergences = policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl)
+            kl = losses.mean(divergences, rows)
         else:
-            kl = losses.estimated_kl(log_ratio)
-        loss = losses.surrogate_loss(log_ratio, advantage) + self.beta.item() * kl
-        self._adapt(kl.item())
+            kl = losses.estimated_kl(log_ratio, rows)
+        loss = losses.surrogate_loss(log_ratio, advantage, valid=rows) + self.beta.to(kl) * kl
+        if not kl.is_meta:
+            self.beta = self._adapted(self.beta.to(kl.device), kl.detach(), rows)
         return {"loss_objective": loss, "kl": kl.detach()}
 
-    def _adapt(self, kl: float) -> None:
-        if kl > self.dtarg * 1.5:
-            factor = self.increment
-        elif kl < self.dtarg / 1.5:
-            factor = self.decrement
-        else:
-            return
+    def _adapted(self, beta: Tensor, kl: Tensor, rows: Tensor | None) -> Tensor:
+        too_high, too_low = kl > self.dtarg * 1.5, kl < self.dtarg / 1.5
+        changed = torch.where(too_high, beta * self.increment, beta * self.decrement)
         # Unbounded, 150 quiet minibatches would halve a float32 to 0, which never doubles back.
-        self.beta = (self.beta * factor).clamp(self._first_beta * 1e-6, self._first_beta * 1e6)
-
-
-def _at(values: Tensor, rows: Tensor | None) -> Tensor:
-    return values if rows is None else values[rows]
+        changed = changed.clamp(self._first_beta * 1e-6, self._first_beta * 1e6)
+        is_off = too_high | too_low
+        return torch.where(is_off if rows is None else is_off & rows.any(), changed, beta)

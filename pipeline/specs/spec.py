@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 import torch
 
-from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy
+from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy, upload
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int | None
@@ -63,7 +63,9 @@ class TensorSpec(Immutable):
 
     def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> torch.Tensor:
         """Return a random member of shape ``[*shape, *self.shape]``, from a CPU generator."""
-        return self._rand(as_size(shape) + self.shape, generator).to(self.device, self.dtype)
+        return upload(
+            self._rand(as_size(shape) + self.shape, generator).to(self.dtype), self.device
+        )
 
     def is_in(self, value: torch.Tensor) -> bool:
         """Whether ``value`` has this dtype, ends in this shape, and holds only allowed values."""
@@ -71,7 +73,7 @@ class TensorSpec(Immutable):
             isinstance(value, torch.Tensor)
             and value.dtype == self.dtype
             and value.shape[max(value.ndim - self.ndim, 0) :] == self.shape
-            and self._allows(value.detach().cpu())
+            and (value.is_meta or self._allows(value.detach().cpu()))
         )
 
     def expand(self: S, *shape: Any) -> S:

@@ -1,4 +1,4 @@
-"""The eight laws, each as one check of a transform."""
+"""The nine laws, each as one check of a transform."""
 
 from __future__ import annotations
 
@@ -40,11 +40,12 @@ class BrokenLawError(AssertionError):
 
 
 def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int = 0) -> None:
-    """Check that a transform, a chain or a callable keeps the eight laws.
+    """Check that a transform, a chain or a callable keeps the nine laws.
 
     Episodes are recorded from ``env`` with random actions, and played back to copies of the
     transform, alone and in a batch. The transform, all statistics and torch's random stream are
-    left as they were. The env is seeded, reset and stepped.
+    left as they were. The env is seeded, reset and stepped. Law 9 is tried once the others hold.
+    A hook that cannot be compiled breaks no law, and gives a warning.
 
     Args:
         env: What the transform would be put around: an env of this library, single or batched,
@@ -71,7 +72,7 @@ def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int =
     with torch.random.fork_rng(devices=[]):
         found = dict(_breaches(subject, *record(base, steps, seed), steps, seed))
     if found:
-        lines = [f"The {type(subject).__name__} breaks {len(found)} of the eight laws."]
+        lines = [f"The {type(subject).__name__} breaks {len(found)} of the nine laws."]
         broken = {}
         for law, error in found.items():
             expected = isinstance(error, (HookError, Mismatch))
@@ -95,10 +96,13 @@ def _breaches(
     except HookError as error:
         yield 1, error
         return
+    others_hold = True
     for law, (_, check) in _LAWS.items():
         try:
-            check(trial)
+            if law != 9 or others_hold:
+                check(trial)
         except Exception as error:
+            others_hold = False
             yield law, error
             if law == 1 and isinstance(error, HookError):
                 return  # Every other check would stop at the same place.
@@ -250,6 +254,14 @@ def _fast_equals_reference(trial: _Trial) -> None:
     expect_equal(trial.run(fast), trial.run(plain), "between the kernel and plain torch")
 
 
+def _tensor_equals_host(trial: _Trial) -> None:
+    host, tensor = (trial.env(trial.learned.clone().unfreeze()) for _ in range(2))
+    tensor.compile(backend="eager")  # It traces the hooks, and needs no C++ compiler.
+    expect_equal(trial.play(host), trial.play(tensor), "between the host and the tensor executor")
+    ours, theirs = (TensorDict(dict(env.state_dict())) for env in (host, tensor))
+    expect_equal(ours, theirs, "between what the host and the tensor executor have learned")
+
+
 _LAWS: dict[int, tuple[str, Callable[[_Trial], None]]] = {
     1: ("specs are true", _specs_are_true),
     2: ("offline equals online", _offline_equals_online),
@@ -259,4 +271,5 @@ _LAWS: dict[int, tuple[str, Callable[[_Trial], None]]] = {
     6: ("no aliasing", _no_aliasing),
     7: ("state round-trips", _state_round_trips),
     8: ("fast equals reference", _fast_equals_reference),
+    9: ("tensor equals host", _tensor_equals_host),
 }

@@ -39,12 +39,12 @@ def watched(chain: Transform) -> Transform:
 def _watching(transform: Transform, hook: str, function: Callable[..., Any]) -> Callable[..., Any]:
     returned: Snapshot = []
 
-    def call(frame: Frame, *state: Any) -> Any:
+    def call(frame: Frame, *state: Any, **mask: Any) -> Any:
         held = _snapshot("the frame that it was given", frame)
         held += _snapshot("the episode state that it was given", state[0] if state else None)
         if hook != "learn" and transform.statistics is not None:
             held += _snapshot("the statistics", moments_of(transform.statistics).tables)
-        result = function(frame, *state)
+        result = function(frame, *state, **mask)
         for what, key, tensor, before in held + returned:
             if not (tensor.equal(before) or tensor.isclose(before, 0, 0, equal_nan=True).all()):
                 raise Mismatch(f"{hook} of the {type(transform).__name__} writes into {what}.", key)

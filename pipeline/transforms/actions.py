@@ -25,8 +25,8 @@ from pipeline.specs import (
 )
 from pipeline.specs.spec import bounds_of, masked
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, action_spec
-from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, clamp_rounding
+from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform, action_spec
+from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, rounding_clamp
 
 
 def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
@@ -105,10 +105,12 @@ class ActionScaling(TensorTransform):
         return Bounded(*self._policy_bounds(spec), spec.shape, spec.device, spec.dtype)
 
     def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        offset, slope = (value.to(x.device) for value in self._line(spec))
-        out = x.double() * slope + offset
-        out = clamp_rounding(x, self._policy_bounds(spec), out, _bounds_or_infinity(spec))
-        return out.to(spec.dtype)
+        return self._tensor_unmap(spec, x.device)(x)
+
+    def _tensor_unmap(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        offset, slope = (value.to(device) for value in self._line(spec))
+        clamp = rounding_clamp(self._policy_bounds(spec), _bounds_or_infinity(spec), device)
+        return lambda x: clamp(x, x.double() * slope + offset).to(spec.dtype)
 
     def _array_unmap(self, spec: TensorSpec) -> ArrayFunction:
         tensors = (*self._line(spec), *self._policy_bounds(spec), *_bounds_or_infinity(spec))
@@ -201,14 +203,21 @@ class ActionDiscretizer(TensorTransform):
         return (Categorical if self.categorical else OneHot)(int(counts), None, spec.device)
 
     def _unmap(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
-        if not self.categorical:
-            x = x.long().argmax(-1).reshape(x.shape[:-1] + spec.shape)
-        low, high = (side.to(x.device, torch.float64) for side in _bounds_or_infinity(spec))
-        offset: Any = {"low": 0.0, "median": 0.5, "high": 1.0}.get(self.sampling)
-        if offset is None:
-            offset = torch.rand(x.shape, dtype=torch.float64, device=x.device)
-        share = (x.double() + offset) / torch.tensor(self.num_intervals, device=x.device)
-        return (low + share * (high - low)).maximum(low).minimum(high).to(spec.dtype)
+        return self._tensor_unmap(spec, x.device)(x)
+
+    def _tensor_unmap(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        low, high = (side.to(device, torch.float64) for side in _bounds_or_infinity(spec))
+        counts = torch.tensor(self.num_intervals, device=device)
+        offset = {"low": 0.0, "median": 0.5, "high": 1.0}.get(self.sampling)
+
+        def unmap(x: torch.Tensor) -> torch.Tensor:
+            if not self.categorical:
+                x = x.long().argmax(-1).reshape(x.shape[:-1] + spec.shape)
+            x = x.double()
+            share = (x + (torch.rand_like(x) if offset is None else offset)) / counts
+            return (low + share * (high - low)).maximum(low).minimum(high).to(spec.dtype)
+
+        return unmap
 
 
 class ActionMask(Transform):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -110,7 +112,11 @@ class Transform(nn.Module):
         return None
 
     def learn(self, frame: Frame, state: State) -> None:
-        """Update the statistics that outlive episodes."""
+        """Update the statistics that outlive episodes.
+
+        With a further argument ``mask``, bool of shape ``[*batch, 1]`` and true in the rows that
+        count, it can run on a device without waiting for it, and be compiled.
+        """
 
     def render(self, frame: Frame, state: State) -> Frame:
         """Return the output frame. Change neither the state nor the statistics."""
@@ -220,6 +226,10 @@ class Transform(nn.Module):
         """Return hooks that do the same on frames of NumPy arrays, if there are any."""
         return None
 
+    def _tensor_kernel(self) -> Hooks | None:
+        """Return hooks that keep to their specs and upload no constant, if there are any."""
+        return self._hooks()
+
     # Statistics and copies.
 
     @property
@@ -293,6 +303,16 @@ class Transform(nn.Module):
         switches = {name: bool(getattr(self, name)) for name in self._switches_in_header}
         moments = None if self.statistics is None else moments_of(self.statistics)
         return state_format.Member({"type": type(self).__name__, **keys, **switches}, moments)
+
+    def _apply(self: T, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> T:
+        # nn.Module calls this for to(), cuda(), float() and the like. Statistics follow the
+        # device, and stay float64.
+        super()._apply(fn, recurse)
+        if self.statistics is not None:
+            moments = moments_of(self.statistics)
+            moments.move({k: fn(table.new_empty(0)).device for k, table in moments.tables.items()})
+        ownership.note_edit(self)
+        return self
 
     def __copy__(self: T) -> T:
         # A shallow copy would share its tables of buffers and hooks with the original.
@@ -369,6 +389,10 @@ class TransformNode:
         return self.transform._reads_only
 
     @property
+    def learn_takes_mask(self) -> bool:
+        return "mask" in inspect.signature(type(self.transform).learn).parameters
+
+    @property
     def moments(self) -> Moments | None:
         statistics = self.transform.statistics
         return None if statistics is None else moments_of(statistics)
@@ -420,8 +444,19 @@ class TransformNode:
         if binding is not None and binding.attributes:
             vars(transform).update(binding.attributes)
         if binding is not None and transform.statistics is not None:
+            moments = moments_of(transform.statistics)
+            moments.users.add(transform)
             for key in transform.in_keys:
-                moments_of(transform.statistics).allocate(key, specs[key].shape, specs[key].device)
+                moments.allocate(key, specs[key].shape, specs[key].device)
+
+    def move_statistics(self) -> None:
+        moments, specs = self.moments, self.input_specs
+        # A frozen copy leaves them with the copy that learns.
+        if moments is None or specs is None or (self.frozen and len(moments.users) > 1):
+            return
+        devices = {key: specs[key].device for key in self.transform.in_keys}
+        # The meta device would lose what has been learned.
+        moments.move({k: d for k, d in devices.items() if d.type != "meta"}, self.transform)
 
     def detached(self) -> TransformNode:
         # A snapshot if other shapes would displace statistics that have yet to be filled.
@@ -433,6 +468,24 @@ class TransformNode:
 
     def kernel(self) -> Hooks | None:
         return None if overridden_by_user(type(self.transform), HOOKS) else self.transform._kernel()
+
+    def tensor_kernel(self) -> Hooks | None:
+        users = overridden_by_user(type(self.transform), HOOKS)
+        return None if users else self.transform._tensor_kernel()
+
+    def settings(self) -> dict[str, Any]:
+        names = inherited_setting_names(type(self.transform), Transform)
+        return {name: value for name, value in vars(self.transform).items() if name in names}
+
+    @contextlib.contextmanager
+    def with_settings(self, values: Mapping[str, Any]) -> Iterator[None]:
+        attributes = vars(self.transform)
+        earlier = {name: attributes[name] for name in values}
+        attributes.update(values)
+        try:
+            yield
+        finally:
+            attributes.update(earlier)
 
     def snapshot(self) -> Callable[[], None] | None:
         moments = self.moments

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from pipeline.arguments import as_count
-from pipeline.arrays import NUMPY_DTYPES
+from pipeline.arrays import CPU, NUMPY_DTYPES, can_read
+from pipeline.engine.faults import Fault, deferred_checks
 from pipeline.engine.protocol import Keys, State
 from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
 from pipeline.specs import (
@@ -25,7 +26,7 @@ from pipeline.specs import (
 from pipeline.specs.discrete import holds_choices
 from pipeline.specs.spec import Device, as_device, bounds_of, changed, within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform
+from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform
 
 
 class DTypeCastTransform(TensorTransform):
@@ -94,15 +95,16 @@ class DTypeCastTransform(TensorTransform):
                 raise ValueError(f"{cast.dtype} cannot hold every action of {spec}.")
             return cast
         # Round the bounds inward, so that every action of the policy is one of the env.
+        own = spec.to(CPU)
+        least, most = own.low.double(), own.high.double()
         if not cast.dtype.is_floating_point:
-            low, high = spec.low.double().ceil(), spec.high.double().floor()
+            low, high = least.ceil(), most.floor()
             if cast.dtype == torch.bool:
                 low, high = low.clamp(min=0), high.clamp(max=1)
             return Bounded(low, high, spec.shape, spec.device, cast.dtype)
-        assert isinstance(cast, Bounded)
-        low, high = cast.low, cast.high
-        low = torch.where(low.double() < spec.low.double(), low.nextafter(high), low)
-        high = torch.where(high.double() > spec.high.double(), high.nextafter(low), high)
+        low, high = own.low.to(cast.dtype), own.high.to(cast.dtype)
+        low = torch.where(low.double() < least, low.nextafter(high), low)
+        high = torch.where(high.double() > most, high.nextafter(low), high)
         return Bounded(low, high, spec.shape, spec.device, cast.dtype)
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
@@ -218,14 +220,23 @@ class OneHotEncode(TensorTransform):
         return OneHot(classes, (*spec.shape, classes), spec.device, self.dtype)
 
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+        return self._tensor_map(spec, x.device)(x)
+
+    def _tensor_map(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
         if not self._is_ragged(spec):
-            return self._encode(x, self._classes(spec))
-        flat = x.reshape(*x.shape[: x.ndim - spec.ndim], spec.shape.numel())
-        return torch.cat([self._encode(flat[..., i], n) for i, n in enumerate(_counts(spec))], -1)
+            classes = self._classes(spec)
+            return lambda x: self._encode(x, classes)
+        counts = _counts(spec)
+
+        def encode_each(x: torch.Tensor) -> torch.Tensor:
+            flat = x.reshape(*x.shape[: x.ndim - spec.ndim], len(counts))
+            return torch.cat([self._encode(flat[..., i], n) for i, n in enumerate(counts)], -1)
+
+        return encode_each
 
     def _encode(self, x: torch.Tensor, classes: int) -> torch.Tensor:
-        _check_indices(self, x, classes)
-        return (x.long().unsqueeze(-1) == torch.arange(classes, device=x.device)).to(self.dtype)
+        indices = _checked_indices(self, x, classes)
+        return (indices.unsqueeze(-1) == torch.arange(classes, device=x.device)).to(self.dtype)
 
 
 class Embed(TensorTransform):
@@ -261,12 +272,13 @@ class Embed(TensorTransform):
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         if isinstance(spec, Categorical) and spec.n > len(self.table):
             raise ValueError(f"Its table has {len(self.table)} rows, too few for {spec}.")
-        return Unbounded(spec.shape + self.table.shape[1:], self.table.device, self.table.dtype)
+        device = spec.device if spec.device.type == "meta" else self.table.device
+        return Unbounded(spec.shape + self.table.shape[1:], device, self.table.dtype)
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
-        _check_indices(self, x, len(self.table))
-        rows = self.table.index_select(0, x.long().reshape(-1).to(self.table.device))
-        return rows.reshape(x.shape + self.table.shape[1:])
+        table = self.table.to(x.device) if x.is_meta else self.table
+        indices = _checked_indices(self, x, len(table)).reshape(-1).to(table.device)
+        return table.index_select(0, indices).reshape(x.shape + table.shape[1:])
 
 
 def _counts(spec: TensorSpec) -> list[int]:
@@ -276,11 +288,17 @@ def _counts(spec: TensorSpec) -> list[int]:
     return (bounds[1].long() + 1).flatten().tolist()
 
 
-def _check_indices(transform: TensorTransform, x: torch.Tensor, count: int) -> None:
-    if not torch.compiler.is_compiling() and x.numel():
-        low, high = map(int, x.long().aminmax())
+def _checked_indices(transform: TensorTransform, x: torch.Tensor, count: int) -> torch.Tensor:
+    """Return ``x`` as int64. A tensor step flags an index that is out of range, and clamps it."""
+    indices, checks = x.long(), deferred_checks()
+    name = f"The {type(transform).__name__} of {transform.in_keys}"
+    rule = f"{name} takes integers from 0 to {count - 1}"
+    if checks is not None:
+        inside = indices.clamp(0, count - 1)
+        checks.require(inside == indices, Fault(IndexError, f"{rule}, but got another."))
+        return inside
+    if can_read(x) and x.numel():
+        low, high = map(int, indices.aminmax())
         if low < 0 or high >= count:
-            raise IndexError(
-                f"The {type(transform).__name__} of {transform.in_keys} takes integers from 0 to "
-                f"{count - 1}, but got {low if low < 0 else high}."
-            )
+            raise IndexError(f"{rule}, but got {low if low < 0 else high}.")
+    return indices

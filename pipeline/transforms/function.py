@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
+from pipeline.arrays import CPU
 from pipeline.engine.protocol import State
 from pipeline.keys import (
     ACTION_MASK,
@@ -67,7 +68,7 @@ class FunctionTransform(Transform):
         for key, value in out.items():
             if not isinstance(value, torch.Tensor):
                 raise TypeError(f"The callable gave {value!r} for {key!r}, not a tensor.")
-            same = key in frame and value.dtype == frame[key].dtype and value.equal(frame[key])
+            same = key in frame and value.dtype == frame[key].dtype and _equal(value, frame[key])
             if not (same and (value is given[key] or key in specs.action_keys)):
                 shape = value.shape[frame[DONE].ndim - 1 :]
                 specs = specs.with_entry(key, Unbounded(shape, value.device, value.dtype))
@@ -81,17 +82,18 @@ class FunctionTransform(Transform):
         zeroed = {**frame, **{key: torch.zeros_like(frame[key]) for key in inputs}}
         batch = frame[DONE].shape[:-1]
         # The largest of several draws, so that a discrete action differs from zero.
-        drawn = {key: specs[key].rand((16, *batch), generator=generator) for key in inputs}
-        varied = {
-            **frame,
-            **{k: v[v.reshape(16, -1).double().sum(1).argmax()] for k, v in drawn.items()},
-        }
+        varied = dict(frame)
+        for key in inputs:
+            drawn = specs[key].to(CPU).rand((16, *batch), generator=generator)
+            varied[key] = drawn[drawn.reshape(16, -1).double().sum(1).argmax()].to(
+                specs[key].device
+            )
         outputs = []
         for variant in zeroed, varied:
             with torch.random.fork_rng(devices=[]):
                 outputs.append(self.render({key: v.clone() for key, v in variant.items()}, None))
         return any(
-            not value.nan_to_num().equal(outputs[1][key].nan_to_num())
+            not _equal(value.nan_to_num(), outputs[1][key].nan_to_num())
             for key, value in outputs[0].items()
             if key not in inputs and key not in FLAGS
         )
@@ -109,5 +111,12 @@ class FunctionTransform(Transform):
             )
         return flatten(data if result is None else result) | hidden
 
+    def _tensor_kernel(self) -> None:
+        return None
+
     def extra_repr(self) -> str:
         return str(getattr(self.function, "__name__", ""))
+
+
+def _equal(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.shape == b.shape if a.is_meta else a.equal(b)

@@ -17,7 +17,7 @@ from pipeline.specs.spec import bounds_of, extremes_of, within
 from pipeline.transforms import image_kernels
 from pipeline.transforms.base import KeyList
 from pipeline.transforms.image_kernels import BLUE, GREEN, PIXEL_STEPS, RED, WEIGHT_STEPS
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, rearranged
+from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform, rearranged
 
 _KERNEL_DTYPES = (torch.uint8, torch.float32)
 
@@ -180,17 +180,24 @@ class Resize(_Sized):
         return [_resampling(old, new, self.interpolation, exact) for old, new in sizes]
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
-        self._weights(spec)  # Worked out here, so that tracing for export finds them cached.
         return _image_spec(extremes_of(spec), (*spec.shape[:-2], self.w, self.h), spec)
 
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        image = x if x.dtype == torch.float64 else x.float()
-        rows, columns = (torch.tensor(weights).to(image) for weights in self._weights(spec))
-        image = rows @ image
-        if x.dtype == torch.uint8:
-            image = (image * PIXEL_STEPS).round() / PIXEL_STEPS
-        image = (image @ columns.T).clamp(*_limits(spec))
-        return (image if x.is_floating_point() else image.round()).to(x.dtype)
+        return self._tensor_map(spec, x.device)(x)
+
+    def _tensor_map(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        dtype = torch.float64 if spec.dtype == torch.float64 else torch.float32
+        rows, columns = (torch.tensor(w, dtype=dtype, device=device) for w in self._weights(spec))
+        low, high = torch.tensor(_limits(spec), dtype=dtype, device=device)
+
+        def resize(x: torch.Tensor) -> torch.Tensor:
+            image = rows @ x.to(dtype)
+            if x.dtype == torch.uint8:
+                image = (image * PIXEL_STEPS).round() / PIXEL_STEPS
+            image = (image @ columns.T).maximum(low).minimum(high)
+            return (image if x.is_floating_point() else image.round()).to(x.dtype)
+
+        return resize
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction | None:
         if spec.dtype not in _KERNEL_DTYPES:

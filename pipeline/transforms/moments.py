@@ -5,15 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
+from weakref import WeakSet
 
 import numpy as np
 import torch
+from torch import nn
 
 from pipeline.arrays import Array, as_tensor, first_non_finite_row
+from pipeline.engine.faults import Fault, deferred_checks, without
 from pipeline.errors import NonFiniteError
 from pipeline.jit import compiled
 from pipeline.keys import Frame, Key
 from pipeline.specs import TensorSpec
+from pipeline.transforms.ownership import note_edit
 
 # The moments of one key are a table. Row TOTAL covers everything seen, and row UNSENT what has
 # been seen since the last exchange with other processes. A row holds the weight of its samples,
@@ -22,6 +26,8 @@ from pipeline.specs import TensorSpec
 TOTAL, UNSENT = 0, 1
 COUNT, DECAYED, MEAN = 0, 1, 2
 _LANES = 64
+_LARGEST = 1e150  # The square of a larger sample could overflow.
+_KEPT_OUT = "It was kept out of the statistics; reset the env to go on."
 
 
 class Moments:
@@ -32,6 +38,7 @@ class Moments:
         views: The tables that are on the CPU, as NumPy arrays on the same memory.
         agreed: The totals that all ranks had in common at their last exchange.
         resets: How often everything has been forgotten.
+        users: The transforms that have been bound with these statistics.
     """
 
     def __init__(self, decay: float = 1.0) -> None:
@@ -41,12 +48,13 @@ class Moments:
         self.views: dict[Key, np.ndarray] = {}
         self.agreed: dict[Key, np.ndarray] = {}
         self.resets = 0
+        self.users: WeakSet[nn.Module] = WeakSet()
 
     def learned_keys(self) -> list[Key]:
         return [
             key
             for key, table in self.tables.items()
-            if self.views.get(key, table)[TOTAL, COUNT] > 0
+            if not table.is_meta and self.views.get(key, table)[TOTAL, COUNT] > 0
         ]
 
     def check_fit(self, specs: Mapping[Key, TensorSpec]) -> None:
@@ -64,16 +72,33 @@ class Moments:
                 )
 
     def allocate(self, key: Key, shape: torch.Size, device: torch.device | None = None) -> None:
-        if self.shapes.get(key) != shape:
+        is_blank = key in self.tables and self.tables[key].is_meta  # It holds no values.
+        if self.shapes.get(key) != shape or (is_blank and self.tables[key].device != device):
             # A table outlives the inference mode of whichever call happened to create it.
             with torch.inference_mode(False):
                 table = torch.zeros(2, MEAN + 2 * shape.numel(), dtype=torch.float64, device=device)
             table[:, DECAYED] = 1
-            self.shapes[key], self.tables[key] = shape, table
-            self.views.pop(key, None)
+            self.shapes[key] = shape
             self.agreed.pop(key, None)
-            if table.is_cpu:
-                self.views[key] = table.numpy()
+            self._set_table(key, table)
+
+    def move(self, devices: Mapping[Key, torch.device], mover: nn.Module | None = None) -> None:
+        """Move tables to these devices. That is an edit of each of their users but ``mover``."""
+        moving = {key: to for key, to in devices.items() if self.tables[key].device != to}
+        for key, device in moving.items():
+            if self.tables[key].is_meta:
+                self.allocate(key, self.shapes[key], device)
+            else:
+                with torch.inference_mode(False):
+                    self._set_table(key, self.tables[key].to(device))
+        for user in set(self.users) - {mover} if moving else ():
+            note_edit(user)
+
+    def _set_table(self, key: Key, table: torch.Tensor) -> None:
+        self.tables[key] = table
+        self.views.pop(key, None)
+        if table.is_cpu:
+            self.views[key] = table.numpy()
 
     def reset(self) -> None:
         self.resets += 1
@@ -110,21 +135,40 @@ class Moments:
 
         return restore
 
-    def add_tensors(self, values: Mapping[Key, torch.Tensor]) -> None:
-        """Add samples that fit their shapes. If any is not finite, add none."""
-        batches = {}
-        for key, value in values.items():
-            samples = value.detach().to(self.tables[key]).reshape(-1, self.shapes[key].numel())
-            mean = samples.mean(0)
-            m2 = (samples - mean).square().sum(0)
-            if not (mean + m2).isfinite().all():
-                self._refuse(key, value)
-            batches[key] = len(samples), mean, m2
-        for key, (added, mean, m2) in batches.items():
-            table = self.tables[key]
+    def add_tensors(
+        self, values: Mapping[Key, torch.Tensor], masks: Mapping[Key, torch.Tensor | None]
+    ) -> None:
+        """Add samples that fit their shapes, from the rows of each key's mask.
+
+        In a tensor step, a sample that is not finite is flagged and left out. Elsewhere it
+        raises, and none is added.
+        """
+        summaries = {k: self._summarise(k, x, masks[k]) for k, x in values.items() if x.numel()}
+        for key, (added, mean, m2) in summaries.items():
+            table = self.tables[key].to(mean.device)
             count, decayed, old_mean, old_m2 = table.split([1, 1, len(mean), len(mean)], -1)
             mean, m2 = merged(count, old_mean, old_m2, added, mean, m2, self.decay)
-            table.copy_(torch.cat([count * self.decay + added, decayed * self.decay, mean, m2], -1))
+            new = torch.cat([count * self.decay + added, decayed * self.decay, mean, m2], -1)
+            table.copy_(torch.where(added > 0, new, table))
+
+    def _summarise(
+        self, key: Key, value: torch.Tensor, mask: torch.Tensor | None
+    ) -> tuple[torch.Tensor, ...]:
+        shape, checks = self.shapes[key], deferred_checks()
+        device = value.device if value.is_meta else self.tables[key].device
+        samples = value.detach().to(device, torch.float64).reshape(-1, shape.numel())
+        mask = None if mask is None else mask.to(device).reshape(-1, 1)
+        if checks is not None:
+            finite = torch.linalg.vector_norm(samples, dim=-1, keepdim=True) < _LARGEST
+            bad = ~finite if mask is None else without(mask, finite)
+            rows = (*value.shape[: value.ndim - len(shape)], 1)
+            checks.reject(bad.reshape(rows), Fault(NonFiniteError, _KEPT_OUT, key))
+            return _summary(samples, finite if mask is None else mask & finite)
+        count, mean, m2 = _summary(samples, mask)
+        if not value.is_meta and not (mean + m2).isfinite().all():
+            chosen = samples if mask is None else torch.where(mask, samples, 0)
+            self._refuse(key, chosen.reshape(value.shape))
+        return count, mean, m2
 
     def add_arrays(self, values: Mapping[Key, np.ndarray]) -> None:
         """``add_tensors`` for NumPy arrays."""
@@ -157,6 +201,17 @@ class Moments:
         raise NonFiniteError(
             key, row or (), "The statistics are unchanged; reset the env to go on."
         )
+
+
+def _summary(samples: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+    """Return the count, the mean and the sum of squared deviations of the chosen samples."""
+    if mask is None:
+        mean = samples.mean(0)
+        return mean.new_full((), len(samples)), mean, (samples - mean).square().sum(0)
+    # Chosen by where, and not by a product, since NaN times zero is NaN.
+    count = mask.sum(dtype=torch.float64)
+    mean = torch.where(mask, samples, 0).sum(0) / count.clamp(min=1)
+    return count, mean, torch.where(mask, samples - mean, 0).square().sum(0)
 
 
 def merged(

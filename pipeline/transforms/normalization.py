@@ -10,10 +10,11 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from pipeline.engine.faults import without
 from pipeline.engine.host_stage import skipping_first_frames
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
-from pipeline.keys import REWARD, Frame, Key, nest
+from pipeline.keys import FIRST, REWARD, Frame, Key, nest
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.compose import Compose
@@ -169,33 +170,35 @@ class VecNorm(_RunningNorm):
             raise ValueError("There is no float observation to normalise. Pass in_keys.")
         return self._declared._replace(in_keys=keys)
 
-    def learn(self, frame: Frame, state: State) -> None:
-        self._learner(self.statistics.update)(frame, state)
+    def learn(self, frame: Frame, state: State, mask: torch.Tensor | None = None) -> None:
+        masks = dict.fromkeys(self.in_keys, mask)
+        for key in self._keys_without_first_frames():
+            masks[key] = ~frame[FIRST] if mask is None else without(mask, frame[FIRST])
+        moments_of(self.statistics).add_tensors({key: frame[key] for key in masks}, masks)
 
-    def _learner(self, update: Callable[[Frame], None]) -> Callable[[Frame, State], None]:
+    def _keys_without_first_frames(self) -> list[Key]:
+        """The reward and the action mean nothing on a first frame."""
         assert self.input_specs is not None
-        keys = self.in_keys
-        # The reward and the action mean nothing on a first frame. When all keys are of that
-        # kind, the code that runs the chain skips those frames.
-        stepped = [key for key in keys if key == REWARD or key in self.input_specs.action_keys]
-        if not stepped or stepped == keys:
-            return lambda frame, state: update({key: frame[key] for key in keys})
-
-        def learn(frame: Frame, state: State) -> None:
-            samples = {key: frame[key] for key in keys if key not in stepped}
-            skipping_first_frames(lambda f, _: samples.update({k: f[k] for k in stepped}))(
-                frame, None
-            )
-            update(samples)
-
-        return learn
+        return [key for key in self.in_keys if key in (REWARD, *self.input_specs.action_keys)]
 
     def _kernel(self) -> Hooks | None:
-        render, moments = self._render_kernel(), moments_of(self.statistics)
-        learn = self._learner(moments.add_arrays)
-        if render is not None and len(self.in_keys) == 1:
-            learn = moments.learner(self.in_keys[0], from_state=False)
-        return render and Hooks(learn=learn, render=render)
+        render, moments, keys = self._render_kernel(), moments_of(self.statistics), self.in_keys
+        if render is None:
+            return None
+        if len(keys) == 1:  # If it is the reward or an action, the executor skips first frames.
+            return Hooks(learn=moments.learner(keys[0], from_state=False), render=render)
+        later_keys = self._keys_without_first_frames()
+
+        def learn(frame: Frame, state: State) -> None:
+            samples = {key: frame[key] for key in keys if key not in later_keys}
+            if later_keys:
+                add = skipping_first_frames(
+                    lambda f, _: samples.update({k: f[k] for k in later_keys})
+                )
+                add(frame, None)
+            moments.add_arrays(samples)
+
+        return Hooks(learn=learn, render=render)
 
 
 class RewardNorm(_RunningNorm):
@@ -236,8 +239,8 @@ class RewardNorm(_RunningNorm):
     def update(self, frame: Frame, state: State) -> State:
         return discounted_sums(self.in_keys, frame, state, self.gamma)
 
-    def learn(self, frame: Frame, state: Any) -> None:
-        self.statistics.update(state)
+    def learn(self, frame: Frame, state: Any, mask: torch.Tensor | None = None) -> None:
+        self.statistics.update(state, mask)
 
     def _kernel(self) -> Hooks | None:
         keys, moments = self.in_keys, moments_of(self.statistics)

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from pipeline.engine.modes import plain_torch
+
 R = TypeVar("R")
 
 
@@ -16,7 +18,7 @@ def probe(trial: Callable[[tuple[int, ...], torch.Generator], R]) -> R:
     The global random stream is left as it was, so that resolving never changes a seeded run.
     """
     generator = torch.Generator().manual_seed(0)
-    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with plain_torch(), torch.random.fork_rng(devices=[]):
         try:
             return trial((), generator)
         except (IndexError, RuntimeError, ValueError) as unbatched:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from pipeline.errors import MissingKeyError
@@ -28,17 +29,30 @@ class Statistics:
             raise ValueError(f"decay must be above 0 and at most 1, but got {decay}.")
         self._moments = Moments(float(decay))
 
-    def update(self, values: Mapping[Key, torch.Tensor]) -> None:
-        """Add samples of shape ``[*batch, *shape]`` by key. If any is not finite, add none."""
+    def update(self, values: Mapping[Key, torch.Tensor], mask: torch.Tensor | None = None) -> None:
+        """Add samples of shape ``[*batch, *shape]`` by key. One that is not finite is an error.
+
+        Args:
+            mask: Bool of shape ``[*batch, 1]`` or ``[*batch]``, true for the samples to add. If it
+                is all false, nothing changes and nothing decays.
+        """
         samples = {self._known(key): value for key, value in values.items()}
         for key, value in samples.items():
             shape = self._moments.shapes[key]
-            if value.shape[max(value.ndim - len(shape), 0) :] != shape:
+            batch = value.shape[: max(value.ndim - len(shape), 0)]
+            if value.shape[len(batch) :] != shape:
                 raise ValueError(
                     f"Samples of {key!r} must end in shape {tuple(shape)}, "
                     f"but have shape {tuple(value.shape)}."
                 )
-        self._moments.add_tensors({key: value for key, value in samples.items() if value.numel()})
+            if mask is not None and (
+                mask.dtype != torch.bool or mask.shape not in (batch, (*batch, 1))
+            ):
+                raise ValueError(
+                    f"The mask needs one bool for each sample of {key!r}, in shape {(*batch, 1)}, "
+                    f"but is {mask.dtype} of shape {tuple(mask.shape)}."
+                )
+        self._moments.add_tensors(samples, dict.fromkeys(samples, mask))
 
     def count(self, key: Key) -> float:
         """Return the number of samples seen, or with decay their total weight."""
@@ -67,7 +81,13 @@ class Statistics:
     def __getstate__(self) -> dict[str, Any]:
         moments = self._moments
         # NumPy copies, because multiprocessing would move tensors into shared memory.
-        tables = {key: (t.cpu().numpy().copy(), t.device) for key, t in moments.tables.items()}
+        tables = {
+            key: (
+                np.zeros(table.shape) if table.is_meta else table.cpu().numpy().copy(),
+                table.device,
+            )
+            for key, table in moments.tables.items()
+        }
         return {
             "decay": moments.decay,
             "shapes": moments.shapes,

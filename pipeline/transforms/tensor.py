@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.arrays import as_array
+from pipeline.arrays import CPU, as_array
 from pipeline.engine.guard import check_output
+from pipeline.engine.modes import plain_torch
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
@@ -19,6 +20,7 @@ from pipeline.transforms.probe import probe
 from pipeline.transforms.settings import overridden_by_user
 
 ArrayFunction = Callable[[np.ndarray], np.ndarray]
+TensorFunction = Callable[[torch.Tensor], torch.Tensor]
 
 
 class TensorTransform(Transform):
@@ -132,6 +134,16 @@ class TensorTransform(Transform):
     def _array_unmap(self, spec: Any) -> ArrayFunction | None:
         return None
 
+    def _tensor_map(self, spec: Any, device: torch.device) -> TensorFunction:
+        """Return ``_map`` for this spec, with any constants already on ``device``."""
+        return lambda x: self._map(x, spec)
+
+    def _tensor_unmap(self, spec: Any, device: torch.device) -> TensorFunction:
+        return lambda x: self._unmap(x, spec)
+
+    def _calls_users_code(self) -> bool:
+        return overridden_by_user(type(self), ("transform_tensor", "inverse_tensor"))
+
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         keys = self._declared
         if keys.in_keys is not None:
@@ -148,26 +160,43 @@ class TensorTransform(Transform):
         )
 
     def _kernel(self) -> Hooks:
+        ours = not self._calls_users_code()
+
+        def forward(key: Key, spec: TensorSpec, made: TensorSpec) -> ArrayFunction:
+            fast = self._array_map(spec) if ours else None
+            return fast or _on_arrays(self._checked(self._tensor_map(spec, CPU), key, spec, made))
+
+        def backward(key: Key, given: TensorSpec, spec: TensorSpec) -> ArrayFunction:
+            fast = self._array_unmap(spec) if ours else None
+            return fast or _on_arrays(
+                self._checked(self._tensor_unmap(spec, CPU), key, given, spec)
+            )
+
+        return self._hooks_from(forward, backward)
+
+    def _tensor_kernel(self) -> Hooks:
+        def guarded(function: TensorFunction, *checked_as: Any) -> TensorFunction:
+            if not self._calls_users_code():
+                return function
+            checked = self._checked(function, *checked_as)
+            return lambda x: checked(x.clone()).clone()
+
+        def forward(key: Key, spec: TensorSpec, made: TensorSpec) -> TensorFunction:
+            return guarded(self._tensor_map(spec, spec.device), key, spec, made)
+
+        def backward(key: Key, given: TensorSpec, spec: TensorSpec) -> TensorFunction:
+            return guarded(self._tensor_unmap(spec, spec.device), key, given, spec)
+
+        return self._hooks_from(forward, backward)
+
+    def _hooks_from(self, make_map: Callable[..., Any], make_unmap: Callable[..., Any]) -> Hooks:
+        """Return hooks of one function for each key, made from its output key and its two specs."""
         assert self.input_specs is not None
         specs, hooks = self.input_specs, self._hooks()
         after = self.transform_specs(specs)
-        ours = not overridden_by_user(type(self), ("transform_tensor", "inverse_tensor"))
-        forward = [
-            (
-                key,
-                out,
-                (ours and self._array_map(specs[key]))
-                or self._via_torch(self._map, out, specs[key], specs[key], after[out]),
-            )
-            for key, out in self._pairs()
-        ]
+        forward = [(key, out, make_map(out, specs[key], after[out])) for key, out in self._pairs()]
         backward = [
-            (
-                out,
-                key,
-                (ours and self._array_unmap(specs[key]))
-                or self._via_torch(self._unmap, key, specs[key], after[out], specs[key]),
-            )
+            (out, key, make_unmap(key, after[out], specs[key]))
             for key, out in zip(self.in_keys_inv, self.out_keys_inv)
             if hooks.inverse
         ]
@@ -186,23 +215,27 @@ class TensorTransform(Transform):
 
         return Hooks(render=hooks.render and render, inverse=hooks.inverse and inverse)
 
-    def _via_torch(
-        self,
-        function: Callable[..., Any],
-        key: Key,
-        spec: TensorSpec,
-        given: TensorSpec,
-        made: TensorSpec,
-    ) -> ArrayFunction:
+    def _checked(
+        self, function: TensorFunction, key: Key, given: TensorSpec, made: TensorSpec
+    ) -> TensorFunction:
         name, dims = type(self).__name__, given.ndim
 
-        def call(x: np.ndarray) -> np.ndarray:
-            with torch.no_grad():
-                out = function(torch.from_numpy(x.copy()), spec)
-            check_output(name, key, out, made, x.shape[: x.ndim - dims])
-            return np.array(as_array(out), order="C")
+        def call(x: torch.Tensor) -> torch.Tensor:
+            batch = x.shape[: x.ndim - dims]
+            out = function(x)
+            check_output(name, key, out, made, batch)
+            return out
 
         return call
+
+
+def _on_arrays(function: TensorFunction) -> ArrayFunction:
+    def call(x: np.ndarray) -> np.ndarray:
+        with plain_torch():
+            out = function(torch.from_numpy(x.copy()))
+        return np.array(as_array(out), order="C")
+
+    return call
 
 
 def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:

@@ -11,7 +11,8 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from pipeline.arrays import NUMPY_DTYPES, all_true, first_non_finite_row
+from pipeline.arrays import NUMPY_DTYPES, all_true, as_tensor, can_read, first_non_finite_row
+from pipeline.engine.faults import Fault, deferred_checks
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.errors import NonFiniteError
 from pipeline.jit import compiled
@@ -20,7 +21,12 @@ from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import allows, bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.probe import probe
-from pipeline.transforms.tensor import ArrayFunction, TensorTransform, one_observation
+from pipeline.transforms.tensor import (
+    ArrayFunction,
+    TensorFunction,
+    TensorTransform,
+    one_observation,
+)
 
 
 class ObservationNorm(TensorTransform):
@@ -67,6 +73,8 @@ class ObservationNorm(TensorTransform):
         super()._check_settings()
         check_clip(self.clip)
         divides = self.standard_normal or self.in_keys_inv
+        if self.loc.is_meta:
+            return
         if not (self.loc.isfinite().all() and self.scale.isfinite().all()) or (
             divides and not self.scale.all()
         ):
@@ -83,22 +91,35 @@ class ObservationNorm(TensorTransform):
         return out if self.clip is None else out.clip(-self.clip, self.clip)
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
-        loc, scale = self.loc.to(x.device), self.scale.to(x.device)
-        return self._affine(x.double(), loc, scale).to(self._dtype(x.dtype))
+        return self._affine_on(x.device)(x)
+
+    def _affine_on(self, device: torch.device) -> TensorFunction:
+        # Detached, so that compiled code takes them as inputs, and holds for new ones.
+        loc, scale = self.loc.detach().to(device), self.scale.detach().to(device)
+        return lambda x: self._affine(x.double(), loc, scale).to(self._dtype(x.dtype))
+
+    def _tensor_map(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        return self.transform_tensor if self._calls_users_code() else self._affine_on(device)
 
     def _unmap(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        loc, scale = self.loc.to(x.device), self.scale.to(x.device)
-        out = x.double() * scale + loc if self.standard_normal else (x.double() - loc) / scale
+        return self._tensor_unmap(spec, x.device)(x)
+
+    def _tensor_unmap(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        loc, scale = self.loc.detach().to(device), self.scale.detach().to(device)
         bounds = bounds_of(spec)
-        if bounds is not None:
-            inside = bounds_of(self.transform_spec(spec)) or bounds
-            out = clamp_rounding(x, inside, out, bounds)
-        return out.to(spec.dtype)
+        inside = bounds and (bounds_of(self.transform_spec(spec)) or bounds)
+        clamp = bounds and inside and rounding_clamp(inside, bounds, device)
+
+        def unmap(x: torch.Tensor) -> torch.Tensor:
+            out = x.double() * scale + loc if self.standard_normal else (x.double() - loc) / scale
+            return (out if clamp is None else clamp(x, out)).to(spec.dtype)
+
+        return unmap
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         for name in "loc", "scale":
             check_broadcast(name, getattr(self, name), spec)
-        bounds, dtype = bounds_of(spec), self._dtype(spec.dtype)
+        bounds, dtype = None if self.loc.is_meta else bounds_of(spec), self._dtype(spec.dtype)
         if bounds is None and self.clip is None:
             return Unbounded(spec.shape, spec.device, dtype)
         if bounds is None:
@@ -147,10 +168,13 @@ class Clipping(TensorTransform):
         return spec.dtype != torch.bool
 
     def _map(self, x: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-        low, high = self._typed_limits(spec)
-        return x.maximum(low.to(x.device)).minimum(high.to(x.device))
+        return self._tensor_map(spec, x.device)(x)
 
-    _unmap = _map
+    def _tensor_map(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
+        low, high = (limit.to(device) for limit in self._typed_limits(spec))
+        return lambda x: x.maximum(low).minimum(high)
+
+    _unmap, _tensor_unmap = _map, _tensor_map
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         limits, bounds = self._typed_limits(spec), bounds_of(spec)
@@ -273,6 +297,9 @@ class UnaryTransform(TensorTransform):
     def _has_inverse(self) -> bool:
         return self.inv_fn is not None
 
+    def _calls_users_code(self) -> bool:
+        return True
+
 
 class ModuleTransform(Transform):
     """Runs a frozen network, such as an encoder, in eval mode and without gradients.
@@ -320,6 +347,9 @@ class ModuleTransform(Transform):
         outputs = self._run([frame[key].reshape(-1, *shapes[key]) for key in self.in_keys])
         return frame | {k: y.reshape(batch + y.shape[1:]) for k, y in zip(self.out_keys, outputs)}
 
+    def _tensor_kernel(self) -> None:
+        return None
+
     def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         # A learner may share the module, and need it in training mode between calls.
         training = [part for part in self.module.modules() if part.training]
@@ -350,11 +380,16 @@ class FiniteTensorDictCheck(Transform):
 
     def render(self, frame: Frame, state: State) -> Frame:
         assert self.input_specs is not None
-        if not torch.compiler.is_compiling():
-            for key, spec in self.input_specs.items():
+        checks, advice = deferred_checks(), "Found by FiniteTensorDictCheck."
+        for key, spec in self.input_specs.items():
+            if not (spec.dtype.is_floating_point or spec.dtype.is_complex):
+                continue
+            if checks is not None:
+                checks.require(frame[key].isfinite(), Fault(NonFiniteError, advice, key))
+            elif can_read(as_tensor(frame[key])):
                 row = first_non_finite_row(frame[key], spec.ndim)
                 if row is not None:
-                    raise NonFiniteError(key, row, "Found by FiniteTensorDictCheck.")
+                    raise NonFiniteError(key, row, advice)
         return frame
 
     def _kernel(self) -> Hooks:
@@ -389,13 +424,15 @@ def check_broadcast(name: str, value: torch.Tensor, spec: TensorSpec) -> None:
         )
 
 
-def clamp_rounding(
-    x: torch.Tensor, x_bounds: tuple[Any, Any], out: torch.Tensor, out_bounds: tuple[Any, Any]
-) -> torch.Tensor:
-    """Keep rounding from taking ``out`` past its bounds where ``x`` is within its own."""
-    x_low, x_high, low, high = (side.to(x.device) for side in (*x_bounds, *out_bounds))
-    inside = (x_low <= x) & (x <= x_high)
-    return torch.where(inside, out.maximum(low.to(out)).minimum(high.to(out)), out)
+def rounding_clamp(
+    x_bounds: tuple[Any, Any], out_bounds: tuple[Any, Any], device: torch.device
+) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """Return ``clamp(x, out)``, which keeps ``out`` in its bounds where ``x`` is in its own."""
+    x_low, x_high = (side.to(device) for side in x_bounds)
+    low, high = (side.to(device, torch.float64) for side in out_bounds)
+    return lambda x, out: torch.where(
+        (x_low <= x) & (x <= x_high), out.maximum(low).minimum(high), out
+    )
 
 
 def _float64(value: Any, default: float | None = None) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The eight laws, on random chains around every kind of batch."""
+"""The nine laws, on random chains around every kind of batch."""
 
 import copy
 import itertools

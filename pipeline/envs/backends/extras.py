@@ -25,13 +25,7 @@ class Extras:
 
     def __init__(self, env: Any, batch: tuple[int, ...], info_keys: InfoKeys, pixels: bool) -> None:
         self._env, self._batch, self._pixels = env, batch, pixels
-        wanted: dict[Key, TensorSpec | None]
-        if isinstance(info_keys, Composite):
-            wanted = dict(specs_of_one(info_keys))
-        elif isinstance(info_keys, Mapping):
-            wanted = {as_key(key): spec for key, spec in info_keys.items()}
-        else:
-            wanted = dict.fromkeys(as_keys(info_keys or ()))
+        wanted = wanted_specs(info_keys)
         if pixels and env.render_mode != "rgb_array":
             raise ValueError(
                 f'from_pixels needs an env made with render_mode="rgb_array", but this one has '
@@ -39,36 +33,16 @@ class Extras:
             )
         # What has no spec is learned from a reset, which the first real reset then replaces.
         info = env.reset()[1] if pixels or None in wanted.values() else {}
-        self._info = {key: self._info_spec(key, spec, info) for key, spec in wanted.items()}
+        self._info = {key: info_spec(key, spec, info, len(batch)) for key, spec in wanted.items()}
         self.specs: dict[Key, TensorSpec] = dict(self._info)
         if pixels:
             shape = np.shape(env.render())[len(batch) :]
             self.specs[PIXELS] = Bounded(0, 255, shape, None, torch.uint8)
 
-    def _info_spec(self, key: Key, spec: Any, info: dict[str, Any]) -> TensorSpec:
-        if spec is not None:
-            if not isinstance(spec, TensorSpec) or spec.dtype not in NUMPY_DTYPES:
-                raise TypeError(f"info_keys needs a spec for {key!r}, but got {spec!r}.")
-            return including(spec, 0)
-        value, _ = _lookup(info, key)
-        if value is None:
-            shown = [name for name in info if not str(name).startswith("_")]
-            raise MissingKeyError(
-                f"The info of a reset has no {key!r}, only {shown}. For an entry that comes "
-                f"later, give its spec: info_keys={{{key!r}: Unbounded(())}}."
-            )
-        array = np.asarray(value)
-        if array.dtype not in TORCH_DTYPES:
-            raise TypeError(f"The info entry {key!r} is {value!r}, which no tensor can hold.")
-        shape = array.shape[len(self._batch) :]
-        # A number that is an int at reset may be a float later. float64 holds both.
-        number = not shape and array.dtype.kind in "iuf"
-        return Unbounded(shape, None, torch.float64 if number else TORCH_DTYPES[array.dtype])
-
     def read(self, info: dict[str, Any]) -> Frame:
         frame = {}
         for key, spec in self._info.items():
-            value, present = _lookup(info, key)
+            value, present = lookup(info, key)
             if value is None:
                 frame[key] = host_zeros(spec, self._batch)
                 continue
@@ -84,7 +58,39 @@ class Extras:
         return frame
 
 
-def _lookup(info: Any, key: Key) -> tuple[Any, Any]:
+def wanted_specs(info_keys: InfoKeys) -> dict[Key, TensorSpec | None]:
+    """Return the keys of ``info_keys``, each with its spec if one was given."""
+    if isinstance(info_keys, Composite):
+        return dict(specs_of_one(info_keys))
+    if isinstance(info_keys, Mapping):
+        return {as_key(key): spec for key, spec in info_keys.items()}
+    return dict.fromkeys(as_keys(info_keys or ()))
+
+
+def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> TensorSpec:
+    """Return the spec that was given for an entry, or else the one that a reset's info shows."""
+    if spec is not None:
+        if not isinstance(spec, TensorSpec) or spec.dtype not in NUMPY_DTYPES:
+            raise TypeError(f"info_keys needs a spec for {key!r}, but got {spec!r}.")
+        return including(spec, 0)
+    value, _ = lookup(info, key)
+    if value is None:
+        shown = [name for name in info if not str(name).startswith("_")]
+        raise MissingKeyError(
+            f"The info of a reset has no {key!r}, only {shown}. For an entry that comes "
+            f"later, give its spec: info_keys={{{key!r}: Unbounded(())}}."
+        )
+    array = value if isinstance(value, torch.Tensor) else np.asarray(value)
+    dtype = array.dtype if isinstance(array, torch.Tensor) else TORCH_DTYPES.get(array.dtype)
+    if dtype is None:
+        raise TypeError(f"The info entry {key!r} is {value!r}, which no tensor can hold.")
+    shape = array.shape[batch_dims:]
+    # A number that is an int at reset may be a float later. float64 holds both.
+    is_number = not shape and dtype != torch.bool and not dtype.is_complex
+    return Unbounded(shape, None, torch.float64 if is_number else dtype)
+
+
+def lookup(info: Any, key: Key) -> tuple[Any, Any]:
     """Return an info entry or None, and a vector env's mask of the rows that have it."""
     *branches, name = path(key)
     for branch in branches:

@@ -15,7 +15,8 @@ from pipeline.arguments import as_count
 from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import Backend, Simulator
-from pipeline.envs.backends.vector import VectorSimulator
+from pipeline.envs.backends.tensor_adapters import is_tensor_batch
+from pipeline.envs.backends.vector import USE_TENSOR_ENV, VectorSimulator
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Episode, Options, Prepared, Source
 from pipeline.envs.layout import Layout
@@ -86,7 +87,7 @@ class GymWrapper(EnvBase):
         from_pixels: Add the rendered frame as ``"pixels"``, uint8 of shape ``[H, W, C]``.
         frame_skip: Repeat each action this often, summing the rewards.
         can_reset_rows: Whether a vector env honours ``reset_mask``. By default, true only for
-            Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's.
+            Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's and EnvPool's.
     """
 
     _core: GymCore
@@ -103,6 +104,8 @@ class GymWrapper(EnvBase):
         can_reset_rows: bool | None = None,
     ) -> None:
         as_count("frame_skip", frame_skip)
+        if is_tensor_batch(env):
+            raise TypeError(f"The {type(env).__name__} takes and gives tensors. {USE_TENSOR_ENV}")
         settings = (not categorical_action_encoding, info_keys, from_pixels)
         backend: Backend
         with _naming_extras(f"The env {env}"):

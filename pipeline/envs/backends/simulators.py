@@ -207,3 +207,8 @@ def one_each(verb: str, argument: Any, count: int) -> Sequence[Any]:
             f"{len(argument)}. To give all of them the same list, repeat it."
         )
     return argument
+
+
+def is_from(package: str, simulator: object) -> bool:
+    """Whether its class, or a base of that, is from this package, which need not be installed."""
+    return any(base.__module__.partition(".")[0] == package for base in type(simulator).__mro__)

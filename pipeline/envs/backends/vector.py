@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pipeline.arrays import Rows, any_true, merge, put, take, true_rows
 from pipeline.envs.backends.extras import InfoKeys
-from pipeline.envs.backends.simulators import Backend, one_each, reach, with_outcome
+from pipeline.envs.backends.simulators import Backend, is_from, one_each, reach, with_outcome
 from pipeline.keys import DONE, FIRST, REWARD, Frame
+
+USE_TENSOR_ENV = "GymWrapper passes NumPy arrays. Wrap a batched tensor simulator in TensorEnv."
 
 
 class VectorSimulator(Backend):
@@ -36,10 +41,17 @@ class VectorSimulator(Backend):
                 "In SAME_STEP mode, ALE gives no info for an episode's last step. For info_keys, "
                 "use its default autoreset mode."
             )
+        self._is_envpool = is_from("envpool", env.unwrapped)
+        if self._is_envpool and getattr(env.unwrapped, "is_async", False):
+            raise ValueError(
+                "An EnvPool whose batch_size is below num_envs steps only some of its rows at a "
+                "time. Make it without batch_size."
+            )
         spaces = (env.single_observation_space, env.single_action_space)
         super().__init__(env, (env.num_envs,), spaces, one_hot, info_keys, pixels)
         if can_reset_rows is None:
-            known = self._is_ale or isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
+            known = self._is_ale or self._is_envpool
+            known = known or isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
             # A wrapper may keep state of its own that a partial reset would spoil. Without
             # autoreset, though, partial resets are the only way to go on.
             can_reset_rows = known and (
@@ -50,11 +62,16 @@ class VectorSimulator(Backend):
         self._seeds = np.full(env.num_envs, None)
         self._ended = np.zeros((env.num_envs, 1), bool)
         self._held: Frame = {}  # In SAME_STEP mode, the observations after the env's own resets.
+        self._gives_tensors = False
 
     def step(self, actions: Frame) -> Frame:
-        observation, reward, terminated, truncated, info = self.env.step(
-            self.actions.write(actions)
-        )
+        try:
+            results = self.env.step(self.actions.write(actions))
+        except (AttributeError, TypeError) as error:
+            if self._gives_tensors:
+                raise TypeError(f"The env failed on NumPy actions. {USE_TENSOR_ENV}") from error
+            raise
+        observation, reward, terminated, truncated, info = results
         frame = self.observed(observation, info)
         outcome = with_outcome(dict(actions), reward, terminated, truncated, self.batch)
         if self.fillers and any_true(self._ended):
@@ -120,12 +137,33 @@ class VectorSimulator(Backend):
         elif any(entry is not None for entry in seeds):
             ale_seeds = [-1 if entry is None else entry for entry in self._seeds[mask]]
             seed = np.array(ale_seeds) if self._is_ale else seeds
-        result = self.env.reset(seed=seed, options=options and dict(options))
+        observation, info = self.env.reset(seed=seed, options=options and dict(options))
         self._seeds[mask] = None
-        return self.observed(*result)
+        if mask.all():
+            self._check_for_tensors(observation)
+        elif self._is_envpool:  # It returns only the rows that it has reset.
+            observation, info = (_spread(x, info["env_id"], len(mask)) for x in (observation, info))
+        return self.observed(observation, info)
+
+    def _check_for_tensors(self, observation: Any) -> None:
+        while isinstance(observation, (Mapping, tuple)) and len(observation):
+            parts = observation.values() if isinstance(observation, Mapping) else observation
+            observation = next(iter(parts))
+        if isinstance(observation, torch.Tensor) and not observation.is_cpu:
+            raise TypeError(f"The env gives tensors on {observation.device}. {USE_TENSOR_ENV}")
+        if isinstance(observation, torch.Tensor) and not self._gives_tensors:
+            self._gives_tensors = True
+            warnings.warn(f"The env gives tensors. {USE_TENSOR_ENV}", stacklevel=2)
 
     def seed(self, seed: int) -> None:
-        self._seeds[:] = range(seed, seed + len(self._seeds))
+        if self._is_envpool:
+            warnings.warn(
+                "EnvPool takes a seed only when it is made, so this one seeds random actions "
+                "alone. Pass seed to envpool.make.",
+                stacklevel=2,
+            )
+        else:
+            self._seeds[:] = range(seed, seed + len(self._seeds))
 
     def reach(self, verb: str, name: str, argument: Any) -> Any:
         inner, count = self.env.unwrapped, self.env.num_envs
@@ -147,3 +185,12 @@ class VectorSimulator(Backend):
             if verb == "call"
             else inner.call("get_wrapper_attr", name)
         )
+
+
+def _spread(part: Any, rows: np.ndarray, count: int) -> Any:
+    """Return the arrays of some rows as those of a whole batch, with zeros in the other rows."""
+    if isinstance(part, Mapping):
+        return {name: _spread(value, rows, count) for name, value in part.items()}
+    whole = np.zeros((count, *part.shape[1:]), part.dtype)
+    whole[rows] = part
+    return whole

@@ -14,6 +14,7 @@ from pipeline.arguments import as_count
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
 from pipeline.envs.backends.gym import GymCore, GymWrapper
 from pipeline.envs.backends.simulators import Simulator, one_each, reset_each, step_each
+from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
@@ -236,8 +237,8 @@ def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
 
 
 def as_env(env: Any) -> EnvBase:
-    if isinstance(env, (gym.Env, gym.vector.VectorEnv)):
-        return GymWrapper(env)
+    if isinstance(env, (gym.Env, gym.vector.VectorEnv)) or is_tensor_batch(env):
+        return GymWrapper(env)  # It refuses a tensor simulator, and names TensorEnv.
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected a Gymnasium env or an env of this library, but got {env!r}.")
     return env
@@ -245,6 +246,11 @@ def as_env(env: Any) -> EnvBase:
 
 def common_layout(layouts: Sequence[Layout], indices: Sequence[int], batch: torch.Size) -> Layout:
     """Return the layout of a batch, given those of the envs at these indices."""
+    if any(layout.on_tensors for layout in layouts):
+        raise ValueError(
+            "A batch of envs runs on the host, so it cannot hold a compiled env, or a TensorEnv on "
+            "a device. Use that env as it is, or compile a chain around the batch."
+        )
     for index, layout in zip(indices[1:], layouts[1:]):
         difference = layouts[0].difference(layout)
         if difference:

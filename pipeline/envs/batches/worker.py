@@ -119,7 +119,7 @@ class Worker:
             assert self._blocks is not None
             actions = blocks.read(self._blocks["actions"])
         self._core.current("step")
-        stepped = stepper.step(self._core, actions, then_reset)
+        stepped = stepper.step(self._core, self._core.layout, actions, then_reset)
         frames = {"next": stepped.frame}
         if stepped.raw:
             frames["raw"] = stepped.raw
@@ -129,7 +129,8 @@ class Worker:
 
     def reset(self, mask: np.ndarray | None, options: Options) -> dict[str, Frame | None]:
         rows = mask.nonzero() if mask is not None and self._core.is_running else None
-        stepper.reset(self._core, rows, options)
+        self._core.build()
+        self._core.reset(rows, options)
         return self._deliver({"current": self._core.current().frame})
 
     def current(self) -> dict[str, Frame | None]:

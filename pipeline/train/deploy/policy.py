@@ -8,6 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from pipeline.engine.modes import plain_torch
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.errors import NonFiniteError
 from pipeline.keys import ACTION
@@ -83,7 +84,7 @@ class Policy:
                 raise NonFiniteError(key, (), "The policy's history is unchanged.")
             if not spec.dtype.is_floating_point and not spec.is_in(frame[key]):
                 raise ValueError(f"{key!r} is outside the space {self.observation_space}.")
-        with torch.no_grad():
+        with plain_torch():
             actions, self._state = self._program(frame, torch.tensor(self._is_first), self._state)
         self._is_first = False
         return self._actions.write({key: value.numpy() for key, value in actions.items()})

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.engine.plan import Plan, Step, resolve
+from pipeline.engine.tensor import TensorExecutor
 from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, is_under
 from pipeline.models.networks import Actor
 from pipeline.specs import FrameSpecs
@@ -33,7 +34,7 @@ class Program(nn.Module):
         _refuse_reward(plan, actor.in_keys)
         self.specs, self._steps = specs, plan.steps
         self._needed = _needed_steps(plan, actor.in_keys)
-        self._hooks = [step.node.hooks() for step in plan.steps]
+        self._stages = TensorExecutor(plan).stages
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
         self._carried = [key for key in plan.after.action_keys if is_under(key, NEXT)]
@@ -53,7 +54,8 @@ class Program(nn.Module):
         self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None
     ) -> tuple[Frame, dict[Slot, Tensor]]:
         new: dict[Slot, Tensor] = {}
-        frame = observations | {FIRST: is_first.reshape(1)}
+        first = is_first.reshape(1)
+        frame = observations | {FIRST: first}
         for index, step in enumerate(self._steps):
             if index not in self._needed:
                 kept = [key for key in frame if key in step.after]
@@ -61,20 +63,18 @@ class Program(nn.Module):
                 continue
             # Zeros stand in for the reward, the flags and whatever else the actor does not need.
             frame = {k: frame[k] if k in frame else s.zero() for k, s in step.before.items()}
-            frame = {k: v for k, v in frame.items() if k not in step.before.action_keys}
-            frame |= {key: spec.zero() for key, spec in step.received.items()}
+            stage, actions = self._stages[index], {k: s.zero() for k, s in step.received.items()}
             if old is not None:
-                for key in _actions_read(step):
-                    frame[key] = _choose(is_first, frame[key], old[index, "action", key])
-            update, _, render, _ = self._hooks[index]
-            state = update and update(dict(frame), None)
-            if update and state and old is not None:
-                earlier = {name: old[index, "state", name] for name in state}
-                later: Any = update(dict(frame), earlier)
-                state = {name: _choose(is_first, state[name], later[name]) for name in state}
+                actions |= {key: old[index, "action", key] for key in _actions_read(step)}
+            frame, state = stage.with_actions(frame, actions, first), None
+            if stage.hooks.update:
+                earlier = {
+                    slot[2]: v for slot, v in (old or {}).items() if slot[:2] == (index, "state")
+                }
+                state = stage.update(frame, earlier or None, first)
             new |= {(index, "state", name): value for name, value in (state or {}).items()}
-            if render is not None:
-                frame = render(frame, state) | {FIRST: frame[FIRST]}
+            if stage.hooks.render:
+                frame = stage.render(frame, state, first)
 
         actor = self.actor
         heads = actor.distributions(actor.encoder([frame[key] for key in actor.in_keys]))
@@ -85,17 +85,9 @@ class Program(nn.Module):
         for index, step in reversed(list(enumerate(self._steps))):
             if index in self._needed:
                 new |= {(index, "action", key): actions[key] for key in _actions_read(step)}
-            inverse = self._hooks[index].inverse
-            if inverse is not None:
-                actions = inverse(dict(actions))
+            if self._stages[index].hooks.inverse:
+                actions = self._stages[index].inverse(actions)
         return actions, new
-
-
-def _choose(is_first: Tensor, fresh: Tensor, later: Tensor) -> Tensor:
-    # ONNX Runtime has no Where for bools and short integers.
-    if fresh.dtype in (torch.bool, torch.int8, torch.int16):
-        return torch.where(is_first, fresh.int(), later.int()).to(fresh.dtype)
-    return torch.where(is_first, fresh, later)
 
 
 def _actions_read(step: Step) -> list[Key]:

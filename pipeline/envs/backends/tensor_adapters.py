@@ -1,0 +1,268 @@
+"""The calls of each known tensor simulator, as Gymnasium's vector calls.
+
+None of the simulators is imported: each is known by the package of its class, or by its methods.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from torch import Tensor
+
+from pipeline.arguments import as_count
+from pipeline.arrays import NUMPY_DTYPES
+from pipeline.envs.backends.simulators import is_from
+from pipeline.envs.core import Options
+from pipeline.specs.spec import as_device
+
+Reset = tuple[Any, Any]  # The observations of all rows, and the info.
+
+
+class Adapter:
+    """A simulator that follows Gymnasium's vector calls.
+
+    Attributes:
+        resets_rows: Whether ``reset_rows`` may be called.
+        last_observation_switch: How to make it give the last observation of an episode.
+    """
+
+    last_observation_switch = (
+        'Give the whole batch\'s observations from before the reset as info["final_obs"].'
+    )
+
+    def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
+        self.simulator = simulator
+        self.num_envs = as_count("num_envs", self._attribute("num_envs"))
+        self.device = as_device(self._attribute("device"))
+        self.observation_space, self.action_space = self._spaces()
+        self.mode = mode or self._own_mode()
+        self.resets_rows = self.mode is AutoresetMode.DISABLED
+
+    def _attribute(self, name: str) -> Any:
+        for holder in self.simulator, _unwrapped(self.simulator):
+            if hasattr(holder, name):
+                return getattr(holder, name)
+        raise TypeError(
+            "A TensorEnv needs a simulator with num_envs, single_observation_space, "
+            f"single_action_space, device, reset and step, but {self.simulator!r} has no {name}. "
+            "For an env of NumPy arrays, use GymWrapper."
+        )
+
+    def _spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+        for method in "reset", "step":
+            self._attribute(method)
+        return self._attribute("single_observation_space"), self._attribute("single_action_space")
+
+    def _own_mode(self) -> AutoresetMode:
+        mode = (getattr(self.simulator, "metadata", None) or {}).get("autoreset_mode")
+        if mode is None:
+            raise ValueError(
+                f"The {type(self.simulator).__name__} does not say how it resets ended episodes. "
+                'Pass autoreset_mode, or set its metadata["autoreset_mode"]: SAME_STEP if step '
+                "resets them at once, NEXT_STEP if the following step does, or DISABLED if only "
+                'reset(options={"reset_mask": mask}) does.'
+            )
+        return as_mode(mode)
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        return self.simulator.step(action)
+
+    def reset(self, seed: int | None, options: Options) -> Reset:
+        return _pair(self.simulator.reset(seed=seed, options=options and dict(options)))
+
+    def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
+        return self.reset(seed, {**(options or {}), "reset_mask": mask.clone()})
+
+    def is_known_empty(self, mask: Tensor) -> bool:
+        """Whether no row is to be reset, if that can be told without waiting for a device."""
+        return not torch.compiler.is_compiling() and mask.is_cpu and not mask.any()
+
+
+class _Indexed(Adapter):
+    """A simulator that takes no empty reset. It waits for the device in each step anyway."""
+
+    def is_known_empty(self, mask: Tensor) -> bool:
+        return not mask.is_meta and not mask.any()
+
+
+class _IsaacLab(_Indexed):
+    last_observation_switch = "Set compute_final_obs=True in the config of the Isaac Lab env."
+
+    def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
+        super().__init__(simulator, mode)
+        self.resets_rows = hasattr(_unwrapped(simulator), "observation_manager")  # Not if direct.
+
+    def _own_mode(self) -> AutoresetMode:
+        return AutoresetMode.SAME_STEP
+
+    def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
+        # Gymnasium's wrappers do not pass env_ids on.
+        return _unwrapped(self.simulator).reset(seed=seed, env_ids=_indices(mask), options=options)
+
+
+class _Mjlab(_Indexed):
+    last_observation_switch = "Set auto_reset=False in the config of the mjlab env."
+
+    def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
+        super().__init__(simulator, mode)
+        self.resets_rows = True
+
+    def _spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+        observations, actions = super()._spaces()
+        return _from_mjlab(observations), _from_mjlab(actions)
+
+    def _own_mode(self) -> AutoresetMode:
+        return _same_step_if(self._attribute("cfg").auto_reset)
+
+    def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
+        return self.simulator.reset(seed=seed, env_ids=_indices(mask), options=options)
+
+
+def _from_mjlab(space: Any) -> spaces.Space[Any]:
+    if isinstance(space, spaces.Space):
+        return space
+    if hasattr(space, "spaces"):
+        return spaces.Dict([(name, _from_mjlab(part)) for name, part in space.spaces.items()])
+    low, high = (np.full(space.shape, side, space.dtype) for side in (space.low, space.high))
+    return spaces.Box(low, high, dtype=low.dtype.type)
+
+
+class _ManiSkill(_Indexed):
+    last_observation_switch = "Make the ManiSkillVectorEnv with auto_reset=False."
+
+    def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
+        super().__init__(simulator, mode)
+        self.resets_rows = True
+
+    def _own_mode(self) -> AutoresetMode:
+        # Its metadata says SAME_STEP in any case. Outside its vector wrapper, it never resets.
+        layers = _layers(self.simulator)
+        return _same_step_if(any(getattr(layer, "auto_reset", False) for layer in layers))
+
+    def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
+        return self.reset(seed, {**(options or {}), "env_idx": _indices(mask)})
+
+
+class _RslRl(Adapter):
+    """rsl_rl's ``VecEnv``, which has no spaces, and need not have a ``reset``."""
+
+    last_observation_switch = 'Let its step give them as extras["final_obs"].'
+    _has_stepped = False
+
+    def _spaces(self) -> tuple[spaces.Space[Any], spaces.Space[Any]]:
+        actions = spaces.Box(-np.inf, np.inf, (self._attribute("num_actions"),), np.float32)
+        return _space_like(self.simulator.get_observations()), actions
+
+    def _own_mode(self) -> AutoresetMode:
+        return AutoresetMode.SAME_STEP
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        observation, reward, dones, extras = self.simulator.step(action)
+        self._has_stepped, done = True, dones.bool()
+        time_outs = extras.get("time_outs")
+        truncated = done & (False if time_outs is None else time_outs.bool().reshape(done.shape))
+        return observation, reward, done & ~truncated, truncated, extras
+
+    def reset(self, seed: int | None, options: Options) -> Reset:
+        if options:
+            raise ValueError(f"A VecEnv takes no options for a reset, but got {options}.")
+        if seed is not None and hasattr(self.simulator, "seed"):
+            self.simulator.seed(seed)
+        elif seed is not None:
+            warnings.warn("This VecEnv has no seed method, so it ignores the seed.", stacklevel=2)
+        if hasattr(self.simulator, "reset"):
+            result = self.simulator.reset()
+            return result if isinstance(result, tuple) else (result, {})
+        if self._has_stepped:
+            warnings.warn(
+                "This VecEnv has no reset method, so its episodes go on and only the chain starts "
+                "again. To go on with both, pass auto_reset=False to rollout.",
+                stacklevel=2,
+            )
+        return self.simulator.get_observations(), {}
+
+
+def _space_like(value: Any) -> spaces.Space[Any]:
+    if not isinstance(value, Tensor):
+        return spaces.Dict([(name, _space_like(part)) for name, part in value.items()])
+    dtype = NUMPY_DTYPES.get(value.dtype, np.dtype(np.float32))
+    if dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, value.shape[1:], dtype.type)
+    limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return spaces.Box(*limits, value.shape[1:], dtype.type)
+
+
+_BY_PACKAGE: dict[str, type[Adapter]] = {
+    "isaaclab": _IsaacLab,
+    "mjlab": _Mjlab,
+    "mani_skill": _ManiSkill,
+}
+
+
+def adapter_for(simulator: Any, mode: AutoresetMode | str | None) -> Adapter:
+    """Return the adapter for a simulator. Subclasses and wrappers of a known one count as it."""
+    inner = _unwrapped(simulator)
+    cls = next(
+        (known for package, known in _BY_PACKAGE.items() if is_from(package, inner)), Adapter
+    )
+    if _is_rsl_rl(simulator):
+        cls = _RslRl
+    elif isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)):  # Inside NumpyToTorch.
+        cls = _Indexed
+    return cls(simulator, None if mode is None else as_mode(mode))
+
+
+def is_tensor_batch(simulator: Any) -> bool:
+    """Whether this is a batched tensor simulator that could not run on NumPy arrays."""
+    if isinstance(simulator, VectorEnv):
+        return is_from("mani_skill", _unwrapped(simulator))
+    inner = _unwrapped(simulator)
+    is_batch = hasattr(inner, "num_envs") and hasattr(inner, "device")
+    if isinstance(simulator, gym.Env):  # ManiSkill has a wrapper for one env of NumPy arrays.
+        return is_batch and (inner.num_envs > 1 or is_from("isaaclab", inner))
+    return is_batch or _is_rsl_rl(simulator)
+
+
+def _is_rsl_rl(simulator: Any) -> bool:
+    return hasattr(simulator, "get_observations") and hasattr(simulator, "num_actions")
+
+
+def as_mode(mode: Any) -> AutoresetMode:
+    """Return the mode of a member of ``AutoresetMode``, of its name or of its value."""
+    for known in AutoresetMode:
+        if mode is known or str(mode).replace("_", "").lower() == known.value.lower():
+            return known
+    raise ValueError(
+        f"autoreset_mode must be one of {[known.name for known in AutoresetMode]} of "
+        f"gymnasium.vector.AutoresetMode, but got {mode!r}."
+    )
+
+
+def _same_step_if(resets_itself: bool) -> AutoresetMode:
+    return AutoresetMode.SAME_STEP if resets_itself else AutoresetMode.DISABLED
+
+
+def _unwrapped(simulator: Any) -> Any:
+    return getattr(simulator, "unwrapped", simulator)
+
+
+def _layers(simulator: Any) -> list[Any]:
+    is_wrapper = isinstance(simulator, (gym.Wrapper, gym.vector.VectorWrapper))
+    return [simulator, *(_layers(simulator.env) if is_wrapper else ())]
+
+
+def _indices(mask: Tensor) -> Tensor:
+    return mask.nonzero().squeeze(-1)
+
+
+def _pair(result: Any) -> Reset:
+    if not (isinstance(result, tuple) and len(result) == 2):
+        kind = type(result).__name__
+        raise TypeError(f"The simulator's reset must return (observation, info), but gave {kind}.")
+    return result

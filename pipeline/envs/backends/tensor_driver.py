@@ -1,0 +1,139 @@
+"""Driving a batched tensor simulator, in any autoreset mode, without reading a value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from pipeline.engine.faults import deferred_checks, without
+from pipeline.engine.tensor_stage import choose, zeroed
+from pipeline.envs.backends.extras import InfoKeys, info_spec, lookup, wanted_specs
+from pipeline.envs.backends.tensor_adapters import Adapter
+from pipeline.envs.backends.tensor_spaces import TensorCodec, checked_tensor
+from pipeline.envs.core import Options
+from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
+from pipeline.specs import FrameSpecs, TensorSpec
+
+
+class TensorDriver:
+    """Turns a simulator's results into frames, which are copies of any buffers that it reuses."""
+
+    def __init__(self, adapter: Adapter, info_keys: InfoKeys) -> None:
+        self.adapter, self._rows, device = adapter, adapter.num_envs, adapter.device
+        top = () if isinstance(adapter.observation_space, spaces.Dict) else "observation"
+        self._observations = TensorCodec(adapter.observation_space, top, self._rows, device)
+        self._actions = TensorCodec(adapter.action_space, ACTION, self._rows, device)
+        wanted = wanted_specs(info_keys)
+        # What has no spec is learned from a reset, which the first real reset then replaces.
+        info = adapter.reset(None, None)[1] if None in wanted.values() else {}
+        self._info = {key: info_spec(key, spec, info, 1).to(device) for key, spec in wanted.items()}
+        for key in self._info.keys() & self._observations.specs.keys():
+            raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
+        observed = self._observations.specs | self._info
+        self.specs = FrameSpecs(observed, self._actions.specs, device=device)
+        self._unset = self.specs[DONE].zero(self._rows)
+        zeros = {key: self.specs[key].zero(self._rows) for key in (REWARD, *self.specs.action_keys)}
+        self._first_entries = zeros | dict.fromkeys(FLAGS, self._unset) | {FIRST: ~self._unset}
+        self._restarted: Frame = {}  # In SAME_STEP mode, the observations after its own resets.
+        self.next_seed: int | None = None
+
+    def step(self, actions: Frame, before: Frame) -> Frame:
+        results = self.adapter.step(self._actions.write(actions))
+        if len(results) != 5:
+            raise ValueError(
+                "The simulator's step must return observation, reward, terminated, truncated and "
+                f"info, but returned {len(results)} values."
+            )
+        observation, *outcome, info = results
+        keys = (REWARD, TERMINATED, TRUNCATED)
+        frame: Frame = {key: self._column(key, value) for key, value in zip(keys, outcome)}
+        frame |= actions | {DONE: frame[TERMINATED] | frame[TRUNCATED], FIRST: self._unset}
+        observed = self._observed(observation, info)
+        if self.adapter.mode is AutoresetMode.NEXT_STEP:
+            fillers = frame[FIRST] = before[DONE]
+            frame |= {key: zeroed(fillers, frame[key]) for key in (REWARD, *actions)}
+        elif self.adapter.mode is AutoresetMode.SAME_STEP:
+            self._restarted = observed
+            observed = observed | choose(
+                frame[DONE], *self._last_and_new(info, before, frame[DONE])
+            )
+        return observed | frame
+
+    def _last_and_new(self, info: Any, before: Frame, done: Tensor) -> tuple[Frame, Frame]:
+        """Return what the rows that ended saw last, and the same entries after their reset."""
+        final, checks = info.get("final_obs", info.get("final_observation")), deferred_checks()
+        if final is not None:
+            last = self._observations.read(final)
+        else:
+            last = {key: before[key] for key in self._observations.specs}
+            assert checks is not None
+            checks.warn(
+                done,
+                'The simulator reset an episode and gave no last observation, so "next" repeats '
+                f"the one before it. {self.adapter.last_observation_switch}",
+            )
+        if "final_info" in info:
+            last |= self._read_info(info["final_info"])
+        return last, {key: self._restarted[key] for key in last}
+
+    def reset(self, rows: Tensor | None, options: Options, before: Frame) -> Frame:
+        if rows is None:
+            self._restarted = self._observed(*self.adapter.reset(self._take_seed(), options))
+            return self._restarted | self._first_entries
+        if self.adapter.mode is not AutoresetMode.SAME_STEP:
+            return before | self._reset_rows(rows, options) | self._first_entries
+        # The rows that ended have been reset by the simulator already.
+        observed = self._restarted
+        if self.adapter.resets_rows:
+            rows = without(rows, before[DONE]) if options is None else rows
+            fresh = self._reset_rows(rows, options)
+            observed = self._restarted = choose(rows, fresh, observed) if fresh else observed
+        return observed | self._first_entries
+
+    def _reset_rows(self, rows: Tensor, options: Options) -> Frame:
+        """Return the observations after resetting these rows, or nothing if there are none."""
+        mask = rows.reshape(-1)
+        if self.adapter.is_known_empty(mask):
+            return {}
+        return self._observed(*self.adapter.reset_rows(mask, self._take_seed(), options))
+
+    def _take_seed(self) -> int | None:
+        if torch.compiler.is_compiling():
+            return None
+        seed, self.next_seed = self.next_seed, None
+        return seed
+
+    def _column(self, key: Key, value: Any) -> Tensor:
+        if isinstance(value, Tensor) and value.shape == (self._rows,):
+            value = value.unsqueeze(-1)
+        if isinstance(value, Tensor) and key != REWARD:
+            value = value.bool()
+        return checked_tensor(key, value, self.specs[key], self._rows)
+
+    def _observed(self, observation: Any, info: Any) -> Frame:
+        return self._observations.read(observation) | self._read_info(info)
+
+    def _read_info(self, info: Any) -> Frame:
+        return {key: self._info_entry(info, key, spec) for key, spec in self._info.items()}
+
+    def _info_entry(self, info: Any, key: Key, spec: TensorSpec) -> Tensor:
+        value, present = lookup(info, key)
+        if value is None:
+            return spec.zero(self._rows)
+        if isinstance(value, (int, float)):
+            value = torch.full((), value, dtype=torch.float64, device=spec.device)
+        if isinstance(value, Tensor) and spec.shape.numel() == 1 and value.ndim <= 1:
+            # One number, such as a mean for the log, holds for every row.
+            value = value.reshape(-1, *spec.shape)
+            value = value.expand(self._rows, *spec.shape) if len(value) == 1 else value
+        entry = checked_tensor(key, value, spec, self._rows)
+        return entry if present is None else zeroed(~present.reshape(-1, 1), entry)
+
+    def holders(self) -> list[object]:
+        """Return the objects in whose attributes a step may leave tensors."""
+        simulator = self.adapter.simulator
+        return [self, simulator, getattr(simulator, "unwrapped", simulator)]

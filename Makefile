@@ -2,8 +2,10 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+DEVICE ?= cpu
+SIMULATORS := envpool mjlab mani_skill
 
-.PHONY: demo test bench
+.PHONY: demo test test-gpu test-simulators bench
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/pipeline train CartPole-v1 --target-return 475 \
@@ -14,17 +16,29 @@ test: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
-	@# The env tests, which start many processes, take about half the time and run beside the rest.
-	$(DEV)/bin/pytest -q tests/envs & envs=$$!; \
-		$(DEV)/bin/pytest -q --ignore tests/envs; rest=$$?; wait $$envs && exit $$rest
+	@# The env tests, which start processes and compile, take half the time and run beside the rest.
+	$(DEV)/bin/pytest -q tests/envs tests/tensors & envs=$$!; \
+		$(DEV)/bin/pytest -q --ignore tests/envs --ignore tests/tensors; rest=$$?; wait $$envs && exit $$rest
+
+test-gpu: $(DEV)/.installed
+	@$(DEV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Torch finds no CUDA device.')"
+	$(DEV)/bin/pytest -q -m gpu
+	$(DEV)/bin/python examples/tensor_ppo.py --device cuda
+	$(DEV)/bin/python -m benchmarks --device cuda tensor_simulator
+
+# Each simulator gets an environment of its own, because their requirements clash.
+test-simulators: $(SIMULATORS:%=.venv-%/.installed)
+	for name in $(SIMULATORS); do .venv-$$name/bin/pytest -q tests/simulators/$${name}_checks.py || exit; done
 
 bench: $(DEV)/.installed
-	$(DEV)/bin/python -m benchmarks $(ONLY)
+	$(DEV)/bin/python -m benchmarks --device $(DEVICE) $(ONLY)
 
 $(DEMO)/.installed: PACKAGE := .
 $(DEV)/.installed: PACKAGE := .[dev]
+$(SIMULATORS:%=.venv-%/.installed): PACKAGE := .
+$(SIMULATORS:%=.venv-%/.installed): OTHERS = pytest $(*:.venv-%=%)
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
 	$*/bin/pip install --quiet -c constraints.txt torch
-	$*/bin/pip install --quiet -c constraints.txt -e '$(PACKAGE)'
+	$*/bin/pip install --quiet -c constraints.txt -e '$(PACKAGE)' $(OTHERS)
 	touch $@

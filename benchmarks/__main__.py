@@ -1,21 +1,35 @@
 """Run the benchmarks whose names contain any of the arguments, or all but the largest."""
 
+import argparse
+import functools
 import sys
 import warnings
 
 import cv2
 import torch
 
-from benchmarks import advantages, batches, buffers, chains, memory, timing, training, workers
+from benchmarks import (
+    advantages,
+    batches,
+    buffers,
+    chains,
+    memory,
+    tensors,
+    timing,
+    training,
+    workers,
+)
 from benchmarks.startup import startup
 
 
-def main(wanted: list[str]) -> None:
+def main(wanted: list[str], device: torch.device) -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     warnings.simplefilter("ignore")
     modules = (chains, advantages, buffers, batches, workers, training)
     jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
+    for race in tensors.RACES:
+        jobs[race.__name__] = (timing.run, functools.partial(race, device=device))
     jobs |= {job.__name__: (job,) for job in (startup, workers.break_even, *memory.REPORTS)}
     chosen = [name for name in jobs if not wanted or any(word in name for word in wanted)]
     chosen = [name for name in chosen if name != "log_index_tenfold" or name in wanted]
@@ -27,4 +41,8 @@ def main(wanted: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--device", default="cpu", help="Where the tensor simulator runs.")
+    arguments = parser.parse_args()
+    main(arguments.names, torch.empty(0, device=arguments.device).device)

@@ -14,8 +14,8 @@ from pipeline.objectives import GAE, ClipPPOLoss, explained_variance
 from pipeline.train import make_actor_critic
 from pipeline.transforms import ActionClip, CatFrames, Compose, RewardNorm, RewardSum, VecNorm
 
-ENVS, STEPS, EPOCHS, MINIBATCH, GAMMA = 4096, 25, 2, 1024, 0.95
-EPISODE, MAX_EPISODES, SWAP_AFTER, GOAL = 200, 10, 1, -200
+ENVS, STEPS, MINIBATCH, GAMMA = 4096, 25, 1024, 0.97
+EPISODE, MAX_EPISODES, SWAP_AFTER, GOAL = 200, 15, 1, -250
 
 
 class Pendulums:
@@ -62,31 +62,29 @@ chain = Compose(
 )
 env = TransformedEnv(simulator, chain).compile(simulator=True)
 
-actor, critic = make_actor_critic(env, initial_std=1.0)
-gae = GAE(gamma=GAMMA, lmbda=0.9, value_network=critic)
+actor, critic = make_actor_critic(env, initial_std=2.0)
+gae = GAE(gamma=GAMMA, lmbda=0.95, value_network=critic)
 ppo = ClipPPOLoss(actor, critic, normalize_advantage=True, entropy_bonus=False)
 optimiser = torch.optim.Adam(ppo.parameters(), lr=1e-3, fused=True)
 
 
 def update():
-    """Collect a rollout and learn from it. Return it, and the critic's explained variance."""
+    """Collect a rollout, learn from it, and return it."""
     data = gae(env.rollout(STEPS, actor, break_when_any_done=False, auto_reset=False))
     samples = data.exclude("next").reshape(-1)
-    for _ in range(EPOCHS):
-        order = torch.randperm(len(samples), device=env.device)
-        for minibatch in split(samples[order], MINIBATCH):
-            out = ppo(minibatch)
-            optimiser.zero_grad()
-            (out["loss_objective"] + out["loss_critic"]).backward()
-            torch.nn.utils.clip_grad_norm_(ppo.parameters(), 0.5)
-            optimiser.step()
-    return data, explained_variance(data["state_value"], data["value_target"])
+    for minibatch in split(samples[torch.randperm(len(samples), device=env.device)], MINIBATCH):
+        out = ppo(minibatch)
+        optimiser.zero_grad()
+        (out["loss_objective"] + out["loss_critic"]).backward()
+        torch.nn.utils.clip_grad_norm_(ppo.parameters(), 0.5)
+        optimiser.step()
+    return data
 
 
 print(f"Training on {env.device}. The first step compiles the chain.", flush=True)
 for episode in range(1, MAX_EPISODES + 1):
-    for _ in range(EPISODE // STEPS):
-        data, explained = update()
+    data = torch.cat([update() for _ in range(EPISODE // STEPS)], 1)
+    explained = explained_variance(data["state_value"], data["value_target"])
     mean_return = data["next", "episode_reward"][:, -1].mean().item()
     print(
         f"steps {episode * EPISODE * ENVS:>9,}  return {mean_return:7.1f}  "

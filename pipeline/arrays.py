@@ -7,7 +7,7 @@ in a frame, so frames share values freely and only the data handed to a user is 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,6 +97,30 @@ def put(value: Array, rows: Any, part: Any) -> Array:
 
 def merge(frame: Frame, rows: Rows, part: Frame) -> Frame:
     return {key: put(value, rows, part[key]) for key, value in frame.items()}
+
+
+def merge_each(
+    frames: Sequence[Frame | None],
+    parts: Sequence[Frame | None],
+    combine: Callable[[Array, Array], Array],
+) -> list[Any]:
+    """Return each frame with ``combine(value, part)`` for its values, or ``None`` for ``None``.
+
+    A frame history is both episode state and output, and is large. Such a value is combined once.
+    """
+    known: list[tuple[Array, Array, Array]] = []
+
+    def once(value: Array, part: Array) -> Array:
+        for known_value, known_part, result in known:
+            if known_value is value and known_part is part:
+                return result
+        known.append((value, part, combine(value, part)))
+        return known[-1][2]
+
+    return [
+        None if frame is None or part is None else {k: once(v, part[k]) for k, v in frame.items()}
+        for frame, part in zip(frames, parts)
+    ]
 
 
 def stack_frames(frames: Sequence[Frame]) -> Frame:

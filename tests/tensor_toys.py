@@ -107,3 +107,8 @@ class Scripted:
 def on_tensors(env):
     """Make ``env`` use the tensor executor on the CPU, with nothing compiled."""
     return env.compile(disable=True)
+
+
+def play(env, steps, **options):
+    env.set_seed(0)
+    return env.rollout(steps, break_when_any_done=False, **options)

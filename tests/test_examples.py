@@ -33,3 +33,12 @@ def test_the_ppo_example_solves_cartpole_across_a_swap(output_of):
     out = output_of("ppo_cartpole.py")
     assert "Swapped CatFrames" in out
     assert float(re.search(r"Reached a mean return of ([\d.]+) ", out)[1]) >= 475
+
+
+def test_the_tensor_example_swings_the_pendulums_up_across_a_swap(output_of):
+    out = output_of("tensor_ppo.py")
+    lines = re.findall(r"return +(-[\d.]+)  explained variance +([-\d.]+)", out)
+    (first_return, first_explained), (last_return, last_explained) = lines[0], lines[-1]
+    assert "Swapped CatFrames" in out
+    assert float(first_return) < -1000 and float(last_return) >= -250
+    assert float(first_explained) < 0.9 < float(last_explained)

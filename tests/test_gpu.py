@@ -9,9 +9,10 @@ from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from pipeline.train import TrainConfig, Trainer, load_policy, make_actor_critic
 from tests.toys import assert_same
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 # On the CPU they check only themselves, so that they are sound when a GPU comes.
-pytestmark = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_cuda)])
+pytestmark = pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
 
 
 def pendulums(device, cast=False):

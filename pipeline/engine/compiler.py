@@ -7,11 +7,11 @@ import contextlib
 import itertools
 import types
 import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Compiler:
         # A graph break inside the loop over operations would leave all of them uncompiled.
         self.simulator, self.options = simulator, {**options, "fullgraph": True}
         _compile(self.options)  # Refuses an unknown option or backend now.
-        self._records: WeakKeyDictionary[Any, _Record] = WeakKeyDictionary()
+        self._records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
         self._functions: OrderedDict[Hashable, _Function] = OrderedDict()
 
     def record(self, operation: Operation) -> _Record:
@@ -265,4 +265,16 @@ def _compile(options: Mapping[str, Any]) -> Callable[[Runs, Work], None]:
     name = f"segment_{next(_segment_numbers) % 1024}"
     code = _run_all.__code__.replace(co_name=name)
     namespace = {"__name__": name, "__builtins__": builtins}
-    return torch.compile(types.FunctionType(code, namespace), **options)
+    function = types.FunctionType(code, namespace)
+    weakref.finalize(function, _free_graphs, code).atexit = False
+    return torch.compile(function, **options)
+
+
+def _free_graphs(code: types.CodeType) -> None:
+    """Code and its graphs refer to each other in a way that the garbage collector cannot see.
+
+    Torch's only public remedy would drop the graphs of the user's networks as well.
+    """
+    from torch._dynamo import reset_code
+
+    reset_code(code)

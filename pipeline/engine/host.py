@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pipeline.arrays import Rows, any_true, as_array, as_tensor, merge, put, true_rows
+from pipeline.arrays import any_true, as_array, as_tensor, put, true_rows
 from pipeline.engine.host_stage import Stage, build_stage
 from pipeline.engine.plan import Plan, Step
 from pipeline.engine.protocol import RENDER, First, Received, State, States, Timer
@@ -90,11 +90,3 @@ def first_rows(frame: Frame) -> First:
     if not any_true(first):
         return None
     return true_rows(first) if first.ndim > 1 else True
-
-
-def merge_states(states: Sequence[State], rows: Rows, fresh: States) -> States:
-    """Return ``states`` with ``fresh`` in these rows. A step that keeps no state has ``None``."""
-    return [
-        None if old is None or new is None else merge(old, rows, new)
-        for old, new in zip(states, fresh)
-    ]

@@ -9,7 +9,7 @@ import torch
 
 from pipeline import arrays
 from pipeline.arrays import any_true, as_array, as_numpy, take, true_rows
-from pipeline.engine.host import HostExecutor, merge_states
+from pipeline.engine.host import HostExecutor
 from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.plan import Plan
 from pipeline.engine.protocol import UPDATE, First, Received, States
@@ -157,7 +157,10 @@ class Replay:
             first, fresh = self.start(take(step, rows), rows[0].shape)
         except NonFiniteError as error:
             raise in_whole_batch(error, rows) from None
-        return arrays.merge(root, rows, first), merge_states(states, rows, fresh)
+        root, *states = arrays.merge_each(
+            [root, *states], [first, *fresh], lambda value, part: arrays.put(value, rows, part)
+        )
+        return root, states
 
     def _check_continues(self, previous: Frame, step: Frame, starts: np.ndarray, t: int) -> None:
         for key in self._root_in:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from pipeline.arrays import CPU, Rows, any_true
-from pipeline.engine.host import HostExecutor, first_rows, merge_states
+from pipeline.engine.host import HostExecutor, first_rows
 from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
@@ -226,8 +226,6 @@ class ChainCore(Wrapper, ChainHolder):
             first, states = executor.forward(given, executor.no_states(), True, {}, LEARN)
         except NonFiniteError as error:
             raise (error if rows is None else in_whole_batch(error, rows)) from None
-        if rows is not None and self.episode is not None:
-            states = merge_states(self.episode.states, rows, states)
         self.episode = self.after_reset(rows, first, states)
         return first
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from pipeline.arrays import Rows, merge
+from pipeline.arrays import Rows, merge_each, put
 from pipeline.engine.compiler import Compiler
 from pipeline.engine.faults import Checks, FaultLog, deferring_to
 from pipeline.engine.modes import plain_torch
@@ -186,11 +186,13 @@ class Core:
         return episode
 
     def after_reset(self, rows: Rows | None, first: Frame, states: Sequence[State] = ()) -> Episode:
-        """Return the episode that has these first frames in these rows, by default in all."""
+        """Return the episode with this first frame and these states in these rows, or in all."""
         old, moment = self.episode, self.simulation.moment
         if rows is None or old is None:
             return Episode(first, self.prepare(), moment, states)
-        frame = merge(old.frame, rows, first)
+        frame, *states = merge_each(
+            [old.frame, *old.states], [first, *states], lambda value, part: put(value, rows, part)
+        )
         return Episode(frame, old.prepared, moment, states, None, old.earlier_layouts)
 
     # Closing, saving and copying.

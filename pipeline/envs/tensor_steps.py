@@ -7,12 +7,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pipeline.arrays import any_true, as_array, true_rows
+from pipeline.arrays import any_true, as_array, merge_each, true_rows
 from pipeline.engine.compiler import Program
 from pipeline.engine.faults import Checks, Fault, deferred_checks
 from pipeline.engine.graph_outputs import replace_tensors
 from pipeline.engine.tensor import Level, Operation, TensorExecutor, Work
-from pipeline.engine.tensor_stage import choose
+from pipeline.engine.tensor_stage import where
 from pipeline.envs.action_readers import screening
 from pipeline.envs.core import (
     CANNOT_TRUNCATE,
@@ -221,10 +221,11 @@ def _merging_reset(index: int) -> Operation:
         if rows is None:
             level.frame = work.frame
             return
-        level.frame = choose(rows, work.frame, level.frame)
-        for step, (new, old) in enumerate(zip(level.states, level.earlier_states)):
-            if new is not None and old is not None:  # None is of a step that keeps no state.
-                level.states[step] = choose(rows, new, old)
+        level.frame, *level.states = merge_each(
+            [level.frame, *level.earlier_states],
+            [work.frame, *level.states],
+            lambda value, first: where(rows, first, value),
+        )
 
     return Operation("merging the reset", run)
 

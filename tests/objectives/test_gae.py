@@ -172,7 +172,7 @@ def test_runs_on_a_device_that_numpy_cannot_read():
     assert (advantage.device.type, advantage.shape) == ("meta", (2, 5, 1))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_gpu_gives_the_values_of_the_definition():
     data = rollout(4, 50, fillers=True)
     advantage = GAE(0.9, 0.8, None)(data.to("cuda"))["advantage"]

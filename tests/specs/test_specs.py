@@ -176,7 +176,7 @@ class TestComposite:
         assert self.spec.is_in(data) and not self.spec.is_in(data.exclude("b"))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("spec", SPECS[:-1], ids=repr)
 def test_a_spec_on_a_gpu_draws_the_same_values_there(spec):
     moved = spec.to("cuda")

@@ -33,7 +33,7 @@ TABLE = {
     T.DeviceCastTransform: lambda p: T.DeviceCastTransform(p.device),
     T.DoubleToFloat: lambda p: T.DoubleToFloat(),
     T.DTypeCastTransform: lambda p: T.DTypeCastTransform(torch.float32, p.of(torch.bfloat16, torch.float16, torch.float64), *p.pair(single)),
-    T.Embed: lambda p: T.Embed(torch.arange(10.0).view(5, 2), *p.pair(choice)),
+    T.Embed: lambda p: T.Embed(torch.arange(10.0, device=p.device).view(5, 2), *p.pair(choice)),
     T.ExcludeTransform: lambda p: T.Exclude(p.key()),
     T.FiniteTensorDictCheck: lambda p: T.FiniteTensorDictCheck(),
     T.FlattenObservation: lambda p: T.FlattenObservation(None, -1, *p.pair()),

@@ -11,12 +11,13 @@ import torch
 
 from pipeline import transforms
 from pipeline.engine.recorded import run_recorded
-from pipeline.envs import GymWrapper, TransformedEnv
+from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
 from pipeline.envs.checks import check_transition
 from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
 from pipeline.transforms.base import TransformNode
+from tests.tensor_toys import DISABLED, MODES, Scripted, on_tensors
 from tests.toys import assert_same
 from tests.transforms.chains import BASES, TABLE, Picker, Sampler
 
@@ -211,6 +212,46 @@ def test_fast_equals_reference(seed):
     assert_same(fast, plain, rtol=1e-5, atol=1e-5)
 
 
+def assert_alike_across_edits(host, tensor, seed, may_truncate, device="cpu"):
+    """Both envs learn, and after each run get the same new tail for their chains."""
+    for round_ in range(2):
+        runs = []
+        for env in host, tensor:
+            env.set_seed(seed + round_)
+            policy = policy_for(env, seed)[0]
+            runs.append(env.rollout(STEPS, policy, break_when_any_done=False, auto_reset=False))
+        # A GPU's compiled kernels skip roundings to half precision.
+        halves = any(isinstance(leaf, DTypeCastTransform) for leaf in host.transform.modules())
+        tolerance = dict.fromkeys(("rtol", "atol"), 1e-2 if halves and device != "cpu" else 1e-4)
+        assert_same(runs[1].cpu(), runs[0], **tolerance)
+        learned = tensor.state_dict(), host.state_dict()
+        torch.testing.assert_close(*learned, check_device=False, **tolerance)
+        for env, where in (host, "cpu"), (tensor, device):
+            specs = env.transform[:3].transform_specs(env.base_env.specs)
+            tail = Picker(specs, seed + 1000 * (round_ + 1), may_truncate, where).chain(2)
+            env.transform[3:] = [member.to(where) for member in tail]
+
+
+@cases(1)
+def test_tensor_equals_host(seed):
+    case = Case(seed)
+    may_truncate = case.picker.may_truncate
+    assert_alike_across_edits(case.env(), on_tensors(case.env()), seed, may_truncate)
+
+
+@cases(9)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_a_compiled_tensor_env_equals_the_host(seed, device):
+    mode, envs = MODES[seed % len(MODES)], []
+    for where in "cpu", device:
+        base = TensorEnv(Scripted(Sampler(), mode, where))
+        picker = Picker(base.specs, seed, mode is DISABLED, where)
+        chain = Compose(picker.make(LINES[seed % len(LINES)]), *picker.chain(5))
+        envs.append(TransformedEnv(base, chain.to(where), keep_raw=True))
+    envs[1].compile(simulator=True, backend="eager" if device == "cpu" else "inductor")
+    assert_alike_across_edits(*envs, seed, mode is DISABLED, device)
+
+
 @pytest.mark.parametrize("seed", range(5 * ROUNDS))
 def test_the_laws_hold_behind_a_bfloat16_entry(seed):
     env = GymWrapper(Sampler())
@@ -219,7 +260,7 @@ def test_the_laws_hold_behind_a_bfloat16_entry(seed):
     check_transform(Compose(cast, *picker.chain(4)), env, steps=6)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("line", LINES, ids=name)
 def test_every_transform_gives_on_a_gpu_what_it_gives_on_the_cpu(line):
     results = []

@@ -1,0 +1,287 @@
+"""What compile() adds: how often it compiles, what it leaves out, and what it keeps alive."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+from pipeline import transforms as T
+from pipeline.engine import compiler
+from pipeline.envs import GymEnv, SerialEnv, TensorEnv, TransformedEnv
+from pipeline.testing import BrokenLawError, check_transform
+from tests.tensor_toys import DISABLED, MODES, NEXT_STEP, SAME_STEP, Counters, play
+from tests.toys import assert_same
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+
+class Counting:
+    """A backend for torch.compile that counts its graphs, and how often they run."""
+
+    def __init__(self):
+        self.graphs, self.runs = [], 0
+
+    def __call__(self, graph, inputs):
+        self.graphs.append(weakref.ref(graph))
+
+        def run(*args):
+            self.runs += 1
+            return graph(*args)
+
+        return run
+
+
+def pair(*transforms, simulator=True, backend=None, **options):
+    """Return a compiled env, the same env on the host, and the backend."""
+    chain, backend = T.Compose(*transforms), backend or Counting()
+    env, host = (TransformedEnv(TensorEnv(Counters(**options)), chain.clone()) for _ in range(2))
+    assert env.compile(simulator, backend=backend) is env
+    return env, host, backend
+
+
+def assert_go_on_alike(env, host, steps=3):
+    ours, theirs = (play(each, steps, auto_reset=False) for each in (env, host))
+    assert_same(ours, theirs, rtol=1e-5, atol=1e-5)
+
+
+def robotics_chain():
+    return T.ActionClip(), T.VecNorm(decay=0.9), T.CatFrames(3, -1), T.RewardNorm(clip=5.0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_whole_step_is_one_graph_that_is_compiled_once(mode):
+    env, host, backend = pair(*robotics_chain(), mode=mode)
+    for each in env, host:
+        play(each, 2)  # The simulator's own attributes settle in its first step.
+    graphs, runs = len(backend.graphs), backend.runs
+    assert_go_on_alike(env, host, 4)
+    env.rand_step(env.reset())
+    assert graphs == len(backend.graphs) == 1 and backend.runs - runs == 5
+
+
+@pytest.mark.parametrize("simulator", [False, True])
+def test_the_default_backend_gives_the_hosts_data_and_statistics(simulator):
+    env, host, _ = pair(*robotics_chain(), simulator=simulator, backend="inductor")
+    assert_go_on_alike(env, host, 7)
+    torch.testing.assert_close(env.state_dict(), host.state_dict())
+
+
+@pytest.mark.parametrize(
+    "base",
+    [
+        lambda: GymEnv("CartPole-v1"),
+        lambda: GymEnv("CartPole-v1", num_envs=3),
+        lambda: SerialEnv(2, lambda: TransformedEnv(GymEnv("CartPole-v1"), keep_raw=True)),
+    ],
+    ids=["single", "fillers", "serial"],
+)
+def test_a_chain_around_a_gymnasium_env_can_be_compiled_in_mid_episode(base):
+    env, host = (TransformedEnv(base(), T.Compose(*robotics_chain()[1:])) for _ in range(2))
+    assert_go_on_alike(env, host)
+    env.compile(backend=(backend := Counting()))
+    assert_go_on_alike(env, host, 40)
+    assert backend.runs >= 80
+
+
+class Scaling(T.TensorTransform):
+    def __init__(self, gain):
+        super().__init__(["observation"])
+        self.gain = gain
+
+    def transform_tensor(self, x):
+        return x * self.gain
+
+
+def test_a_schedule_of_floats_compiles_nothing_after_its_first_change():
+    members = [T.RewardScaling(0, 1), T.ClipTransform(high=50), Scaling(1.0), T.VecNorm(clip=10)]
+    env, host, backend = pair(*members, T.RewardNorm())
+    counts = []
+    for update in range(12):
+        assert_go_on_alike(env, host, 2)
+        counts.append(len(backend.graphs))
+        for chain in env.transform, host.transform:
+            value = 0.9 / (update + 1)
+            chain[0].scale, chain[1].high, chain[2].gain = value, 40 + value, value
+            chain[3].clip, chain[3].eps, chain[4].gamma = value, value, value
+    assert counts == [1] + [2] * 11
+    assert type(env.transform[2].gain) is float
+
+
+def test_a_setting_that_must_be_a_float_still_takes_effect():
+    class Switching(Scaling):
+        def transform_tensor(self, x):
+            return x * 2 if self.gain > 0.5 else x
+
+    env, host, _ = pair(Switching(1.0))
+    assert_go_on_alike(env, host)
+    with pytest.warns(UserWarning, match=r"render of the Switching.*\['gain'\] as Python floats"):
+        for gain in 0.25, 0.75:
+            env.transform[0].gain = host.transform[0].gain = gain
+            assert_go_on_alike(env, host)
+
+
+def test_freezing_takes_effect_at_once():
+    env, host, _ = pair(T.VecNorm())
+    for change in "unfreeze", "freeze", "unfreeze":
+        for each in env, host:
+            getattr(each.transform, change)()
+        assert_go_on_alike(env, host)
+
+
+def test_a_hundred_edits_stay_compiled_and_keep_few_graphs_alive():
+    env, host, backend = pair(T.CatFrames(1, -1), mode=NEXT_STEP, simulator=False)
+    removed = []
+    for edit in range(100):
+        length = 2 + edit % 50
+        removed.append(weakref.ref(env.transform[0]))
+        env.transform[0], host.transform[0] = T.CatFrames(length, -1), T.CatFrames(length, -1)
+        runs = backend.runs
+        assert_go_on_alike(env, host, 1)
+        assert backend.runs == runs + 2  # Before the simulator, and after it.
+    for _ in range(3):  # Freeing a function frees its graphs only in a later pass.
+        gc.collect()
+    assert sum(ref() is not None for ref in removed) <= 1
+    assert sum(ref() is not None for ref in backend.graphs) <= compiler._KEPT_SEGMENTS + 1
+
+
+def test_swapping_back_compiles_nothing():
+    env, _, backend = pair(T.CatFrames(2, -1))
+    members = [T.CatFrames(3, -1), env.transform[0]]
+    for index in range(6):
+        env.transform[0] = members[index % 2]
+        play(env, 2, auto_reset=False)
+    assert len(backend.graphs) == 2
+
+
+class Branching(T.TensorTransform):
+    def transform_tensor(self, x):
+        return x.clamp(max=2) if x.max() > 2 else x
+
+
+def test_a_hook_that_branches_on_values_runs_uncompiled_between_compiled_ones():
+    env, host, backend = pair(T.VecNorm(out_keys=["z"]), Branching("observation"), T.RewardSum())
+    with pytest.warns(UserWarning, match="render of the Branching at position 1 cannot be traced"):
+        assert_go_on_alike(env, host, 2)
+    runs = backend.runs
+    assert_go_on_alike(env, host, 5)
+    assert backend.runs - runs == 5 * 3
+
+
+def test_a_simulator_that_cannot_be_traced_is_named_and_left_out():
+    class Reading(Counters):
+        def step(self, action):
+            assert action.abs().max() <= 1 or print("out of bounds")
+            return super().step(action) if self.t.max() < 99 else None
+
+    env = TransformedEnv(TensorEnv(Reading()), T.VecNorm()).compile(True, backend=Counting())
+    with pytest.warns(UserWarning, match="step of the simulator cannot be traced"):
+        assert_go_on_alike(env, TransformedEnv(TensorEnv(Counters()), T.VecNorm()))
+
+
+def test_a_simulator_that_keeps_compiling_is_named_and_left_out():
+    class Logging(Counters):
+        name = ""
+
+        def step(self, action):
+            self.name += "x"
+            return super().step(action)
+
+    env = TensorEnv(Logging()).compile(True, backend=(backend := Counting()))
+    with pytest.warns(UserWarning, match="again and again.*step of the simulator"):
+        assert_go_on_alike(env, TensorEnv(Counters()), 30)
+    assert len(backend.graphs) < 15 and env.get_attr("name") == "x" * 30
+
+
+def test_a_hooks_own_error_and_a_failing_backend_are_raised():
+    class Narrowing(T.Transform):
+        def render(self, frame, state):
+            later = state is not None and state["count"].shape[-1] > 1
+            return frame | {"observation": frame["observation"][..., :0]} if later else frame
+
+        def update(self, frame, state):
+            return {"count": frame["done"] if state is None else frame["done"].repeat(1, 2)}
+
+    with pytest.raises(ValueError, match="Narrowing at position 0 gave 'observation' shape"):
+        play(pair(Narrowing())[0], 1)
+
+    def broken(graph, inputs):
+        raise OSError("no compiler")
+
+    with pytest.raises(RuntimeError, match="no compiler"):
+        play(pair(T.VecNorm(), backend=broken)[0], 1)
+
+
+def test_bad_options_are_refused_before_anything_changes():
+    env = TransformedEnv(TensorEnv(Counters()))
+    play(env, 1)
+    with pytest.raises(TypeError, match="speed"):
+        env.compile(speed=3)
+    with pytest.raises(RuntimeError, match="Invalid backend"):
+        env.compile(backend="nowhere")
+    with pytest.raises(TypeError, match="True or False"):
+        env.compile("eager")
+    assert env.rand_step()["next", "observation"].tolist() == [[3], [3]]
+
+
+class Overwriting:
+    """A backend whose graphs, like CUDA graphs, spoil all their earlier outputs when one runs."""
+
+    def __init__(self):
+        self.outputs = []
+
+    def __call__(self, graph, inputs):
+        def run(*args):
+            for output in self.outputs:
+                output.fill_(1)
+            outputs = graph(*args)
+            self.outputs = [x for x in outputs if not any(x is given for given in args)]
+            return outputs
+
+        return run
+
+
+@pytest.mark.parametrize("mode", [DISABLED, SAME_STEP])
+@pytest.mark.parametrize("simulator", [False, True])
+def test_nothing_is_kept_in_memory_that_a_graph_writes_again(monkeypatch, mode, simulator):
+    def compare():
+        env, host, _ = pair(
+            *robotics_chain(), simulator=simulator, backend=Overwriting(), mode=mode
+        )
+        assert_go_on_alike(env, host, 6)
+
+    with pytest.raises((AssertionError, RuntimeError)):
+        compare()
+    monkeypatch.setattr(compiler, "needs_copies", lambda device: True)
+    compare()
+
+
+def test_a_gpu_gets_cuda_graphs_unless_the_options_choose_otherwise():
+    gpu = torch.device("cuda")
+    assert compiler._for_device({}, gpu) == {"options": {"triton.cudagraphs": True}}
+    for options in {"mode": "default"}, {"backend": "eager"}:
+        assert compiler._for_device(options, gpu) == options
+    assert compiler._for_device({}, torch.device("cpu")) == {}
+
+
+def test_check_transform_only_warns_of_a_hook_that_cannot_be_traced():
+    class Checking(T.TensorTransform):
+        def transform_tensor(self, x):
+            return x if x.isfinite().all() else x.nan_to_num()
+
+    with pytest.warns(UserWarning, match="render of the Checking.*cannot be traced"):
+        check_transform(Checking(), GymEnv("CartPole-v1"), steps=4)
+
+
+def test_check_transform_finds_a_learn_that_ignores_its_mask():
+    class Ignoring(T.Transform):
+        def __init__(self):
+            super().__init__(["observation"], [])
+            self.statistics = T.Statistics()
+
+        def learn(self, frame, state, mask):
+            self.statistics.update({"observation": frame["observation"]})
+
+    with pytest.raises(BrokenLawError, match=r"Law 9 \(tensor equals host\)") as caught:
+        check_transform(Ignoring(), GymEnv("CartPole-v1"), steps=4)
+    assert list(caught.value.broken) == [9]

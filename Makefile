@@ -28,7 +28,7 @@ test-gpu: $(DEV)/.installed
 
 # Each simulator gets an environment of its own, because their requirements clash.
 test-simulators: $(SIMULATORS:%=.venv-%/.installed)
-	for name in $(SIMULATORS); do .venv-$$name/bin/pytest -q tests/simulators/$${name}_checks.py || exit; done
+	for name in $(SIMULATORS); do .venv-$$name/bin/pytest -q --noconftest tests/simulators/$${name}_checks.py || exit; done
 
 bench: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks --device $(DEVICE) $(ONLY)

@@ -21,7 +21,7 @@ from pipeline.engine.graph_outputs import copying_new_tensors, needs_copies
 from pipeline.engine.tensor import Operation, Work
 
 Runs = tuple[Callable[[Work], None], ...]
-_KEPT_SEGMENTS = 32  # So that swapping back to a recent chain compiles nothing.
+_KEPT_SEGMENTS = 32  # So that a chain like a recent one compiles nothing.
 _segment_numbers = itertools.count()
 
 
@@ -89,7 +89,7 @@ class Compiler:
                     fixed.append((name, value))
             elif callable(value):
                 fixed.append((name, id(getattr(value, "__code__", value))))
-        return id(operation.owner), tuple(fixed)
+        return type(operation.owner).__qualname__, tuple(fixed)
 
     @contextlib.contextmanager
     def scheduled_as_tensors(self, operations: Sequence[Operation]) -> Iterator[None]:
@@ -154,6 +154,7 @@ class _Segment:
             for each in operations
         )
         self._function = compiler.function_for(structure, device)
+        self._inherited = self._function.has_run  # From a chain of the same structure.
         self._scheduled = [each for each in operations if compiler.record(each).scheduled]
         self._copies = needs_copies(device)
         self._drivers = [each.owner for each in operations if each.owner and each.node is None]
@@ -189,6 +190,8 @@ class _Segment:
             raise failure  # Each can be traced, so the backend has failed.
         # Each can be traced, but the code has been compiled again until torch would no more.
         self._function.renew()
+        if self._inherited:  # Earlier chains may have used up the versions.
+            return
         suspects = [each for each in self._operations if each.is_users]
         for operation in suspects:
             self._compiler.record(operation).untraceable.add(operation.name)

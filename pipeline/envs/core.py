@@ -71,6 +71,9 @@ class Driver(Protocol):
     def reset(self, rows: torch.Tensor | None, options: Options, before: Frame) -> Frame:
         """Return a frame that is a first frame in these rows, or in all."""
 
+    def reset_ended(self, rows: torch.Tensor, before: Frame) -> Frame:
+        """``reset``, for rows whose episodes the simulators have ended themselves."""
+
 
 class TensorSteps(Protocol):
     """Steps and resets an env whose frames hold tensors, together with the envs inside it."""

@@ -133,7 +133,7 @@ def test_a_hundred_edits_stay_compiled_and_keep_few_graphs_alive():
     env, host, backend = pair(T.CatFrames(1, -1), mode=NEXT_STEP, simulator=False)
     removed = []
     for edit in range(100):
-        length = 2 + edit % 50
+        length = 2 + (edit if edit < 40 else 20 + edit % 20)  # More kinds than are kept.
         removed.append(weakref.ref(env.transform[0]))
         env.transform[0], host.transform[0] = T.CatFrames(length, -1), T.CatFrames(length, -1)
         runs = backend.runs
@@ -145,13 +145,22 @@ def test_a_hundred_edits_stay_compiled_and_keep_few_graphs_alive():
     assert sum(ref() is not None for ref in backend.graphs) <= compiler._KEPT_SEGMENTS + 1
 
 
-def test_swapping_back_compiles_nothing():
-    env, _, backend = pair(T.CatFrames(2, -1))
-    members = [T.CatFrames(3, -1), env.transform[0]]
-    for index in range(6):
-        env.transform[0] = members[index % 2]
-        play(env, 2, auto_reset=False)
+def test_a_chain_like_an_earlier_one_compiles_nothing():
+    env, host, backend = pair()
+    for edit in range(6):
+        for chain in env.transform, host.transform:
+            chain[:] = [T.VecNorm(), T.CatFrames(2 + edit % 2, -1), T.ObservationNorm(edit, 2)]
+        assert_go_on_alike(env, host, 2)
     assert len(backend.graphs) == 2
+
+
+def test_chains_that_differ_only_inside_a_function_stay_compiled():
+    env, host, backend = pair()
+    for name in "abs", "cos", "sin", "tanh", "exp", "neg", "square", "sqrt", "log", "atan", "erf":
+        for chain in env.transform, host.transform:
+            chain[:] = [T.UnaryTransform(fn=lambda x, name=name: getattr(x, name)())]
+        assert_go_on_alike(env, host, 2)
+    assert len(backend.graphs) == 11
 
 
 class Branching(T.TensorTransform):

@@ -130,7 +130,7 @@ class GymWrapper(EnvBase):
 
     def __repr__(self) -> str:
         env = self._core.backend.env
-        name = env.spec.id if env.spec else type(env.unwrapped).__name__
+        name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         batch = f", batch_size={tuple(self.batch_size)}" if self.batch_size else ""
         return f"{type(self).__name__}({name}{batch})"
 

@@ -85,7 +85,7 @@ class Adapter:
 
 
 class _Indexed(Adapter):
-    """A simulator that takes no empty reset. It waits for the device in each step anyway."""
+    """A simulator that takes no empty reset, so that resetting rows waits for the device."""
 
     def is_known_empty(self, mask: Tensor) -> bool:
         return not mask.is_meta and not mask.any()

@@ -94,6 +94,11 @@ class TensorDriver:
             observed = self._restarted = choose(rows, fresh, observed) if fresh else observed
         return observed | self._first_entries
 
+    def reset_ended(self, rows: Tensor, before: Frame) -> Frame:
+        if self.adapter.mode is AutoresetMode.SAME_STEP:
+            return self._restarted | self._first_entries
+        return self.reset(rows, None, before)
+
     def _reset_rows(self, rows: Tensor, options: Options) -> Frame:
         """Return the observations after resetting these rows, or nothing if there are none."""
         mask = rows.reshape(-1)

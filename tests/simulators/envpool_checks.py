@@ -1,0 +1,61 @@
+"""The real EnvPool. ``make test-simulators`` installs it and runs this."""
+
+import envpool
+import numpy as np
+import pytest
+
+from pipeline.envs import GymWrapper, TransformedEnv, check_env_specs
+from pipeline.transforms import StepCounter
+
+
+def pool(name="CartPole-v1", **options):
+    return envpool.make_gymnasium(name, num_envs=4, seed=7, **options)
+
+
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Pong-v5"])
+def test_a_rollout_with_partial_resets_equals_stepping_by_hand(name):
+    env = TransformedEnv(GymWrapper(pool(name)), StepCounter(15))
+    env.rollout(4, break_when_any_done=False)
+    assert env.can_reset_rows and "batch_size=(4,)" in repr(env)
+    check_env_specs(env)
+
+    env = TransformedEnv(GymWrapper(pool(name)), StepCounter(15))
+    env.reset()
+    env.reset({"_reset": [False, True, False, True]})
+    data = env.rollout(60, break_when_any_done=False, auto_reset=False)
+    twin = pool(name)
+    observation, count = twin.reset()[0].copy(), np.zeros(4)
+    observation[[1, 3]] = twin.reset(np.array([1, 3]))[0]
+    for step in data.unbind(1):
+        np.testing.assert_array_equal(step["observation"], observation)
+        observation, reward, terminated, truncated, _ = twin.step(step["action"].numpy())
+        count += 1
+        done = terminated | truncated | (count == 15)
+        np.testing.assert_array_equal(step["next", "observation"], observation)
+        np.testing.assert_array_equal(step["next", "reward"][:, 0], reward)
+        np.testing.assert_array_equal(step["next", "done"][:, 0], done)
+        if done.any():
+            observation, count = observation.copy(), np.where(done, 0, count)
+            observation[done] = twin.reset(done.nonzero()[0])[0]
+    assert "valid" not in data and data["next", "done"].sum() >= 16
+
+
+def test_info_keys_follow_a_partial_reset():
+    env = GymWrapper(pool(), info_keys=["elapsed_step"])
+    env.rollout(2)
+    assert env.reset({"_reset": [False, False, True, False]})["elapsed_step"].tolist() == [
+        2,
+        2,
+        0,
+        2,
+    ]
+
+
+def test_a_seed_is_not_ignored_silently():
+    with pytest.warns(UserWarning, match="Pass seed to envpool.make"):
+        GymWrapper(pool()).reset(seed=1)
+
+
+def test_an_asynchronous_pool_is_refused():
+    with pytest.raises(ValueError, match="without batch_size"):
+        GymWrapper(pool(batch_size=2))

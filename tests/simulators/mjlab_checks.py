@@ -1,0 +1,62 @@
+"""The real mjlab, on the CPU. ``make test-simulators`` installs it and runs this."""
+
+import contextlib
+
+import mjlab.tasks  # noqa: F401 - registers the tasks
+import pytest
+import torch
+from mjlab.envs import ManagerBasedRlEnv
+from mjlab.rl import RslRlVecEnvWrapper
+from mjlab.tasks.registry import load_env_cfg
+
+from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
+from pipeline.transforms import CatFrames
+from tests.simulators.by_hand import assert_equals_by_hand
+from tests.tensor_toys import on_tensors, play
+from tests.toys import assert_same
+
+
+def cartpoles(auto_reset):
+    config = load_env_cfg("Mjlab-Cartpole-Balance")
+    config.scene.num_envs, config.auto_reset = 3, auto_reset
+    config.episode_length_s = 5 * config.decimation * config.sim.mujoco.timestep
+    return ManagerBasedRlEnv(config, device="cpu")
+
+
+def reset_rows(simulator, rows):
+    return simulator.reset(env_ids=rows.nonzero()[:, 0])[0]
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("auto_reset", [False, True])
+def test_a_rollout_equals_stepping_by_hand(auto_reset, limit):
+    warns = pytest.warns(UserWarning, match="auto_reset=False")
+    with warns if auto_reset and limit is None else contextlib.nullcontext():
+        assert_equals_by_hand(
+            lambda: cartpoles(auto_reset), "actor", 12, reset_rows, auto_reset, limit, False
+        )
+
+
+def test_both_executors_give_the_same_also_after_a_reset_of_one_row():
+    runs = []
+    for wrap in lambda env: env, on_tensors:
+        env = wrap(TransformedEnv(TensorEnv(cartpoles(False)), CatFrames(2, -1, ["actor"])))
+        play(env, 2)
+        env.reset({"_reset": [False, True, False]})
+        runs.append(env.rollout(8, break_when_any_done=False, auto_reset=False))
+    assert runs[0]["next", "done"][:, 2, 0].tolist() == [True, False, True]
+    assert_same(*runs)
+
+
+def test_its_rsl_rl_wrapper_gives_what_the_env_inside_gives():
+    with pytest.warns(UserWarning, match="no last observation"):
+        runs = [
+            play(TensorEnv(wrap(cartpoles(True))), 12) for wrap in (RslRlVecEnvWrapper, lambda x: x)
+        ]
+    assert torch.any(runs[0]["next", "truncated"])
+    assert_same(*runs)
+
+
+def test_gymwrapper_points_to_tensor_env():
+    with pytest.raises(TypeError, match="TensorEnv"):
+        GymWrapper(cartpoles(True))

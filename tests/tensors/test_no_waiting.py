@@ -1,0 +1,56 @@
+"""On a GPU, a step never makes the host wait, and statistics follow their env there."""
+
+import pytest
+import torch
+
+from pipeline import transforms as T
+from pipeline.envs import TensorEnv, TransformedEnv
+from tests.tensor_toys import MODES, Counters, play
+
+pytestmark = pytest.mark.gpu
+
+
+def robot(device, mode=MODES[0], chain=None):
+    chain = chain or T.Compose(T.ActionClip(), T.VecNorm(), T.CatFrames(4, -1), T.RewardNorm())
+    return TransformedEnv(TensorEnv(Counters(mode, device=device)), chain)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_step_does_not_synchronise(mode, compiled):
+    env = robot("cuda", mode).compile() if compiled else robot("cuda", mode)
+    play(env, 5)
+    root = env.reset()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(10):
+            step, root = env.step_and_maybe_reset(env.rand_action(root))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert step["next", "observation"].isfinite().all()
+
+
+def test_a_compiled_chain_is_captured():
+    from torch._dynamo.utils import counters
+
+    skipped = counters["inductor"]["cudagraph_skips"]
+    play(robot("cuda").compile(), 5)
+    assert counters["inductor"]["cudagraph_skips"] == skipped
+
+
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+def test_statistics_load_and_move_across_devices(devices):
+    first = robot(devices[0])
+    play(first, 5)
+    loaded, moved = (
+        robot(devices[1]),
+        robot(devices[1], chain=first.transform.clone().to(devices[1])),
+    )
+    loaded.load_state_dict(first.state_dict())
+    for env in first, loaded, moved:
+        play(env, 5)
+        assert env.transform[1].statistics.mean("observation").device == env.device
+    torch.testing.assert_close(loaded.state_dict(), moved.state_dict())
+    assert loaded.transform[1].statistics.count("observation") == first.transform[
+        1
+    ].statistics.count("observation")

@@ -265,6 +265,25 @@ def test_nothing_is_kept_in_memory_that_a_graph_writes_again(monkeypatch, mode, 
     compare()
 
 
+def test_a_graph_writes_only_into_inputs_that_torch_holds_static():
+    """Otherwise torch would not capture it in a CUDA graph."""
+    written = []
+
+    def backend(graph, inputs):
+        def run(*args):
+            versions = [x._version for x in args]
+            outputs = graph(*args)
+            for node, x, version in zip(graph.graph.find_nodes(op="placeholder"), args, versions):
+                if x._version != version:
+                    written.append(node.meta["tensor_dict"].get("_dynamo_static_input_type"))
+            return outputs
+
+        return run
+
+    play(pair(*robotics_chain(), simulator=False, backend=backend)[0], 1)
+    assert written == ["unguarded"] * 3  # VecNorm in the step and in the reset, and RewardNorm.
+
+
 def test_a_gpu_gets_cuda_graphs_unless_the_options_choose_otherwise():
     gpu = torch.device("cuda")
     assert compiler._for_device({}, gpu) == {"options": {"triton.cudagraphs": True}}

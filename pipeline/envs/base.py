@@ -19,6 +19,7 @@ from pipeline.envs.input_checks import check_container, read_actions, reset_mask
 from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
 from pipeline.envs.transitions import replace_root
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, NEXT, RAW, VALID
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 
@@ -205,6 +206,7 @@ class EnvBase:
         policy = self.rand_action if policy is None else policy
         return collect(self._core, max_steps, policy, break_when_any_done)
 
+    @uninterrupted
     def compile(self: E, simulator: bool = False, **options: Any) -> E:
         """Run each step's chains through ``torch.compile``, and on a GPU in a CUDA graph.
 
@@ -254,6 +256,7 @@ class EnvBase:
             for name, value in holder.state_dict().items()
         }
 
+    @uninterrupted
     def load_state_dict(self, state_dict: Mapping[str, torch.Tensor]) -> None:
         """Load all of ``state_dict``, or raise and load nothing if it is from other chains."""
         for holder, part in self._core.split_state(state_dict):

@@ -29,6 +29,7 @@ from pipeline.envs.core import (
 )
 from pipeline.envs.layout import Layout, as_tensors
 from pipeline.errors import NonFiniteError
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, FLAGS, NEXT, REWARD, Frame, Key, join
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.transforms import Compose, Transform
@@ -100,6 +101,7 @@ class ChainCore(Wrapper, ChainHolder):
         self._resets_rows = self.base.can_reset_rows
         self.watch(self.base)
 
+    @uninterrupted
     def set_chain(self, transform: Member | None) -> None:
         if isinstance(transform, ChainView) and TransformNode(transform).holder() in (self, None):
             self.chain[:] = transform

@@ -25,8 +25,17 @@ Policy = Callable[[TensorDictBase], Any]
 _FIRST_CAPACITY = 256
 
 
-def collect(core: Core, max_steps: int, policy: Policy, stop_at_end: bool) -> TensorDict:
-    """Step a running env. The rows that end in the last step are left for the caller to reset."""
+def collect(
+    core: Core,
+    max_steps: int,
+    policy: Policy,
+    stop_at_end: bool,
+    is_late: Callable[[], bool] | None = None,
+) -> TensorDict:
+    """Step a running env. The rows that end in the last step are left for the caller to reset.
+
+    With ``is_late``, it stops sooner once that is true, and then has reset those rows.
+    """
     stepper.reset_ended(core)
     layout = core.layout
     capacity = min(max_steps, _FIRST_CAPACITY) if stop_at_end else max_steps
@@ -56,6 +65,8 @@ def collect(core: Core, max_steps: int, policy: Policy, stop_at_end: bool) -> Te
             if stepped.raw:
                 raws.write(t, stepped.raw)
             if stop_at_end and any_true(as_numpy(stepped.frame[DONE])):
+                break
+            if is_late is not None and is_late():
                 break
     core.simulation.raise_faults(wait=True)
     devices = {key: spec.device for key, spec in layout.transition_specs.items()}

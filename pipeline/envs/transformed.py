@@ -11,6 +11,7 @@ from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.chain_core import ChainCore, PreparedChain
 from pipeline.errors import EnvStateError
+from pipeline.interrupts import uninterrupted
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member
@@ -62,6 +63,7 @@ class TransformedEnv(EnvBase):
         return self._core.keep_raw
 
     @keep_raw.setter
+    @uninterrupted
     def keep_raw(self, keep: bool) -> None:
         self._core.keep_raw = keep
         self._core.note_edit()

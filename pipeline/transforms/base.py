@@ -14,6 +14,7 @@ from torch import nn
 
 from pipeline.engine.protocol import HOOKS, Binding, ChainHolder, Hooks, Keys, Position, State
 from pipeline.engine.recorded import run_recorded
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import Frame, Key, as_keys, path
 from pipeline.specs import Composite, FrameSpecs
 from pipeline.transforms import ownership, sharing, state_format
@@ -178,6 +179,7 @@ class Transform(nn.Module):
     def out_keys_inv(self, keys: KeyList) -> None:
         self._declare(out_keys_inv=keys)
 
+    @uninterrupted
     def _declare(self, **lists: KeyList) -> None:
         changes = {name: None if keys is None else as_keys(keys) for name, keys in lists.items()}
         self._declared = self._keys = self._declared._replace(**changes)
@@ -237,17 +239,20 @@ class Transform(nn.Module):
         """Whether this is frozen. A chain is if it has members and all of them are."""
         return {leaf._frozen for _, leaf in self._leaves()} == {True}
 
+    @uninterrupted
     def freeze(self: T) -> T:
         """Stop this copy from learning. ``train()`` and ``eval()`` have no effect on learning."""
         for _, leaf in self._leaves():
             leaf._frozen = True
         return self
 
+    @uninterrupted
     def unfreeze(self: T) -> T:
         for _, leaf in self._leaves():
             leaf._frozen = leaf._reads_only = False
         return self
 
+    @uninterrupted
     def reset_stats(self) -> None:
         """Forget what has been learned, in every copy that shares the statistics."""
         for _, leaf in self._leaves():
@@ -290,6 +295,7 @@ class Transform(nn.Module):
         state.update(state_format.entries(self._as_saved(), prefix))
         return state
 
+    @uninterrupted
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
@@ -304,6 +310,7 @@ class Transform(nn.Module):
         moments = None if self.statistics is None else moments_of(self.statistics)
         return state_format.Member({"type": type(self).__name__, **keys, **switches}, moments)
 
+    @uninterrupted
     def _apply(self: T, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> T:
         # nn.Module calls this for to(), cuda(), float() and the like. Statistics follow the
         # device, and stay float64.
@@ -333,13 +340,20 @@ class Transform(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         same = type(value) in (bool, int, float, str, type(None)) and name in vars(self)
         same = same and type(vars(self)[name]) is type(value) and vars(self)[name] == value
-        super().__setattr__(name, value)
         # Changing a setting is an edit; a counter that a hook keeps on self is not.
-        if not same and name in inherited_setting_names(type(self), Transform):
-            vars(self)["_revision"] = self._revision + 1
-            if name not in self._settings_that_keep_state:
-                vars(self)["_state_revision"] = self._revision
-            ownership.note_edit(self)
+        if same or name not in inherited_setting_names(type(self), Transform):
+            super().__setattr__(name, value)
+        elif self.input_specs is None:  # As in the constructor. Nothing depends on it yet.
+            self._change_setting(name, value)
+        else:
+            uninterrupted(self._change_setting)(name, value)
+
+    def _change_setting(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        vars(self)["_revision"] = self._revision + 1
+        if name not in self._settings_that_keep_state:
+            vars(self)["_state_revision"] = self._revision
+        ownership.note_edit(self)
 
     def extra_repr(self) -> str:
         return show_settings(self)

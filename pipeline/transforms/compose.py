@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from pipeline.engine.plan import resolve
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import Transform, TransformNode
@@ -78,9 +79,13 @@ class Compose(Transform):
 
     def _edit(self, items: Iterable[Member]) -> None:
         """Replace the members. Every edit comes through here, and is checked before it is made."""
-        old = self._members
+        old = set(self._members)
         new = tuple(item if item in old else self._admit(item) for item in map(as_transform, items))
-        for member in set(old).difference(new):
+        self._commit(old, new)
+
+    @uninterrupted
+    def _commit(self, old: set[Transform], new: tuple[Transform, ...]) -> None:
+        for member in old.difference(new):
             release(member, self)
         for member in set(new).difference(old):
             adopt(member, self)
@@ -171,7 +176,7 @@ class Compose(Transform):
 
     def __delitem__(self, index: Index) -> None:
         positions = self._positions(index)
-        gone = [self._position(index)] if positions is None else positions
+        gone = {self._position(index)} if positions is None else set(positions)
         self._edit([member for at, member in enumerate(self._members) if at not in gone])
 
     def __iadd__(self, transforms: Iterable[Member]) -> Compose:

@@ -14,6 +14,7 @@ from torch import nn
 from pipeline.arrays import Array, as_tensor, first_non_finite_row
 from pipeline.engine.faults import Fault, deferred_checks, without
 from pipeline.errors import NonFiniteError
+from pipeline.interrupts import uninterrupted
 from pipeline.jit import compiled
 from pipeline.keys import Frame, Key
 from pipeline.specs import TensorSpec
@@ -74,14 +75,19 @@ class Moments:
     def allocate(self, key: Key, shape: torch.Size, device: torch.device | None = None) -> None:
         is_blank = key in self.tables and self.tables[key].is_meta  # It holds no values.
         if self.shapes.get(key) != shape or (is_blank and self.tables[key].device != device):
-            # A table outlives the inference mode of whichever call happened to create it.
-            with torch.inference_mode(False):
-                table = torch.zeros(2, MEAN + 2 * shape.numel(), dtype=torch.float64, device=device)
-            table[:, DECAYED] = 1
-            self.shapes[key] = shape
-            self.agreed.pop(key, None)
-            self._set_table(key, table)
+            self._start_table(key, shape, device)
 
+    @uninterrupted
+    def _start_table(self, key: Key, shape: torch.Size, device: torch.device | None) -> None:
+        # A table outlives the inference mode of whichever call happened to create it.
+        with torch.inference_mode(False):
+            table = torch.zeros(2, MEAN + 2 * shape.numel(), dtype=torch.float64, device=device)
+        table[:, DECAYED] = 1
+        self.shapes[key] = shape
+        self.agreed.pop(key, None)
+        self._set_table(key, table)
+
+    @uninterrupted
     def move(self, devices: Mapping[Key, torch.device], mover: nn.Module | None = None) -> None:
         """Move tables to these devices. That is an edit of each of their users but ``mover``."""
         moving = {key: to for key, to in devices.items() if self.tables[key].device != to}
@@ -125,6 +131,7 @@ class Moments:
         copies, resets = [dict(mapping) for mapping in mappings], self.resets
         contents = [(table, table.clone()) for table in self.tables.values()]
 
+        @uninterrupted
         def restore() -> None:
             self.resets = resets
             for mapping, earlier in zip(mappings, copies):
@@ -144,6 +151,11 @@ class Moments:
         raises, and none is added.
         """
         summaries = {k: self._summarise(k, x, masks[k]) for k, x in values.items() if x.numel()}
+        # One table changes in one operation. Tracing cannot follow the swap of signal handlers.
+        is_atomic = len(summaries) < 2 or torch.compiler.is_compiling()
+        (self._merge if is_atomic else uninterrupted(self._merge))(summaries)
+
+    def _merge(self, summaries: Mapping[Key, tuple[torch.Tensor, ...]]) -> None:
         for key, (added, mean, m2) in summaries.items():
             table = self.tables[key].to(mean.device)
             count, decayed, old_mean, old_m2 = table.split([1, 1, len(mean), len(mean)], -1)
@@ -170,6 +182,7 @@ class Moments:
             self._refuse(key, chosen.reshape(value.shape))
         return count, mean, m2
 
+    @uninterrupted
     def add_arrays(self, values: Mapping[Key, np.ndarray]) -> None:
         """``add_tensors`` for NumPy arrays."""
         add = compiled(_add_samples, merge_into, merged)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.interrupts import uninterrupted
 from pipeline.jit import compiled
 from pipeline.keys import Key
 from pipeline.transforms.moments import (
@@ -69,6 +70,7 @@ def set_totals(moments: Moments, rows: PackedMoments) -> None:
         _store(moments, key, table)
 
 
+@uninterrupted
 def replace(moments: Moments, rows: PackedMoments) -> None:
     """Forget everything, and take these totals as a state dict would load them."""
     moments.reset()
@@ -95,7 +97,12 @@ def all_reduce(every: Iterable[Moments], group: Any) -> None:
         for rows in additions:
             add(total, rows)
         results.append(read(total, TOTAL))
-    for moments, rows in zip(ours, results):
+    _replace_each(ours, results)
+
+
+@uninterrupted
+def _replace_each(every: list[Moments], results: list[PackedMoments]) -> None:
+    for moments, rows in zip(every, results):
         replace(moments, rows)
 
 

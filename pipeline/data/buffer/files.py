@@ -49,7 +49,8 @@ class Contents(NamedTuple):
     priorities: Priorities | None
 
 
-def save(contents: Contents, file: Path) -> None:
+def save(contents: Contents, file: Path, check: Callable[[], None]) -> None:
+    """Write a file. ``check`` is called once all has been read, and stops that by raising."""
     streams, priorities = contents.streams, contents.priorities
     fields = {} if streams is None else streams.storage.fields
     header = {
@@ -82,6 +83,7 @@ def save(contents: Contents, file: Path) -> None:
         if priorities is not None:
             archives.write_rows(archive, "priorities", priorities.values[:size])
             archives.write_rows(archive, "parked", priorities.parked(size))
+        check()
 
 
 def load(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import as_count, as_number
 from pipeline.data.buffer import files, sampling
+from pipeline.data.buffer.access import Access
 from pipeline.data.buffer.fields import Fields, as_stored, check_keys, fields_of
 from pipeline.data.buffer.indices import as_positions, as_updates
 from pipeline.data.buffer.n_step import N_STEP_KEYS, check_n_step_fields, read_n_step
@@ -22,6 +24,7 @@ from pipeline.data.buffer.priorities import Priorities
 from pipeline.data.buffer.readers import Reader, reader_for
 from pipeline.data.buffer.storage import Storage
 from pipeline.data.buffer.streams import Streams
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import TIME, VALID, Frame, flatten, nest, path
 from pipeline.transforms import Transform
 from pipeline.transforms.compose import Member, as_transform
@@ -29,6 +32,18 @@ from pipeline.transforms.compose import Member, as_transform
 __all__ = ["ReplayBuffer"]
 
 INDEX, WEIGHT = "index", "weight"
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _writing(method: F) -> F:
+    """Make a method's change whole or absent, for other threads and after an interrupt."""
+
+    @functools.wraps(method)
+    def call(self: ReplayBuffer, *args: Any, **kwargs: Any) -> Any:
+        with self._access.lock:
+            return method(self, *args, **kwargs)
+
+    return cast(F, uninterrupted(call))
 
 
 class ReplayBuffer:
@@ -36,6 +51,7 @@ class ReplayBuffer:
 
     Row ``i`` of a write continues stream ``i`` if its root equals that stream's last ``"next"``.
     Linked steps store each observation once, and make up histories, n-step samples and slices.
+    Threads may write and sample at the same time.
 
     Args:
         capacity: How many transitions it holds. A new one then replaces the oldest.
@@ -83,6 +99,7 @@ class ReplayBuffer:
         self._gamma = None if gamma is None else as_number("gamma", gamma, high=1)
         self._n_step = 1 if n_step is None else as_count("n_step", n_step)
         self._directory = None if scratch_dir is None else Path(scratch_dir).absolute()
+        self._access = Access(mapped=scratch_dir is not None)
         self._streams: Streams | None = None
         self._reader: Reader | None = None
         self._generator: np.random.Generator
@@ -114,6 +131,7 @@ class ReplayBuffer:
         return self._transform
 
     @transform.setter
+    @_writing
     def transform(self, transform: Member | None) -> None:
         chain = None if transform is None else as_transform(transform)
         if self._streams is not None:
@@ -151,6 +169,7 @@ class ReplayBuffer:
 
     # Writing.
 
+    @_writing
     def add(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
         """Store one transition, with batch shape ``[]``, as the next step of stream 0.
 
@@ -163,6 +182,7 @@ class ReplayBuffer:
                 f"add takes one transition, but got batch shape {tuple(data.batch_size)}. "
                 "Use extend for a rollout, or for one step of several envs."
             )
+        self._access.note_write()
         if streams is None:
             streams = self._allocate(fields_of(leaves, 0))
         storage = streams.storage
@@ -171,6 +191,7 @@ class ReplayBuffer:
         if self._priorities is not None:
             self._prioritise_since(count)
 
+    @_writing
     def extend(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
         """Store a batch, in order of time and then of env. Filler rows are left out.
 
@@ -193,6 +214,7 @@ class ReplayBuffer:
         steps = as_stored(fields, leaves, len(batch))
         if 0 in batch:
             return
+        self._access.note_write()
         streams = streams or self._allocate(fields)
         needs_order = (self.n_step or 1) > 1 or (from_reset and self.transform is not None)
         if needs_order and names == [None] and streams.looks_flattened(steps):
@@ -216,8 +238,17 @@ class ReplayBuffer:
             )
         if other is self:
             raise ValueError("A buffer cannot be merged into itself.")
+        # In one order, so that two threads that merge in opposite directions never deadlock.
+        first, second = sorted([self._access, other._access], key=id)
+        with first.lock, second.lock:
+            self._merge(other)
+
+    @_writing
+    def _merge(self, other: ReplayBuffer) -> None:
         if other._streams is None or not len(other):
             return
+        other._access.check_read()
+        self._access.note_write()
         source = other._streams.storage
         streams = self._streams or self._allocate(source.fields)
         check_keys(streams.storage.fields, source.fields)
@@ -235,8 +266,10 @@ class ReplayBuffer:
             here = (count + np.arange(len(slots))) % self._capacity
             self._priorities.set(here, other._priorities.values[slots])
 
+    @_writing
     def clear(self) -> None:
         """Forget all steps, streams and priorities. The keys and the memory are kept."""
+        self._access.note_write()
         self._clears += 1
         if self._streams is not None:
             self._streams.storage.clear()
@@ -244,6 +277,7 @@ class ReplayBuffer:
         if self._priorities is not None:
             self._priorities = Priorities(self._capacity, self._priorities.alpha)
 
+    @_writing
     def update_priority(self, index: Any, priority: Any) -> None:
         """Set the priorities of sampled steps. Those overwritten since are skipped.
 
@@ -268,13 +302,15 @@ class ReplayBuffer:
         """Draw ``[batch_size]`` transitions with replacement, among those with their history."""
         if type(batch_size) is not int or batch_size < 1:
             batch_size = as_count("batch_size", batch_size)
-        storage, reader = self._ready()
-        if self._priorities is None:
-            slots = sampling.uniform(storage, self._generator, batch_size, reader.history)
-            return _as_tensordict(self._read(storage, reader, slots), (batch_size,))
-        slots = self._priorities.draw(storage, self._generator, batch_size, reader.history)
-        frame = self._read(storage, reader, slots)
-        frame[WEIGHT] = self._priorities.weights(slots, self._beta)[:, None]
+        with self._access.lock:
+            storage, reader = self._ready()
+            if self._priorities is None:
+                slots = sampling.uniform(storage, self._generator, batch_size, reader.history)
+                frame = self._read(storage, reader, slots)
+            else:
+                slots = self._priorities.draw(storage, self._generator, batch_size, reader.history)
+                frame = self._read(storage, reader, slots)
+                frame[WEIGHT] = self._priorities.weights(slots, self._beta)[:, None]
         return _as_tensordict(frame, (batch_size,))
 
     def sample_slices(self, num_slices: int, length: int) -> TensorDict:
@@ -284,10 +320,13 @@ class ReplayBuffer:
         priorities.
         """
         shape = as_count("num_slices", num_slices), as_count("length", length)
-        storage, reader = self._ready()
-        starts = sampling.uniform(storage, self._generator, shape[0], reader.history, shape[1] - 1)
-        slots = sampling.walk(storage.following, starts, shape[1]).T.flatten()
-        return _as_tensordict(self._read(storage, reader, slots), shape, [None, TIME])
+        with self._access.lock:
+            storage, reader = self._ready()
+            starts = sampling.uniform(
+                storage, self._generator, shape[0], reader.history, shape[1] - 1
+            )
+            slots = sampling.walk(storage.following, starts, shape[1]).T.flatten()
+            return _as_tensordict(self._read(storage, reader, slots), shape, [None, TIME])
 
     def minibatches(self, size: int) -> Iterator[TensorDict]:
         """Yield each step that has its history once, shuffled. The last batch may be shorter.
@@ -298,21 +337,22 @@ class ReplayBuffer:
         [2, 2, 1]
         """
         size = as_count("size", size)
-        storage, reader = self._ready()
-        order = self._generator.permutation(sampling.usable_slots(storage, reader.history))
-        contents = (self._clears, storage.oldest, reader.history)
+        with self._access.lock:
+            storage, reader = self._ready()
+            order = self._generator.permutation(sampling.usable_slots(storage, reader.history))
+            contents = (self._clears, storage.oldest, reader.history)
 
-        def batches() -> Iterator[TensorDict]:
-            for start in range(0, len(order), size):
-                slots, reader = order[start : start + size], self._current_reader(storage)
+        def read(slots: np.ndarray) -> TensorDict:
+            with self._access.lock:
+                reader = self._current_reader(storage)
                 if (self._clears, storage.oldest, reader.history) != contents:
                     raise RuntimeError(
                         "Steps were cleared or overwritten, or the chain's history was changed, "
                         "during a pass of minibatches. Start a new pass."
                     )
-                yield _as_tensordict(self._read(storage, reader, slots), slots.shape)
+                return _as_tensordict(self._read(storage, reader, slots), slots.shape)
 
-        return batches()
+        return (read(order[start : start + size]) for start in range(0, len(order), size))
 
     def __getitem__(self, indices: Any) -> TensorDict:
         """Return steps by an integer, slice, mask or array of positions, with 0 the oldest.
@@ -320,22 +360,24 @@ class ReplayBuffer:
         If the chain has history, the root gains ``"valid"``, bool ``[..., 1]``. It is false for a
         step whose history is missing, which comes out as if its episode began where the data does.
         """
-        positions = as_positions(indices, len(self))
-        if self._streams is None:
-            return TensorDict({}, positions.shape)
-        storage = self._streams.storage
-        reader = self._current_reader(storage)
-        slots = (storage.oldest + positions.reshape(-1)) % self._capacity
-        frame = self._read(storage, reader, slots)
-        if reader.history:
-            frame[VALID] = sampling.usable(storage, slots, reader.history)[:, None]
-        return _as_tensordict(frame, positions.shape)
+        with self._access.lock:
+            positions = as_positions(indices, len(self))
+            if self._streams is None:
+                return TensorDict({}, positions.shape)
+            storage = self._streams.storage
+            reader = self._current_reader(storage)
+            slots = (storage.oldest + positions.reshape(-1)) % self._capacity
+            frame = self._read(storage, reader, slots)
+            if reader.history:
+                frame[VALID] = sampling.usable(storage, slots, reader.history)[:, None]
+            return _as_tensordict(frame, positions.shape)
 
     # Files.
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write everything but the transform to one file, which is replaced only when whole."""
-        files.save(self._contents(), Path(path))
+        with self._access.lock:
+            files.save(self._contents(), Path(path), self._access.check_read)
 
     @classmethod
     def load(
@@ -373,6 +415,9 @@ class ReplayBuffer:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_access": Access(mapped=False), **state})
+
     def _allocate(self, fields: Fields) -> Streams:
         added = [INDEX, WEIGHT] if self._priorities is not None else []
         if self._gamma is not None:
@@ -404,6 +449,7 @@ class ReplayBuffer:
         if self._streams is None or not self._streams.storage.count:
             raise ValueError("The buffer is empty. Call add or extend before sampling.")
         storage = self._streams.storage
+        self._generator = self._access.own_generator(self._generator)
         return storage, self._current_reader(storage)
 
     def _current_reader(self, storage: Storage) -> Reader:
@@ -416,6 +462,7 @@ class ReplayBuffer:
             frame = reader.read(storage, slots)
         else:
             frame = read_n_step(reader, storage, slots, self._n_step, self._gamma)
+        self._access.check_read()
         if self._priorities is not None:
             frame[INDEX] = storage.numbers(slots)
             frame[WEIGHT] = np.ones((len(slots), 1), np.float32)

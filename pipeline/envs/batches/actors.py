@@ -11,8 +11,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from pipeline.envs.batches import cluster
-from pipeline.envs.batches.pool import CLOSE, CLOSE_SECONDS, Lost
+from pipeline.envs.batches.pool import CHECK_SECONDS, CLOSE, CLOSE_SECONDS, Lost
 from pipeline.envs.batches.worker import Worker
+from pipeline.interrupts import allow_interrupts
 
 
 class _Actor:
@@ -61,7 +62,10 @@ class Actors:
         waiting = {self._actors[w].handle.remote(message): w for w, message in messages.items()}
         replies: dict[int, bytes | Lost] = {}
         while waiting:
-            ready, _ = ray.wait(list(waiting), timeout=max(deadline - time.monotonic(), 0))
+            ready, _ = ray.wait(list(waiting), timeout=CHECK_SECONDS)
+            if not ready and time.monotonic() < deadline:
+                allow_interrupts()
+                continue
             if not ready:
                 late = Lost(f"gave no answer within timeout={timeout} s", timed_out=True)
                 return replies | dict.fromkeys(waiting.values(), late)
@@ -73,6 +77,9 @@ class Actors:
                 if not patient:
                     break
         return replies
+
+    def abandon(self) -> None:
+        self._stop.detach()
 
     def stop(self, gently: bool) -> None:
         if gently and self._stop.alive and self._ray.is_initialized():

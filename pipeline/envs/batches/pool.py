@@ -16,9 +16,11 @@ from pipeline.envs.batches.links import ParentLinks
 from pipeline.envs.batches.serial import MakeEnv
 from pipeline.envs.batches.worker import Description, Failure
 from pipeline.errors import WorkerError
+from pipeline.interrupts import uninterrupted
 
 # Starting a worker imports torch, which a short timeout for steps must not cut off.
 _START_SECONDS = 300.0
+CHECK_SECONDS = 0.1  # How often a waiting parent looks for Ctrl-C, and for a worker that has died.
 CLOSE, CLOSE_SECONDS = pickle.dumps(("close", (), None)), 5.0
 
 
@@ -41,7 +43,10 @@ class Transport(Protocol):
     def exchange(
         self, messages: Mapping[int, bytes], timeout: float, patient: bool
     ) -> dict[int, bytes | Lost]:
-        """Send one message to each, and return the replies; unless ``patient``, up to a loss."""
+        """Send one message to each, and return the replies; unless ``patient``, up to a loss.
+
+        It allows interrupts only while it waits. The replies are then dropped.
+        """
 
     def memory(self, size: int) -> Any:
         """Return the parent's buffer for the blocks."""
@@ -49,6 +54,9 @@ class Transport(Protocol):
     def pid(self, worker: int) -> int: ...
 
     def stop(self, gently: bool) -> None: ...
+
+    def abandon(self) -> None:
+        """In a forked child, let go of the parent's workers without disturbing them."""
 
 
 @dataclass
@@ -124,6 +132,7 @@ class Pool:
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
         return self.ask(method, dict.fromkeys(range(len(self.slots)), arguments))
 
+    @uninterrupted
     def ask(
         self,
         method: str,

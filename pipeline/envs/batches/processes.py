@@ -20,8 +20,9 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
-from pipeline.envs.batches.pool import CLOSE, CLOSE_SECONDS, Lost
+from pipeline.envs.batches.pool import CHECK_SECONDS, CLOSE, CLOSE_SECONDS, Lost
 from pipeline.envs.batches.worker import Worker
+from pipeline.interrupts import allow_interrupts, uninterrupted
 
 _BOOT = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
@@ -29,7 +30,6 @@ _BOOT = (
 )
 _THREAD_LIMITS = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 _THREAD_LIMITS["OPENCV_FOR_THREADS_NUM"] = "1"
-_CHECK_SECONDS = 0.25  # How often to look for a dead worker whose own children keep its pipe open.
 _AWAKE_SECONDS = 200e-6
 
 
@@ -105,6 +105,9 @@ class _Child:
                 os.killpg(self.process.pid, signal.SIGKILL)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(CLOSE_SECONDS)
+        self.close_pipes()
+
+    def close_pipes(self) -> None:
         for descriptor in self.channel.incoming, self.channel.outgoing, self.lifeline:
             os.close(descriptor)
 
@@ -118,8 +121,9 @@ class Processes:
         self._memory = _nameless_file()
         self._children: dict[int, _Child] = {}
         self._pids: dict[int, int] = {}
-        self._stop = weakref.finalize(self, _stop, self._children, self._memory, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self._children, self._memory)
 
+    @uninterrupted
     def start(self, worker: int) -> None:
         self._discard(worker)
         child = self._children[worker] = _Child(self._memory)
@@ -171,7 +175,10 @@ class Processes:
         for pipe in waiting:
             poller.register(pipe, select.POLLIN)
         while waiting:
-            events = _poll(poller, min(timeout, _CHECK_SECONDS) * 1000)
+            events = _poll(poller, min(timeout, CHECK_SECONDS) * 1000)
+            if not events:
+                allow_interrupts()
+            # A dead worker's pipe stays open if its own children hold it, so look at each.
             for pipe in [pipe for pipe, _ in events] or list(waiting):
                 child = self._children[waiting[pipe]]
                 reply = _read(child) if events else _check(child, timeout, deadline)
@@ -182,6 +189,14 @@ class Processes:
                         return replies
         return replies
 
+    def abandon(self) -> None:
+        # An open lifeline would keep the workers alive after their parent has been killed.
+        if self._stop.detach():
+            os.close(self._memory)
+        while self._children:
+            self._children.popitem()[1].close_pipes()
+
+    @uninterrupted
     def stop(self, gently: bool) -> None:
         if not gently:
             for worker in list(self._children):
@@ -218,10 +233,8 @@ def _timed_out(child: _Child, timeout: float) -> Lost:
     return Lost(f"(pid {child.process.pid}) gave no answer within timeout={timeout} s", True)
 
 
-def _stop(children: dict[int, _Child], memory: int, owner: int) -> None:
+def _stop(children: dict[int, _Child], memory: int) -> None:
     """Let idle workers close their envs, then end whatever is left."""
-    if os.getpid() != owner:  # A forked copy of the parent is exiting.
-        return
     deadline = time.monotonic() + CLOSE_SECONDS
     idle = [child for child in children.values() if not child.busy]
     try:

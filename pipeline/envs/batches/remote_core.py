@@ -13,25 +13,29 @@ import cloudpickle
 import numpy as np
 import torch
 from tensordict import TensorDict
-from tensordict.nn.probabilistic import interaction_type
 
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, all_true, take
 from pipeline.engine.plan import Lineage
+from pipeline.envs import stepper
 from pipeline.envs.backends.simulators import one_each
 from pipeline.envs.batches import blocks
+from pipeline.envs.batches.lost_steps import last_step
 from pipeline.envs.batches.pool import Pool, Transport
+from pipeline.envs.batches.remote_rollout import collect_in_workers
 from pipeline.envs.batches.serial import MakeEnv, common_layout, factories
 from pipeline.envs.batches.worker import Description
 from pipeline.envs.core import Episode, Options, Prepared, Source, StateHolder
 from pipeline.envs.layout import Layout
 from pipeline.envs.rollout import Policy
 from pipeline.errors import EnvStateError
-from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TIME, TRUNCATED, Frame, join, nest
+from pipeline.forks import ForkAware
+from pipeline.interrupts import uninterrupted
+from pipeline.keys import DONE, TIME, Frame, nest
 from pipeline.transforms import Compose
 
 
-class RemoteCore(Source):
+class RemoteCore(Source, ForkAware):
     """A batch whose envs run in workers, each of which holds a ``SerialEnv`` of its share."""
 
     def __init__(
@@ -66,6 +70,12 @@ class RemoteCore(Source):
         except BaseException:
             transport.stop(gently=False)
             raise
+        self.watch_for_forks()
+
+    def after_fork_in_child(self) -> None:
+        self.pool.failure = self.pool.failure or "Its workers belong to the parent of this process."
+        self.simulation.moment = object()
+        self.pool.transport.abandon()
 
     @property
     def can_reset_rows(self) -> bool:
@@ -75,6 +85,7 @@ class RemoteCore(Source):
     def is_closed(self) -> bool:
         return super().is_closed or self.pool.failure is not None
 
+    @uninterrupted
     def edit(self, fn: Callable[[Compose], object]) -> None:
         self.check_open()
         if not callable(fn):
@@ -103,23 +114,17 @@ class RemoteCore(Source):
 
     def rollout(self, max_steps: int, policy: Policy | None, auto_reset: bool) -> TensorDict:
         """Let each worker collect whole trajectories with its own copy of the policy."""
-        pool, data = self.pool, cloudpickle.dumps(policy)
-        restart = auto_reset or not self.is_running
-        seeds = torch.randint(
-            2**62, (len(pool.slots),), generator=self.simulation.generator
-        ).tolist()
-        requests = {
-            worker: (max_steps, data, restart or worker in pool.replaced, seed, interaction_type())
-            for worker, seed in enumerate(seeds)
-        }
+        data = cloudpickle.dumps(policy)
+        if auto_reset or not self.is_running:
+            stepper.reset(self)
+        stepper.reset_ended(self)
+        workers = len(self.pool.slots)
+        seeds = torch.randint(2**62, (workers,), generator=self.simulation.generator).tolist()
+        frame, raw_root = blocks.read(self.current().frame), blocks.read(self._raw_root)
         moment = self.simulation.moment = object()
-        parts = list(pool.ask("rollout", requests, pool.timeout * max_steps).values())
-        self.episode = Episode(self._current(), self.prepare(), moment)
-        pool.replaced.clear()
-        pool.setup.pop("seed", None)
-        leaves = {
-            k: torch.from_numpy(np.concatenate([p.pop(k) for p in parts])) for k in list(parts[0])
-        }
+        leaves = collect_in_workers(self.pool, max_steps, data, seeds, frame, raw_root)
+        self._raw_root = raw_root
+        self.episode = Episode(frame, self.prepare(), moment)
         names = [None] * len(self.batch) + [TIME]
         return nest(leaves, (*self.batch, max_steps), self.layout.device, names)
 
@@ -195,18 +200,12 @@ class RemoteCore(Source):
         return frame
 
     def _truncate(self, worker: int, actions: Frame) -> None:
-        """Make up a lost worker's last step: the same observations, no reward, truncated."""
-        rows, share = (self.pool.slots[worker].rows,), self._shares[worker]
-        end: Frame = {REWARD: 0, DONE: True, TERMINATED: False, TRUNCATED: True}
         assert self.episode is not None
-        taken = take(actions, rows)
-        blocks.write(
-            share["next"], {**take(self.episode.frame, rows), **taken, **end, FIRST: False}
-        )
-        if share["raw"]:
-            root = take(self._raw_root, rows)
-            following = {join(NEXT, key): value for key, value in (root | end).items()}
-            blocks.write(share["raw"], dict.fromkeys(share["raw"], 0) | root | taken | following)
+        rows, share = (self.pool.slots[worker].rows,), self._shares[worker]
+        parts = (take(frame, rows) for frame in (self.episode.frame, self._raw_root, actions))
+        frame, raw = last_step(self._remote_layout, *parts)
+        blocks.write(share["next"], frame)
+        blocks.write(share["raw"], raw)
 
     def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
         pool = self.pool
@@ -240,6 +239,7 @@ class RemoteCore(Source):
         self.check_open()
         return next(filter(None, self.pool.ask_all("why_evaluation_would_be_wrong").values()), None)
 
+    @uninterrupted
     def seed(self, seed: int) -> None:
         pool, each = self.pool, self.batch[1:].numel()
         pool.setup["seed"] = lambda slot: (seed + slot.rows.start * each,)
@@ -289,6 +289,7 @@ class _RemoteState:
         self._core.check_open()
         self.pool.ask("check_state", self._requests(state))
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._core._adopt(self.pool.note(self.pool.ask("load_state", self._requests(state))))
 

@@ -21,6 +21,7 @@ from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core, Episode, Options, Prepared, Source, StateHolder
 from pipeline.envs.layout import Layout
 from pipeline.errors import NonFiniteError
+from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, Frame
 from pipeline.specs.spec import fits_numpy
 from pipeline.transforms import Compose
@@ -81,6 +82,7 @@ class SerialCore(Source):
         self._simulators = _plain_simulators(self._cores)
         self._attach()
 
+    @uninterrupted
     def edit(self, fn: Callable[[Compose], object]) -> Undo:
         """Make an edit, and return what can still undo it."""
         self.check_open()
@@ -203,6 +205,7 @@ class SerialCore(Source):
     def inner_cores(self) -> Sequence[Core]:
         return self._cores
 
+    @uninterrupted
     def seed(self, seed: int) -> None:
         for index, core in enumerate(self._cores):
             core.seed(seed + index * core.batch.numel())

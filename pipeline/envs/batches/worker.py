@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import time
 import traceback
 import warnings
 from collections.abc import Callable
@@ -23,11 +24,13 @@ from pipeline.envs.base import EnvBase
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.blocks import Blocks
 from pipeline.envs.batches.links import WorkerLinks
+from pipeline.envs.batches.lost_steps import LostEnvs
 from pipeline.envs.batches.serial import SerialCore
 from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
-from pipeline.envs.core import Options
+from pipeline.envs.core import Core, Options
 from pipeline.envs.layout import Layout
+from pipeline.envs.rollout import collect
 from pipeline.keys import Frame, Key, flatten
 from pipeline.transforms import Transform
 from pipeline.transforms.base import leaves_of
@@ -55,6 +58,16 @@ class Description:
     rewritten: list[Key]  # The keys whose lineage has changed.
 
 
+@dataclass
+class RolloutPart:
+    """Some steps of a rollout, and where the envs stand after them."""
+
+    leaves: Frame
+    steps: int
+    frame: Frame
+    raw_root: Frame
+
+
 class Worker:
     """Runs some envs of a batch. Each public method is a request that the parent can make.
 
@@ -77,14 +90,17 @@ class Worker:
     def handle(self, message: bytes) -> bytes:
         method, arguments, totals = pickle.loads(message)
         result: Any
+        # What is learned stays in this worker while an edit can be undone, and during a rollout,
+        # whose parts have lengths that differ from run to run.
+        is_part = method == "rollout_part"
         try:
-            # While an edit can still be undone, its effect on statistics stays in this worker.
-            if totals and self._undo is None:
+            if totals and self._undo is None and not is_part:
                 self._links.renew(totals, self._transforms)
             result = getattr(self, method)(*arguments)
         except Exception as error:
             result = _failure(error)
-        return pickle.dumps((result, self._links.learned() if self._undo is None else {}), -1)
+        learned = self._links.learned() if self._undo is None and not is_part else {}
+        return pickle.dumps((result, learned), -1)
 
     def build(
         self,
@@ -141,15 +157,32 @@ class Worker:
     def check_rows(self, mask: np.ndarray, plain: bool) -> None:
         self._core.check_rows(mask.nonzero(), plain)
 
-    def rollout(
-        self, steps: int, policy: bytes, auto_reset: bool, seed: int, interaction: Any
-    ) -> dict[Key, np.ndarray]:
+    def start_rollout(self, policy: bytes, seed: int, interaction: Any) -> None:
         torch.manual_seed(seed)
-        with set_interaction_type(interaction):
-            data = self._env.rollout(
-                steps, pickle.loads(policy), break_when_any_done=False, auto_reset=auto_reset
-            )
-        return {key: as_numpy(value) for key, value in flatten(data).items()}
+        self._policy, self._interaction = pickle.loads(policy), interaction
+
+    def rollout_part(self, steps: int, seconds: float) -> RolloutPart:
+        """Collect up to ``steps`` steps, and stop after the first that ends later than this."""
+        deadline = time.monotonic() + seconds
+        return self._collect(self._core, steps, lambda: time.monotonic() > deadline)
+
+    def end_lost_episodes(self, frame: Frame, raw_root: Frame) -> RolloutPart:
+        """Take the last step for the worker that this one replaces, and begin new episodes."""
+        stepper.reset(self._core)
+        return self._collect(LostEnvs(self._core.layout, frame, raw_root), 1)
+
+    def _collect(
+        self, core: Core, steps: int, is_late: Callable[[], bool] | None = None
+    ) -> RolloutPart:
+        policy = EnvBase(core.batch, core).rand_action if self._policy is None else self._policy
+        with set_interaction_type(self._interaction):
+            data = collect(core, steps, policy, False, is_late)
+        leaves = {key: as_numpy(value) for key, value in flatten(data).items()}
+        raw_root = self._core.raw_observations() if self._core.layout.raw else {}
+        return RolloutPart(leaves, data.shape[-1], self._core.current().frame, raw_root)
+
+    def end_rollout(self) -> None:
+        self._policy = None
 
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
         return cloudpickle.dumps(self._core.reach(verb, name, pickle.loads(argument)))

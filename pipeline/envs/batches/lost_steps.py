@@ -1,0 +1,36 @@
+"""The step that is made up to end the episodes of a worker that was lost."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pipeline.envs.core import Episode, Prepared, Source
+from pipeline.envs.layout import Layout
+from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TRUNCATED, Frame, join
+from pipeline.specs.spec import host_zeros
+
+
+def last_step(layout: Layout, frame: Frame, raw_root: Frame, actions: Frame) -> tuple[Frame, Frame]:
+    """Return the next frame and the raw entries: the same observations, no reward, truncated."""
+    yes = np.ones_like(frame[DONE])
+    end: Frame = {REWARD: np.zeros_like(frame[REWARD]), DONE: yes, TERMINATED: ~yes, TRUNCATED: yes}
+    zeros = {key: host_zeros(spec, yes.shape[:-1]) for key, spec in layout.raw.items()}
+    following = {join(NEXT, key): value for key, value in (raw_root | end).items()}
+    return frame | actions | end | {FIRST: ~yes}, zeros | raw_root | actions | following
+
+
+class LostEnvs(Source):
+    """Stands where the envs of a lost worker stood, for a policy to take their last step."""
+
+    def __init__(self, layout: Layout, frame: Frame, raw_root: Frame) -> None:
+        super().__init__(layout.batch)
+        self.prepared = Prepared(layout)
+        self.episode = Episode(frame, self.prepared, self.simulation.moment)
+        self._frame, self._raw_root = frame, raw_root
+
+    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+        frame, self._raw = last_step(self.layout, self._frame, self._raw_root, actions)
+        return frame
+
+    def last_raw(self) -> Frame:
+        return self._raw

@@ -17,8 +17,8 @@ test: $(DEV)/.installed
 	$(DEV)/bin/ruff format --check .
 	$(DEV)/bin/mypy
 	@# The env tests, which start processes and compile, take half the time and run beside the rest.
-	$(DEV)/bin/pytest -q tests/envs tests/tensors & envs=$$!; \
-		$(DEV)/bin/pytest -q --ignore tests/envs --ignore tests/tensors; rest=$$?; wait $$envs && exit $$rest
+	$(DEV)/bin/pytest -q tests/envs tests/tensors tests/faults & envs=$$!; \
+		$(DEV)/bin/pytest -q --ignore tests/envs --ignore tests/tensors --ignore tests/faults; rest=$$?; wait $$envs && exit $$rest
 
 test-gpu: $(DEV)/.installed
 	@$(DEV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Torch finds no CUDA device.')"

@@ -8,6 +8,8 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from pipeline.limits import check_limit
+
 __all__: list[str] = []
 
 
@@ -24,12 +26,14 @@ def as_number(name: str, value: object, low: float = 0.0, high: float = math.inf
     return number
 
 
-def as_count(name: str, value: object, least: int = 1) -> int:
-    """Return ``value`` as an int of at least ``least``, or raise."""
+def as_count(name: str, value: object, least: int = 1, *, limit: int | None = None) -> int:
+    """Return ``value`` as an int from ``least`` to ``limit``, or raise."""
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but got {value!r}.")
+    if limit is not None:
+        check_limit(name, int(value), limit)
     return int(value)
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import pickle
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 __all__: list[str] = []
@@ -21,9 +23,18 @@ def compiled(function: Callable[..., Any], *callees: Callable[..., Any]) -> Call
     for callee in callees:
         _make_callable_from_kernels(callee)
     try:
-        return numba.njit(cache=True, error_model="numpy")(function)
-    except RuntimeError:  # A read-only install with no writable cache folder.
-        return numba.njit(error_model="numpy")(function)
+        kernel = numba.njit(cache=True, error_model="numpy")(function)
+        _remove_damaged_files(Path(str(kernel.stats.cache_path)), function.__name__)
+    except (OSError, RuntimeError):  # A read-only install with no writable cache folder.
+        kernel = numba.njit(error_model="numpy")(function)
+    return kernel
+
+
+def _remove_damaged_files(folder: Path, name: str) -> None:
+    """A crash or a full disk can leave a cache file cut short, which Numba fails to unpickle."""
+    for file in folder.glob(f"*.{name}-*.nb[ic]"):
+        if not file.read_bytes().endswith(pickle.STOP):
+            file.unlink()
 
 
 @functools.cache

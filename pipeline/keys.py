@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, TensorDictBase
 
 __all__ = ["Frame", "Key"]
 
@@ -61,14 +61,31 @@ def is_under(key: Key, branch: Key) -> bool:
 
 
 def flatten(data: TensorDictBase | Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Frame:
-    """Return the leaves of nested data by key, without copying them."""
+    """Return the leaves of nested data by key, without copying them. Strings are leaves too."""
+    if type(data) is not TensorDict and isinstance(data, LazyStackedTensorDict):
+        _check_same_keys(data, prefix)
     frame: Frame = {}
     for name, value in data.items():
-        if type(value) is not torch.Tensor and isinstance(value, (TensorDictBase, dict)):
+        if type(value) is not torch.Tensor and _is_branch(value):
             frame.update(flatten(value, (*prefix, name)))
         else:
             frame[(*prefix, name) if prefix else name] = value
     return frame
+
+
+def _is_branch(value: object) -> TypeGuard[TensorDictBase | dict[str, Any]]:
+    return isinstance(value, (TensorDictBase, dict)) and not isinstance(value, NonTensorStack)
+
+
+def _check_same_keys(stack: LazyStackedTensorDict, prefix: tuple[str, ...]) -> None:
+    """A lazy stack shows only the keys that all of its members have."""
+    shown = set(stack.keys())
+    for member in stack.tensordicts:
+        for name in set(member.keys()) - shown:
+            raise ValueError(
+                f"Only some of the stacked TensorDicts have {join(*prefix, name)!r}. Give it to "
+                "all of them, or exclude it."
+            )
 
 
 def nest(

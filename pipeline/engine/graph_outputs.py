@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 from torch import Tensor
 
 
@@ -31,18 +35,26 @@ def copying_new_tensors(holders: Sequence[object]) -> Iterator[None]:
 
 
 def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tensor]) -> None:
-    """Replace the tensors in the attributes of ``holders``, and in dicts and lists there."""
+    """Replace the tensors in the attributes of ``holders``, and in the containers there."""
+    visited: set[int] = set()
+
+    def replaced(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return replace(value)
+        if isinstance(value, tuple):
+            entries = [replaced(entry) for entry in value]
+            if all(map(operator.is_, entries, value)):
+                return value
+            return getattr(value, "_make", tuple)(entries)
+        is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+        container: Any = getattr(value, "__dict__", None) if is_record else value
+        if isinstance(container, (list, dict, TensorDict)) and id(container) not in visited:
+            visited.add(id(container))
+            items: Any = enumerate(container) if isinstance(container, list) else container.items()
+            for place, entry in list(items):
+                if (new := replaced(entry)) is not entry:
+                    container[place] = new
+        return value
+
     for holder in holders:
-        _replaced(getattr(holder, "__dict__", None), replace)
-
-
-def _replaced(value: Any, replace: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return replace(value)
-    if type(value) is tuple:
-        return tuple(_replaced(entry, replace) for entry in value)
-    if type(value) is list:
-        value[:] = [_replaced(entry, replace) for entry in value]
-    elif type(value) is dict:
-        value.update({name: _replaced(entry, replace) for name, entry in value.items()})
-    return value
+        replaced(getattr(holder, "__dict__", None))

@@ -168,6 +168,11 @@ def choose(rows: Tensor, chosen: Frame, others: Frame) -> Frame:
 
 
 def where(rows: Tensor, chosen: Tensor, others: Tensor) -> Tensor:
+    if chosen.ndim and chosen.shape != others.shape:
+        raise HookError(
+            "On a device or compiled, a transform's episode state must keep its shape, but one "
+            f"has gone from {tuple(chosen.shape)} to {tuple(others.shape)}."
+        )
     rows = _spread(rows, others)
     # ONNX Runtime has no Where for bools and short integers.
     if torch.compiler.is_exporting() and others.dtype in (torch.bool, torch.int8, torch.int16):

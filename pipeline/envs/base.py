@@ -153,8 +153,10 @@ class EnvBase:
         if type(data) is not TensorDict or data.is_locked or data.batch_size != core.batch:
             check_container(data, core.batch)
         actions = read_actions(data, before.frame, layout, earlier)
+        # With flags under "next", it has been stepped before, and its root is of that step.
+        is_stale = earlier or (NEXT in data and (NEXT, DONE) in data)
         after = stepper.step(core, layout, actions, then_reset)
-        if earlier:
+        if is_stale:
             replace_root(data, _root(before), layout, earlier)
         data[NEXT] = layout.emit_next(after.frame)
         if after.raw:

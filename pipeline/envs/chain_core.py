@@ -241,6 +241,9 @@ class ChainCore(Wrapper, ChainHolder):
     def is_closed(self) -> bool:
         return self.base.is_closed
 
+    def check_open(self) -> None:
+        self.base.check_open()
+
     def check_rows(self, rows: Rows, plain: bool) -> None:
         self.base.check_rows(rows, plain)
 

@@ -21,7 +21,7 @@ from pipeline.engine.tensor import TensorExecutor
 from pipeline.envs.layout import Layout
 from pipeline.errors import EnvStateError
 from pipeline.keys import Frame
-from pipeline.transforms.state_format import another_chain, check_is_mapping
+from pipeline.transforms.state_format import another_chain, check_is_mapping, grouped
 
 Options = dict[str, Any] | None
 
@@ -73,6 +73,9 @@ class Driver(Protocol):
 
     def reset_ended(self, rows: torch.Tensor, before: Frame) -> Frame:
         """``reset``, for rows whose episodes the simulators have ended themselves."""
+
+    def awaits_seed(self) -> bool:
+        """Whether a reset of the rows that end would pass a seed on."""
 
 
 class TensorSteps(Protocol):
@@ -218,12 +221,13 @@ class Core:
         """Return each holder with its part of a state dict, or raise unless all parts fit."""
         check_is_mapping(state)
         holders = dict(self.state_holders())
-        strays = [name for name in state if not str(name).startswith(tuple(holders))]
+        groups = grouped(state, holders)
+        strays = list(groups[None])
         if strays:
             raise another_chain(f"no chain of this env has a place for {strays[:3]}")
         parts = []
         for prefix, holder in holders.items():
-            part = {n.removeprefix(prefix): v for n, v in state.items() if n.startswith(prefix)}
+            part = groups[prefix]
             holder.check_state(part)
             parts.append((holder, part))
         return parts
@@ -235,6 +239,7 @@ class Core:
             yield from inner.walk()
 
     def __getstate__(self) -> dict[str, Any]:
+        self.simulation.raise_faults(wait=True)
         episode = self.episode
         if episode is not None and not self.copies_episodes():
             episode = dataclasses.replace(episode, moment=None)
@@ -280,6 +285,10 @@ class Core:
         """Return the observations that the next step will have at the root of "raw"."""
         raise NotImplementedError
 
+    def last_info(self) -> Any:
+        """Return the info of the last step or reset; for a batch of envs, a list of theirs."""
+        return {}
+
     def inner_cores(self) -> Sequence[Core]:
         return ()
 
@@ -318,6 +327,9 @@ class Wrapper(Core):
 
     def innermost(self) -> Core:
         return self.base.innermost()
+
+    def last_info(self) -> Any:
+        return self.base.last_info()
 
     def tensor_executor(self) -> TensorExecutor:
         raise NotImplementedError

@@ -67,11 +67,23 @@ def atari(
             env = gym.wrappers.TimeLimit(env, as_count("max_episode_steps", max_episode_steps))
         env = gym.wrappers.ReshapeObservation(_EndOfLife(env) if end_of_life else env, (1, 84, 84))
     else:
-        recipe = {"stack_num": 1, "reward_clipping": False, "use_fire_reset": False}
+        recipe: dict[str, Any] = {"stack_num": 1, "reward_clipping": False, "use_fire_reset": False}
         recipe |= {"noop_max": noop_max, "frameskip": frame_skip}
+        id, settings = _with_vector_entry_point(id)
+        recipe = settings | recipe
         env = make_simulator(id, num_envs, **{**recipe, **make_kwargs})
     base = TransformedEnv(GymWrapper(env, device=device), RewardSum())
     return TransformedEnv(base, chain, keep_raw=keep_raw)
+
+
+def _with_vector_entry_point(id: str) -> tuple[str, dict[str, Any]]:
+    """Return an id of the same game that ALE's vector env has, and this id's settings."""
+    spec = gym.spec(id.rpartition(":")[2])
+    if spec.vector_entry_point is None:
+        for name, other in gym.registry.items():
+            if other.vector_entry_point and other.kwargs.get("game") == spec.kwargs["game"]:
+                return name, spec.kwargs
+    return id, {}
 
 
 def mujoco(

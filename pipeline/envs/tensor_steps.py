@@ -49,12 +49,14 @@ class TensorStepper:
         before = [each.current() for each in (source, *wrappers)]
         with simulation.checking(core.layout.all_rows):
             work = self._begin(source, [source, *wrappers], actions)
-            if self._program is None:
+            # A seed for the next reset is a Python value, which a graph cannot take.
+            if self._program is None or self._driver.awaits_seed():
+                self._compiled_moment = None
                 for operation in self._stepping_and_resetting if then_reset else self._stepping:
                     operation.run(work)
             else:
                 self._run_compiled(self._program, work, then_reset, before[0].moment)
-            self._compiled_moment = simulation.moment
+                self._compiled_moment = simulation.moment
             stepped = self._stepped_episodes(source, wrappers, before, work)
             _store(source, wrappers, work, keeps_earlier_layouts=False)
         return stepped
@@ -65,12 +67,14 @@ class TensorStepper:
         if moment is self._compiled_moment:
             work.actions = {key: _plain_copy(value) for key, value in work.actions.items()}
         else:
-            replace_tensors([work, *work.levels], _plain_copy)
+            replace_tensors([work], _plain_copy)
         work.then_reset = self._flags[then_reset]
         program.run(work)
 
     def reset(self, core: Core, rows: Tensor | None, options: Options) -> None:
         source, wrappers = _stack(core)
+        if rows is None:  # So that a fault from before is not laid to the new episodes.
+            core.simulation.raise_faults(wait=True)
         usable = core.layout.all_rows if rows is None else rows
         with core.simulation.checking(usable):
             work = self._begin(source, [] if rows is None else [source, *wrappers], {})
@@ -156,3 +160,6 @@ class _HostDriver:
 
     def reset_ended(self, rows: Tensor, before: Frame) -> Frame:
         return self.reset(rows, None, before)
+
+    def awaits_seed(self) -> bool:
+        return False

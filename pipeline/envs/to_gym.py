@@ -14,8 +14,10 @@ from gymnasium.vector.utils import batch_space, iterate
 from tensordict import TensorDictBase
 
 from pipeline.arrays import NUMPY_DTYPES
+from pipeline.envs import stepper
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.core import Options
+from pipeline.envs.infos import Info, batched_info, info_rows
 from pipeline.envs.layout import Layout
 from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, TRUNCATED, Key, join
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
@@ -26,8 +28,9 @@ def to_gymnasium(env: EnvBase) -> Any:
     """Return a ``gymnasium.Env`` that steps ``env``, or a ``VectorEnv`` if it is a batch.
 
     One observation gives its own space and several give a nested Dict, and likewise for actions.
-    The spaces follow edits of the chain. A vector env is in ``SAME_STEP`` mode, with
-    ``info["final_obs"]``, unless ``env`` has filler steps, in which case it is in ``NEXT_STEP``.
+    The spaces follow edits of the chain, and the simulators' ``info`` comes through. A vector env
+    is in ``SAME_STEP`` mode, with ``info["final_obs"]``, unless ``env`` has filler steps, in which
+    case it is in ``NEXT_STEP``.
 
     >>> from pipeline.envs import GymEnv
     >>> to_gymnasium(GymEnv("CartPole-v1")).action_space
@@ -158,12 +161,13 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
         self, *, seed: int | None = None, options: Options = None
     ) -> tuple[Any, dict[str, Any]]:
         gym.Env.reset(self, seed=seed)
-        return self._sides()[0].read(self._env.reset(seed=seed, options=options)), {}
+        root = self._env.reset(seed=seed, options=options)
+        return self._sides()[0].read(root), dict(core_of(self._env).last_info() or {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         after = self._env.step(self._with_action(action))[NEXT]
         outcome = float(after[REWARD]), bool(after[TERMINATED]), bool(after[TRUNCATED])
-        return self._sides()[0].read(after), *outcome, {}
+        return self._sides()[0].read(after), *outcome, dict(core_of(self._env).last_info() or {})
 
     def close(self) -> None:
         self._env.close()
@@ -193,21 +197,44 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
         mask: Any = {"_reset": rest.pop("reset_mask", None)}
         root = self._env.reset(mask, seed=seed, options=rest or None)
         gym.vector.VectorEnv.reset(self, seed=seed)
-        return self._sides()[0].read(root), {}
+        chosen = np.ravel(mask["_reset"]) if mask["_reset"] is not None else [True] * self.num_envs
+        rows = [row if is_reset else {} for row, is_reset in zip(self._infos(), chosen)]
+        return self._sides()[0].read(root), batched_info([_without_final(row) for row in rows])
+
+    def _infos(self) -> list[Info]:
+        return info_rows(core_of(self._env).last_info(), self.num_envs)
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        transition, root = self._env.step_and_maybe_reset(self._with_action(actions))
-        after, side = transition[NEXT], self._sides()[0]
+        after, side = self._env.step(self._with_action(actions))[NEXT], self._sides()[0]
+        rows = self._infos()
+        stepper.reset_ended(core_of(self._env))
         reward, terminated, truncated, done = (
             after[key][:, 0].cpu().numpy() for key in (REWARD, TERMINATED, TRUNCATED, DONE)
         )
-        info: dict[str, Any] = {}
+        extra: Info = {}
         if done.any() and self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP:
             final = np.full(self.num_envs, None)
             for row, observation in enumerate(iterate(side.batched, side.read(after))):
                 final[row] = observation if done[row] else None
-            info = {"final_obs": final, "_final_obs": done, "final_info": {}, "_final_info": done}
-        return side.read(root), reward.astype(np.float64), terminated, truncated, info
+            # A simulator that has reset a row by itself has put its last info under "final_info".
+            last: list[Info] = [
+                row.get("final_info", row) if ended else {} for row, ended in zip(rows, done)
+            ]
+            rows = [new if ended else row for row, new, ended in zip(rows, self._infos(), done)]
+            extra = {"final_obs": final, "_final_obs": done}
+            extra |= {"final_info": batched_info(last), "_final_info": done.copy()}
+        info = batched_info([_without_final(row) for row in rows]) | extra
+        return (
+            side.read(self._env.observe()),
+            reward.astype(np.float64),
+            terminated,
+            truncated,
+            info,
+        )
 
     def close_extras(self, **kwargs: Any) -> None:
         self._env.close()
+
+
+def _without_final(info: Info) -> Info:
+    return {name: value for name, value in info.items() if name != "final_info"}

@@ -48,7 +48,7 @@ def step_mdp(
 def replace_root(
     data: TensorDictBase, root: TensorDictBase, layout: Layout, earlier: Sequence[Layout]
 ) -> None:
-    """Put ``root`` in place of the observations from before an edit. The policy's keys stay."""
+    """Put ``root`` in place of one from an earlier step or chain. The policy's keys stay."""
     old = {key for each in earlier for key in each.specs.observation_keys}
     for key in old.difference(layout.action_keys):
         if data.pop(key, None) is not None:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
+from pipeline import limits
 from pipeline.arguments import as_count, as_number
 from pipeline.envs import EnvBase
 from pipeline.keys import NEXT, Key, as_keys, is_under, path
@@ -52,6 +53,12 @@ def make_actor_critic(
     return networks[0].to(env.device), networks[1].to(env.device)
 
 
+def as_hidden_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    widths = tuple(as_count("hidden_sizes", size, limit=limits.LAYER_WIDTH) for size in sizes)
+    limits.check_limit("The number of hidden_sizes", len(widths), limits.LAYERS)
+    return widths
+
+
 def build_networks(
     specs: FrameSpecs,
     in_keys: Key | Iterable[Key] | None,
@@ -65,6 +72,7 @@ def build_networks(
         raise ValueError("There is no observation for the networks to read.")
     if hidden_sizes is None:
         hidden_sizes = () if any(map(is_image, inputs.values())) else (64, 64)
+    hidden_sizes = as_hidden_sizes(hidden_sizes)
     if not as_number("initial_std", initial_std):
         raise ValueError("initial_std must be above 0.")
     encoder = Encoder(inputs)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pipeline.arguments import as_number, check_flags, check_same_shape
 from pipeline.jit import compiled
+from pipeline.objectives.reductions import centred, magnitude, widened
 
 __all__ = ["generalized_advantage_estimate", "standardize_advantage"]
 
@@ -73,18 +74,18 @@ def standardize_advantage(
     >>> standardize_advantage(torch.tensor([1.0, 3.0, 5.0]))
     tensor([-1.,  0.,  1.])
     """
-    if valid is None:
-        if advantage.numel() < 2:
-            return advantage
-        std, mean = torch.std_mean(advantage)
-        return (advantage - mean) / std.clamp_min(min_std)
-    check_same_shape(advantage=advantage, valid=valid)
-    check_flags(valid=valid)
-    count = valid.sum()
-    kept = torch.where(valid, advantage, 0)
-    centred = torch.where(valid, kept - kept.sum() / count.clamp_min(1), 0)
-    variance = centred.square().sum() / (count - 1).clamp_min(1)
-    return torch.where(count > 1, centred / variance.clamp_min(min_std**2).sqrt(), kept)
+    if valid is not None:
+        check_same_shape(advantage=advantage, valid=valid)
+        check_flags(valid=valid)
+    elif advantage.numel() < 2:
+        return advantage
+    dtype = advantage.dtype if advantage.is_floating_point() else torch.float32
+    kept = widened(advantage) if valid is None else torch.where(valid, widened(advantage), 0)
+    unit = magnitude(kept)
+    deviations = centred(kept / unit, valid)
+    count = kept.new_full((), kept.numel()) if valid is None else valid.sum()
+    std = torch.linalg.vector_norm(deviations) / (count - 1).clamp_min(1).sqrt()
+    return torch.where(count > 1, deviations / std.maximum(min_std / unit), kept).to(dtype)
 
 
 def continues(done: Tensor, valid: Tensor | None, dim: int) -> Tensor:

@@ -6,6 +6,7 @@ an optional bool ``valid`` is false, the entries do not count. If none counts, a
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from pipeline.arguments import as_number, check_flags, check_same_shape
+from pipeline.objectives.reductions import centred, magnitude, mean, widened
 
 __all__ = [
     "clipped_surrogate_loss",
@@ -38,8 +40,9 @@ def surrogate_loss(log_ratio: Tensor, advantage: Tensor, *, valid: Tensor | None
     >>> surrogate_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(-2.)
     """
+    dtype = _result_dtype(log_ratio, advantage)
     log_ratio, advantage = _kept(valid, log_ratio=log_ratio, advantage=advantage)
-    return -mean(log_ratio.exp() * advantage, valid)
+    return -mean(log_ratio.exp() * advantage, valid).to(dtype)
 
 
 def clipped_surrogate_loss(
@@ -50,6 +53,7 @@ def clipped_surrogate_loss(
     >>> clipped_surrogate_loss(torch.tensor([1.0, 2.0]).log(), torch.ones(2), clip_epsilon=0.5)
     (tensor(-1.2500), tensor(0.5000))
     """
+    dtype = _result_dtype(log_ratio, advantage)
     log_ratio, advantage = _kept(valid, log_ratio=log_ratio, advantage=advantage)
     epsilon = as_number("clip_epsilon", clip_epsilon)
     fixed = log_ratio.detach()
@@ -57,7 +61,8 @@ def clipped_surrogate_loss(
     excess = fixed - clipped
     # Choosing before exp, not after, keeps an overflowing ratio out of the gradient.
     pessimistic = torch.where(excess * advantage > 0, clipped, log_ratio)
-    return -mean(pessimistic.exp() * advantage, valid), mean(excess.bool().to(excess.dtype), valid)
+    loss, fraction = -mean(pessimistic.exp() * advantage, valid), mean(excess != 0, valid)
+    return loss.to(dtype), fraction.to(dtype)
 
 
 def value_loss(
@@ -68,11 +73,12 @@ def value_loss(
     >>> value_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), distance="l2")
     tensor(5.)
     """
+    dtype = _result_dtype(prediction)
     prediction, target = _kept(valid, prediction=prediction, target=target)
     measure, target = distance_function("distance", distance), target.to(prediction.dtype)
     if valid is None:
-        return measure(prediction, target)
-    return mean(measure(prediction, target, reduction="none"), valid)
+        return measure(prediction, target).to(dtype)
+    return mean(measure(prediction, target, reduction="none"), valid).to(dtype)
 
 
 def clipped_value_loss(
@@ -93,6 +99,7 @@ def clipped_value_loss(
     >>> clipped_value_loss(3 * one, 3 * one, old_prediction=0 * one, clip_value=1, distance="l2")
     (tensor(4.), tensor(1.))
     """
+    dtype = _result_dtype(prediction)
     prediction, target, old_prediction = _kept(
         valid, prediction=prediction, target=target, old_prediction=old_prediction
     )
@@ -105,51 +112,53 @@ def clipped_value_loss(
         measure(prediction, target, reduction="none"),
         measure(old_prediction + allowed, target, reduction="none"),
     )
-    return mean(loss, valid), mean((change != allowed).to(loss.dtype), valid)
+    return mean(loss, valid).to(dtype), mean(change != allowed, valid).to(dtype)
 
 
 def explained_variance(
     prediction: Tensor, target: Tensor, *, valid: Tensor | None = None
 ) -> Tensor:
-    """Return ``1 - var(target - prediction) / (var(target) + eps)``, without gradient.
+    """Return ``1 - var(target - prediction) / var(target)``, without gradient.
 
-    The variances are population variances over all elements, and ``eps`` is that of the target's
-    dtype. A perfect critic scores 1, a constant one 0, and a worse one less.
+    The variances are population variances over all elements. A perfect critic scores 1, a constant
+    one 0, and a worse one less, at any scale. For constant targets, the ``eps`` of their dtype
+    stands in for their variance.
 
     >>> explained_variance(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 4.0]))
     tensor(0.7500)
     """
-    prediction, target = _kept(valid, prediction=prediction, target=target)
-    target = target.detach() if target.is_floating_point() else target.float()
-    unexplained = _variance(target - prediction.detach(), valid)
-    return 1 - unexplained / (_variance(target, valid) + torch.finfo(target.dtype).eps)
+    dtype = _result_dtype(prediction, target)
+    eps = torch.finfo(target.dtype if target.is_floating_point() else torch.float32).eps
+    prediction, target = (x.detach() for x in _kept(valid, prediction=prediction, target=target))
+    unit = magnitude(target)
+    prediction, target = (centred(x / unit, valid) for x in (prediction, target))
+    unexplained, variance = (mean(x.square(), valid) for x in (target - prediction, target))
+    share = torch.where(variance > 0, unexplained / variance, unexplained * unit * unit / eps)
+    return (1 - share).to(dtype)
 
 
 def estimated_kl(log_ratio: Tensor, valid: Tensor | None = None) -> Tensor:
     """Return ``KL(old || new)``, without bias if the actions were drawn from the old policy."""
-    return mean(log_ratio.expm1() - log_ratio, valid)
+    wide = widened(log_ratio)
+    return mean(wide.expm1() - wide, valid).to(log_ratio.dtype)
 
 
-def mean(values: Tensor, valid: Tensor | None) -> Tensor:
-    if valid is None:
-        return values.mean()
-    return torch.where(valid, values, 0).sum() / valid.sum().clamp_min(1)
-
-
-def _variance(values: Tensor, valid: Tensor | None) -> Tensor:
-    if valid is None:
-        return values.var(correction=0)
-    return mean((values - mean(values, valid)).square(), valid)
+def _result_dtype(*tensors: Tensor) -> torch.dtype:
+    dtypes = [x.dtype for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
+    return functools.reduce(torch.promote_types, dtypes) if dtypes else torch.float32
 
 
 def _kept(valid: Tensor | None, **tensors: Tensor) -> list[Tensor]:
-    """Check the shapes, and put zeros where ``valid`` is false, so no NaN reaches a gradient."""
+    """Check the shapes, and return the tensors in at least float32.
+
+    They get zeros where ``valid`` is false, so that no NaN there reaches a gradient.
+    """
     if valid is None:
         check_same_shape(**tensors)
-        return list(tensors.values())
+        return [widened(tensor) for tensor in tensors.values()]
     check_same_shape(**tensors, valid=valid)
     check_flags(valid=valid)
-    return [torch.where(valid, tensor, 0) for tensor in tensors.values()]
+    return [torch.where(valid, widened(tensor), 0) for tensor in tensors.values()]
 
 
 def distance_function(argument: str, name: str) -> Callable[..., Tensor]:

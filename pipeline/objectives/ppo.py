@@ -16,6 +16,7 @@ from pipeline.objectives import losses, policy
 from pipeline.objectives.advantages import standardize_advantage
 from pipeline.objectives.entries import check_tensordict, read, read_column, read_valid, with_keys
 from pipeline.objectives.networks import check_critic, overwrite_fillers, predict_value, run
+from pipeline.objectives.reductions import mean
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
 
@@ -161,10 +162,10 @@ class PPOLoss(nn.Module):
         result = self._critic_terms(data, scratch, valid)
         if self.entropy_bonus:
             entropies = policy.entropy(heads, data.batch_dims, self.samples_mc_entropy)
-            entropy = losses.mean(entropies, rows)
+            entropy = mean(entropies, rows).to(entropies.dtype)
             result["loss_entropy"] = entropy * -self.entropy_coeff
             result["entropy"] = entropy.detach()
-        result["kl_approx"] = -losses.mean(log_ratio.detach(), rows)
+        result["kl_approx"] = -mean(log_ratio.detach(), rows).to(log_ratio.dtype)
         # Last, because it may adapt a coefficient, and a failed call must change nothing.
         result.update(self._objective_terms(log_ratio, advantage, data, heads, rows))
         return TensorDict(result, ())
@@ -332,7 +333,7 @@ class KLPENPPOLoss(PPOLoss):
         old = policy.stored_heads(self.actor_network, data)
         if old:
             divergences = policy.divergence(old, heads, data.batch_dims, self.samples_mc_kl)
-            kl = losses.mean(divergences, rows)
+            kl = mean(divergences, rows).to(divergences.dtype)
         else:
             kl = losses.estimated_kl(log_ratio, rows)
         loss = losses.surrogate_loss(log_ratio, advantage, valid=rows) + self.beta.to(kl) * kl

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from pipeline import limits
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION_MASK,
@@ -193,3 +195,9 @@ def missing_key(specs: FrameSpecs, key: Key) -> MissingKeyError:
 def _check_spec(key: Key, spec: Any) -> None:
     if not isinstance(spec, TensorSpec):
         raise TypeError(f"{key!r} needs the spec of one tensor, but got {spec!r}.")
+    check_size(key, spec.shape)
+
+
+def check_size(key: Key, shape: Sequence[int]) -> None:
+    if (size := math.prod(shape)) > limits.ELEMENTS:
+        limits.check_limit(f"The number of elements in {key!r}", size, limits.ELEMENTS)

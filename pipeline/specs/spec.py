@@ -29,7 +29,17 @@ def as_size(shape: Shape | None) -> torch.Size:
 
 def as_device(device: Device) -> torch.device:
     """Return the device as its tensors report it, so that "cuda" equals "cuda:0"."""
-    return CPU if device is None or device is CPU else torch.empty(0, device=device).device
+    if device is None or device is CPU:
+        return CPU
+    try:
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f"The device {device!r} cannot be used: {reason:.200}") from None
+
+
+class DeviceError(ValueError, RuntimeError):
+    """A device is misspelt, or is not on this machine."""
 
 
 class Immutable:
@@ -320,10 +330,24 @@ def within(
 def including(spec: TensorSpec, value: float) -> TensorSpec:
     """Return ``spec``, with its bounds widened if they leave ``value`` out."""
     bounds = spec._bounds()
-    if bounds is None or spec._allows(torch.full(spec.shape, value, dtype=spec.dtype)):
+    if bounds is None:
         return spec
-    low, high = map(_comparable, bounds)
+    low, high = (_comparable(compact(side)) for side in bounds)
+    if type(spec) is Bounded:
+        held = _comparable(torch.full((), value, dtype=spec.dtype))
+        is_inside = bool((low <= held).all() and (held <= high).all())
+    else:
+        is_inside = spec._allows(torch.full(spec.shape, value, dtype=spec.dtype))
+    if is_inside:
+        return spec
     return Bounded(low.clamp(max=value), high.clamp(min=value), spec.shape, spec.device, spec.dtype)
+
+
+def compact(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view in which each dimension that was only expanded has length 1."""
+    if all(tensor.stride()):
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def brief(values: torch.Tensor) -> str:

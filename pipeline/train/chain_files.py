@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any, NoReturn
 
 from pipeline.transforms import Compose, Transform, from_config, to_config
+from pipeline.transforms.compose import ChainView
 
 
 def read_chain(file: Path) -> Compose:
@@ -18,14 +20,15 @@ def read_chain(file: Path) -> Compose:
         raise type(error)(f"Cannot read the chain {file}: {error.strerror}.") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"The chain {file} is not valid JSON. {error}.") from None
+    except RecursionError:
+        raise ValueError(f"The chain {file} is nested too deeply.") from None
     except ValueError as error:
         raise ValueError(f"In {file}: {error}") from error
 
 
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    names = [name for name, _ in pairs]
-    for name in names:
-        if names.count(name) > 1:
+    for name, count in Counter(name for name, _ in pairs).items():
+        if count > 1:
             raise ValueError(f"An object has {name!r} twice. Remove one.")
     return dict(pairs)
 
@@ -36,14 +39,17 @@ def _refuse(constant: str) -> NoReturn:
 
 def change_chain(chain: Compose, config: dict[str, Any]) -> str:
     """Edit ``chain`` to match ``config``, keeping each member that stays the same. Say how."""
-    old, members, added = list(chain), [], []
+    unused: dict[str, deque[Transform]] = defaultdict(deque)
+    for member in chain:
+        unused[_identity(member)].append(member)
+    members, added = [], []
     for wanted in from_config(config):
-        kept = next((member for member in old if _settings(member) == _settings(wanted)), None)
-        if kept is None:
+        equals = unused[_identity(wanted)]
+        if not equals:
             added.append(wanted.clone())
-        else:
-            old.remove(kept)
-        members.append(added[-1] if kept is None else kept)
+        members.append(equals.popleft() if equals else added[-1])
+    kept = set(members)
+    old = [member for member in chain if member not in kept]
     chain[:] = members
     gone, new = (" and ".join(map(_shown, group)) for group in (old, added))
     if gone and new:
@@ -52,7 +58,12 @@ def change_chain(chain: Compose, config: dict[str, Any]) -> str:
 
 
 def _settings(transform: Transform) -> dict[str, Any]:
-    return to_config(Compose(transform.clone()))["transforms"][0]
+    return to_config(ChainView(transform))["transforms"][0]
+
+
+def _identity(transform: Transform) -> str:
+    """Return text that is equal for equal settings, whether a number is written as 1 or as 1.0."""
+    return json.dumps(json.loads(json.dumps(_settings(transform)), parse_int=float), sort_keys=True)
 
 
 def _shown(transform: Transform) -> str:

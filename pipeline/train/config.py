@@ -10,7 +10,9 @@ from typing import Annotated, Any
 
 import tyro
 
+from pipeline import limits
 from pipeline.arguments import as_count, as_number
+from pipeline.models.networks import as_hidden_sizes
 
 _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
@@ -22,6 +24,7 @@ _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
 EnvKwargs = Annotated[dict[str, Any], _AS_JSON]
 
 _COUNTS = ("steps", "envs", "rollout_steps", "minibatch_size", "epochs", "threads")
+_LIMITS = {"envs": limits.ROWS, "threads": limits.THREADS}
 _FRACTIONS = ("gamma", "lmbda")
 _POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "initial_std")
 _WEIGHTS = ("entropy_coeff", "critic_coeff")
@@ -95,7 +98,7 @@ class TrainConfig:
         if not isinstance(self.env_id, str):
             raise TypeError(f"env_id must be an id such as 'CartPole-v1', not {self.env_id!r}.")
         for name in (name for name in _COUNTS if options[name] is not None):
-            options[name] = as_count(name, options[name])
+            options[name] = as_count(name, options[name], limit=_LIMITS.get(name))
         for name in (n for n in (*_FRACTIONS, *_POSITIVE, *_WEIGHTS) if options[n] is not None):
             high = 1 if name in _FRACTIONS else math.inf
             options[name] = as_number(name, options[name], high=high)
@@ -109,7 +112,7 @@ class TrainConfig:
         if self.target_return is not None:
             as_number("target_return", self.target_return, low=-math.inf)
         if self.hidden_sizes is not None:
-            options["hidden_sizes"] = tuple(as_count("hidden_sizes", n) for n in self.hidden_sizes)
+            options["hidden_sizes"] = as_hidden_sizes(self.hidden_sizes)
         if not isinstance(self.env_kwargs, dict):
             raise TypeError(f"env_kwargs must map names to values, but got {self.env_kwargs!r}.")
         for name in (name for name in ("out", "chain") if options[name] is not None):

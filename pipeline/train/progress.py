@@ -42,7 +42,7 @@ class Progress:
 
     def say(self, line: str) -> None:
         if self._bar is not None:
-            self._bar.console.print(line, markup=False, soft_wrap=True)
+            self._bar.console.print(line, markup=False, emoji=False, soft_wrap=True)
         elif self._enabled:
             print(line, flush=True)
 

@@ -9,11 +9,14 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline import envs
-from pipeline.envs.backends.gym import is_atari
+from pipeline.envs.backends.gym import GymCore, is_atari
+from pipeline.envs.base import core_of
 
 
 def make_env(env_id: str, env_kwargs: Mapping[str, Any]) -> envs.EnvBase:
     """Return one env without a chain. For Atari, that is what lies under the preset's chains."""
+    if "num_envs" in env_kwargs:
+        raise ValueError("env_kwargs are for one env, so they cannot have num_envs. Use envs.")
     try:
         if not is_atari(env_id):
             return envs.GymEnv(env_id, **env_kwargs)
@@ -28,6 +31,13 @@ def make_env(env_id: str, env_kwargs: Mapping[str, Any]) -> envs.EnvBase:
     while isinstance(env, envs.TransformedEnv):
         env = env.base_env
     return env
+
+
+def spaces_of(env: envs.EnvBase) -> tuple[gym.Space[Any], gym.Space[Any]]:
+    """Return the observation space, with only the entries that are kept, and the action space."""
+    core = core_of(env)
+    assert isinstance(core, GymCore)
+    return core.backend.spaces
 
 
 def make_batch(env_id: str, env_kwargs: Mapping[str, Any], n: int, workers: int) -> envs.EnvBase:

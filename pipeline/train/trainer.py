@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 
+from pipeline import limits
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.keys import path
@@ -26,11 +27,12 @@ from pipeline.train.defaults import ResolvedConfig, default_chain, with_defaults
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
 from pipeline.train.returns import EpisodeReturns
-from pipeline.train.runs import checkpoints, metrics
-from pipeline.train.runs.checkpoints import Checkpoint, Folder
+from pipeline.train.runs import metrics
+from pipeline.train.runs.checkpoints import Checkpoint, Folder, chain_digest
+from pipeline.train.runs.folder import RunFolder
 from pipeline.train.runs.space_config import space_to_config
 from pipeline.train.signals import deferred_signals
-from pipeline.train.simulators import make_batch, make_env, without_module
+from pipeline.train.simulators import make_batch, make_env, spaces_of, without_module
 from pipeline.transforms import Compose, Transform, to_config
 
 RECENT_EPISODES = 20
@@ -62,14 +64,14 @@ class Trainer:
     metrics: dict[str, Any]
     _ppo: PPO
     _returns: EpisodeReturns
+    _prepared: object  # What the env had prepared when the chain was last noted.
 
     def __init__(self, config: TrainConfig, *, transform: Transform | None = None) -> None:
         if not isinstance(config, TrainConfig):
             raise TypeError(f"Trainer takes a TrainConfig, but got {config!r}.")
         if transform is not None and config.chain is not None:
             raise ValueError("Give the chain as transform or as config.chain, not both.")
-        _check_unused(config.out)
-        self._is_new = True
+        self._folder = None if config.out is None else RunFolder(config.out, None)
         self._edits = {
             step: to_config(read_chain(f)) for step, f in sorted(config.chain_at.items())
         }
@@ -100,7 +102,7 @@ class Trainer:
         given = {"out": run, "steps": steps, "env_id": env_id, "workers": workers, "device": device}
         changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
         self = cls.__new__(cls)
-        self._is_new, self._edits = False, dict(saved.run["edits"])
+        self._folder, self._edits = RunFolder(Path(run), saved.digest), dict(saved.run["edits"])
         self._build(dataclasses.replace(config, **changes), saved.chain(), saved)
         return self
 
@@ -118,6 +120,7 @@ class Trainer:
         config = self.config
         with (
             deferred_signals() as interrupted,
+            contextlib.nullcontext() if self._folder is None else self._folder.locked(),
             _torch_threads(config.threads),
             Progress(self.step, config.steps, progress) as display,
         ):
@@ -142,6 +145,10 @@ class Trainer:
         if left <= 0:
             raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
         self.actor.check_fit(self.env.specs)
+        if core_of(self.env).prepared is not self._prepared:
+            with contextlib.suppress(TypeError):  # Saving reports a chain that cannot be saved.
+                self._note_chain()
+            self._prepared = core_of(self.env).prepared
 
         rollout = self._collect(min(config.rollout_steps, math.ceil(left / config.envs)))
         returns = [value for _, value in self._returns.add(rollout)]
@@ -172,11 +179,9 @@ class Trainer:
 
     def save(self) -> None:
         """Write the checkpoint now, if the run has a folder."""
-        if self.config.out is not None:
-            if self._is_new:
-                _check_unused(self.config.out)
-            self._checkpoint().save(self.config.out)
-        self._is_new, self._saved_at = False, time.monotonic()
+        if self._folder is not None:
+            self._folder.save(self._checkpoint())
+        self._saved_at = time.monotonic()
 
     def close(self) -> None:
         self.env.close()
@@ -193,12 +198,16 @@ class Trainer:
             config = with_defaults(given, bare.specs)
             chain = default_chain(config, bare.specs) if chain is None else chain
             names = ("observation_space", "action_space")
-            self._spaces = {name: space_to_config(bare.get_attr(name)) for name in names}
+            self._spaces = dict(zip(names, map(space_to_config, spaces_of(bare))))
+        samples = config.envs * min(config.rollout_steps, math.ceil(config.steps / config.envs))
+        limits.check_limit("envs times rollout_steps", samples, limits.ROLLOUT_SAMPLES)
         if config.workers > config.envs:
             raise ValueError(f"{config.workers} workers are too many for {config.envs} envs.")
         self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._left_at: object = None
+        self._prepared = None
+        self._chains: list[list[Any]] = [] if saved is None else saved.run["chains"]
         batch = make_batch(config.env_id, config.env_kwargs, config.envs, config.workers)
         try:
             self.env = TransformedEnv(batch, chain, keep_raw=True)
@@ -239,8 +248,8 @@ class Trainer:
         due = [step for step in self._edits if step <= self.step]
         if not (due or callback):
             return
-        out = self.config.out
-        before = None if out is None else self._checkpoint()
+        folder = self._folder
+        before = None if folder is None else self._checkpoint()
         try:
             for step in due:
                 change = change_chain(self.env.transform, self._edits.pop(step))
@@ -248,12 +257,19 @@ class Trainer:
             if callback is not None:
                 callback(self)
             self.actor.check_fit(self.env.specs)
-            if out is not None:
-                to_config(self.env.transform)
+            self._note_chain()
         except BaseException:
-            if before is not None and out is not None:
-                before.save(out)
+            if before is not None and folder is not None:
+                folder.save(before)
             raise
+
+    def _note_chain(self) -> None:
+        """Add the chain to the run's record if it has changed. Raise if it cannot be saved."""
+        if self._folder is not None:
+            digest = chain_digest(to_config(self.env.transform))
+            earlier = [entry for entry in self._chains if entry[0] < self.step]
+            is_new = not earlier or earlier[-1][1] != digest
+            self._chains = [*earlier, [self.step, digest]] if is_new else earlier
 
     def _rehearse_edits(self) -> None:
         """Try the planned edits on a copy, so that a bad one fails now and not hours later."""
@@ -269,13 +285,15 @@ class Trainer:
 
     def _checkpoint(self) -> Checkpoint:
         self.actor.check_fit(self.env.specs)
+        self._note_chain()
         local = ("out", "chain", "chain_at")  # Paths mean nothing once the folder has moved.
         run = {
             "config": {n: value for n, value in vars(self.config).items() if n not in local},
             "step": self.step,
-            "metrics": self.metrics,
+            "metrics": json.loads(json.dumps(self.metrics), parse_constant=lambda name: None),
             "recent_returns": list(self._recent),
             "chain": to_config(self.env.transform),
+            "chains": self._chains,
             "edits": list(self._edits.items()),
             "in_keys": [path(key) for key in self.actor.in_keys],
             **self._spaces,
@@ -285,7 +303,7 @@ class Trainer:
         if self._ppo.device.type == "cuda":
             tensors["random.cuda"] = torch.cuda.get_rng_state(self._ppo.device)
         try:
-            run = json.loads(json.dumps(run), parse_constant=lambda name: None)
+            json.dumps(self.config.env_kwargs)
         except TypeError as error:
             raise TypeError(
                 f"A run with a folder needs env_kwargs that JSON can hold. {error}."
@@ -302,12 +320,6 @@ class Trainer:
         torch.set_rng_state(saved.tensors["random.cpu"])
         if self._ppo.device.type == "cuda" and "random.cuda" in saved.tensors:
             torch.cuda.set_rng_state(saved.tensors["random.cuda"], self._ppo.device)
-
-
-def _check_unused(folder: Path | None) -> None:
-    names = (checkpoints.FILE_NAME, metrics.FILE_NAME)
-    if folder is not None and any((folder / name).exists() for name in names):
-        raise FileExistsError(f"{folder} holds a run already. Resume it, or choose another folder.")
 
 
 def _check_device(name: str) -> None:

@@ -301,7 +301,10 @@ class Transform(nn.Module):
     ) -> Any:
         """Load all of ``state_dict``, or raise and load nothing if it is from another chain."""
         TransformNode(self).check_state(state_dict)
-        return super().load_state_dict(state_dict, strict, assign)
+        return self._load_checked(state_dict, strict, assign)
+
+    def _load_checked(self, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
+        return super().load_state_dict(state, strict, assign)
 
     def _as_saved(self) -> state_format.Member:
         declared = self._declared._asdict()
@@ -341,7 +344,11 @@ class Transform(nn.Module):
         same = type(value) in (bool, int, float, str, type(None)) and name in vars(self)
         same = same and type(vars(self)[name]) is type(value) and vars(self)[name] == value
         # Changing a setting is an edit; a counter that a hook keeps on self is not.
-        if same or name not in inherited_setting_names(type(self), Transform):
+        if (
+            same
+            or torch.compiler.is_compiling()
+            or name not in inherited_setting_names(type(self), Transform)
+        ):
             super().__setattr__(name, value)
         elif self.input_specs is None:  # As in the constructor. Nothing depends on it yet.
             self._change_setting(name, value)
@@ -524,6 +531,11 @@ class TransformNode:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.transform.load_state_dict(state)
+
+
+def load_checked(transform: Transform, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
+    """Load a state dict that is known to fit."""
+    return transform._load_checked(state, strict, assign)
 
 
 def leaves_of(chain: Transform) -> list[Transform]:

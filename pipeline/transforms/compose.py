@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any, NoReturn
 
 from torch import nn
@@ -12,7 +12,7 @@ from pipeline.engine.plan import resolve
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.base import Transform, TransformNode
+from pipeline.transforms.base import Transform, TransformNode, load_checked
 from pipeline.transforms.function import FunctionTransform
 from pipeline.transforms.ownership import (
     adopt,
@@ -21,6 +21,7 @@ from pipeline.transforms.ownership import (
     owners_of,
     release,
 )
+from pipeline.transforms.state_format import HEADER, grouped
 
 Member = Transform | Callable[..., Any]
 Index = int | slice | Sequence[int]
@@ -76,6 +77,17 @@ class Compose(Transform):
         for index, member in enumerate(self._members):
             for position, leaf in member._leaves():
                 yield (index, *position), leaf
+
+    def _load_checked(self, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
+        # nn.Module looks through all entries for each member, which is slow for a long chain. But
+        # only it can run the hooks that a user has added for loading.
+        has_hooks = len(self._load_state_dict_pre_hooks) > 1 or self._load_state_dict_post_hooks
+        groups = grouped(state, (f"{index}." for index in range(len(self))))
+        if has_hooks or groups[None].keys() != {HEADER}:
+            return super()._load_checked(state, strict, assign)
+        results = [load_checked(m, groups[f"{i}."], strict, assign) for i, m in enumerate(self)]
+        note_edit(self)
+        return results[0] if results else super()._load_checked(state, strict, assign)
 
     def _edit(self, items: Iterable[Member]) -> None:
         """Replace the members. Every edit comes through here, and is checked before it is made."""
@@ -280,6 +292,11 @@ def members_before(chain: Transform, target: nn.Module) -> list[Transform] | Non
 def as_transform(item: Member) -> Transform:
     if isinstance(item, Transform):
         return item
+    if any(base.__module__.startswith("torchrl.envs.") for base in type(item).__mro__):
+        raise TypeError(
+            f"This {type(item).__name__} is from TorchRL, whose hooks a chain never calls. Use "
+            "the transform of that name in pipeline.transforms, or see docs/moving-over.md."
+        )
     if isinstance(item, type) or not callable(item):
         raise TypeError(
             f"Expected a Transform or a callable on a TensorDict, but got {item!r}."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import json
 import typing
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from pipeline.transforms.config_values import conformed, decode, encode
 
 __all__ = ["from_config", "register_transform", "to_config"]
 
-VERSION = 1
+VERSION = 2
 C = TypeVar("C", bound=type[Transform])
 
 _built_in: dict[str, type[Transform]] = {}
@@ -65,7 +66,9 @@ def to_config(chain: Transform) -> dict[str, Any]:
     if not isinstance(chain, Transform):
         raise TypeError(f"to_config takes a Transform, but got {type(chain).__name__}.")
     members = chain if isinstance(chain, Compose) else [chain]
-    return {"version": VERSION, "transforms": [_entry(m, (i,)) for i, m in enumerate(members)]}
+    entries = [_entry(member, (index,)) for index, member in enumerate(members)]
+    # Version 2 adds only the tag for tuples. A chain without one stays readable by version 1.
+    return {"version": 2 if '{"$tuple":' in json.dumps(entries) else 1, "transforms": entries}
 
 
 def from_config(config: Mapping[str, Any] | list[Any]) -> Compose:
@@ -128,8 +131,20 @@ def _arguments(transform: Transform) -> dict[str, Any]:
         value = getattr(declared if name in Keys._fields else transform, name)
         default = parameter.default
         if not (isinstance(value, type(default)) and _same(value, default)):
-            arguments[name] = encode(value)
+            arguments[name] = _encoded(type(transform), name, value)
     return arguments
+
+
+def _encoded(cls: type, name: str, value: Any) -> Any:
+    """Return an argument as JSON, with its tuples tagged if a user's class would get lists."""
+    plain = encode(value)
+    if cls in _built_in.values() or name.endswith(("_key", "keys", "_keys_inv")):
+        return plain
+    exact = encode(value, keep_tuples=True)
+    is_starred = _parameters(cls)[name].kind == inspect.Parameter.VAR_POSITIONAL
+    if exact == plain or is_starred:
+        return plain
+    return plain if encode(_read(cls, name, plain), keep_tuples=True) == exact else exact
 
 
 def _same(value: Any, default: Any) -> bool:
@@ -200,6 +215,8 @@ def _read(cls: type, name: str, value: Any) -> Any:
     parameter = _parameters(cls)[name]
     if value is None and parameter.default is None:
         return None
+    if isinstance(value, tuple):  # It was tagged, because its annotation would not restore it.
+        return value
     return conformed(value, list if parameter.kind == parameter.VAR_POSITIONAL else hint)
 
 

@@ -27,8 +27,11 @@ _SPEC_FIELDS = {
 }
 
 
-def encode(value: Any) -> Any:
-    """Return ``value`` as JSON. What JSON lacks becomes an object with one ``"$tag"``."""
+def encode(value: Any, keep_tuples: bool = False) -> Any:
+    """Return ``value`` as JSON. What JSON lacks becomes an object with one ``"$tag"``.
+
+    Unless ``keep_tuples``, a tuple becomes a list, which is easier to read and to type.
+    """
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -36,7 +39,8 @@ def encode(value: Any) -> Any:
     if value is None or isinstance(value, (bool, int, float, str)):
         return value
     if isinstance(value, (list, tuple)):
-        return [encode(item) for item in value]
+        items = [encode(item, keep_tuples) for item in value]
+        return {"$tuple": items} if keep_tuples and isinstance(value, tuple) else items
     if isinstance(value, torch.dtype):
         return {"$dtype": _name(value)}
     if isinstance(value, (torch.Tensor, np.ndarray)):
@@ -48,8 +52,8 @@ def encode(value: Any) -> Any:
         return {"$spec": {"type": kind, **fields, "dtype": _name(value.dtype)}}
     if isinstance(value, Mapping):
         if all(isinstance(key, str) and not key.startswith("$") for key in value):
-            return {key: encode(item) for key, item in value.items()}
-        return {"$dict": [[encode(key), encode(item)] for key, item in value.items()]}
+            return {key: encode(item, keep_tuples) for key, item in value.items()}
+        return {"$dict": [[encode(key), encode(item, keep_tuples)] for key, item in value.items()]}
     raise TypeError(f"a {type(value).__name__} cannot be written as JSON")
 
 
@@ -77,11 +81,17 @@ def _decode_tagged(tag: str, body: Any) -> Any:
     if tag == "$tensor":
         return torch.tensor(decode(body["values"]), dtype=_DTYPES[body["dtype"]])
     if tag == "$dict":
-        return {tuple(key) if isinstance(key, list) else key: decode(item) for key, item in body}
+        return {_hashable(decode(key)): decode(item) for key, item in body}
+    if tag == "$tuple":
+        return tuple(map(decode, body))
     if tag == "$spec":
         fields = {name: decode(body[name]) for name in (*_SPEC_FIELDS[body["type"]], "shape")}
         return getattr(specs, body["type"])(**fields, dtype=_DTYPES[body["dtype"]])
-    raise ValueError("the tags are $float, $dtype, $tensor, $dict and $spec")
+    raise ValueError("the tags are $float, $dtype, $tensor, $dict, $tuple and $spec")
+
+
+def _hashable(key: Any) -> Any:
+    return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
 def conformed(value: Any, hint: Any) -> Any:

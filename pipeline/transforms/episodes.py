@@ -13,9 +13,10 @@ from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, as_key, join
 from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
+from pipeline.specs.frame import check_size
 from pipeline.specs.spec import allows
 from pipeline.transforms.base import Transform
-from pipeline.transforms.history import check_fill
+from pipeline.transforms.history import check_fill, filled_like
 
 _MOST_STEPS = torch.iinfo(torch.int64).max
 
@@ -136,6 +137,7 @@ class TensorDictPrimer(Transform):
     def _check_settings(self) -> None:
         for key, value in self._defaults().items():
             spec = self.primers[key]
+            check_size(key, spec.shape)
             check_fill("default_value", value, spec)
             if not allows(spec, torch.full(spec.shape, value, dtype=spec.dtype)):
                 raise ValueError(f"default_value {value} of {key!r} is outside {spec}.")
@@ -165,7 +167,7 @@ class TensorDictPrimer(Transform):
         if state is not None:
             return {key: frame[written] for written, key in self._pairs()}
         defaults = self._defaults()
-        full_like: Any = torch.full_like if torch.is_tensor(frame[FIRST]) else np.full_like
+        full_like: Any = filled_like if torch.is_tensor(frame[FIRST]) else np.full_like
         return {key: full_like(frame[written], defaults[key]) for written, key in self._pairs()}
 
     def render(self, frame: Frame, state: Any) -> Frame:

@@ -7,18 +7,19 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
 from pipeline.keys import NEXT, Frame, Key, is_under, join, path
-from pipeline.specs import Binary, FrameSpecs, OneHot, TensorSpec
-from pipeline.specs.spec import including
+from pipeline.specs import Binary, Categorical, FrameSpecs, OneHot, TensorSpec
+from pipeline.specs.frame import check_size
+from pipeline.specs.spec import bounds_of, changed, compact, including, masked, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import (
     action_spec,
     check_dim,
     one_observation,
-    rearranged,
 )
 
 
@@ -58,7 +59,7 @@ class CatFrames(Transform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        as_count("N", self.N)
+        as_count("N", self.N, limit=limits.FRAMES)
         check_dim("dim", self.dim)
         if self.padding not in ("same", "constant"):
             raise ValueError(f'padding must be "same" or "constant", but got {self.padding!r}.')
@@ -79,19 +80,37 @@ class CatFrames(Transform):
                     f"{key!r} has shape {tuple(spec.shape)}, which has no dim {self.dim}. "
                     "UnsqueezeTransform adds one."
                 )
-            spec = rearranged(spec, lambda x: torch.cat([x] * self.N, self.dim))
+            spec = self._stacked(key, spec)
             if self.padding == "constant":
                 check_fill("padding_value", self.padding_value, spec)
                 spec = including(spec, self.padding_value)
             after = after.with_entry(out, spec)
         return after
 
+    def _stacked(self, key: Key, spec: TensorSpec) -> TensorSpec:
+        shape, bounds = list(spec.shape), bounds_of(spec)
+        shape[self.dim] *= self.N
+        limits.check_limit(f"The stacked length of {key!r}", shape[self.dim], limits.STACKED_LENGTH)
+        check_size(key, shape)
+        if bounds is None or isinstance(spec, (Binary, Categorical)):
+            return masked(changed(spec, shape=torch.Size(shape)), False)
+        return within([self._repeated(side) for side in bounds], shape, spec.device, spec.dtype)
+
+    def _repeated(self, bound: torch.Tensor) -> torch.Tensor:
+        """Return a bound for the stack. One that is the same all along ``dim`` takes no memory."""
+        bound = compact(bound)
+        if bound.shape[self.dim] == 1:
+            return bound
+        if bound.numel() > 1024 and (bound == bound.narrow(self.dim, 0, 1)).all():
+            return bound.narrow(self.dim, 0, 1)
+        return torch.cat([bound] * self.N, self.dim)
+
     def update(self, frame: Frame, state: State) -> State:
         stacks = {}
         for key in self.in_keys:
             x = frame[key]
             if state is None:
-                pad = x if self.padding == "same" else torch.full_like(x, self.padding_value)
+                pad = x if self.padding == "same" else filled_like(x, self.padding_value)
                 older = [pad] * (self.N - 1)
             else:
                 length = x.shape[self.dim]
@@ -162,7 +181,7 @@ class TimeMaxPool(Transform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        as_count("T", self.T)
+        as_count("T", self.T, limit=limits.FRAMES)
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         if self._declared.in_keys is not None:
@@ -243,6 +262,13 @@ class LastAction(Transform):
 
     def _kernel(self) -> Hooks:
         return self._hooks()
+
+
+def filled_like(x: torch.Tensor, value: Any) -> torch.Tensor:
+    """In a compiled env, a value that follows a schedule comes as a tensor."""
+    if isinstance(value, torch.Tensor):
+        return value.to(x.dtype).expand_as(x).clone()
+    return torch.full_like(x, value)
 
 
 def check_fill(name: str, value: float, spec: TensorSpec) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.jit import compiled
@@ -106,9 +107,9 @@ class GrayScale(TensorTransform):
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         # The weights sum to just under 1, which draws values toward zero.
-        limits = extremes_of(spec)
+        ends = extremes_of(spec)
         shape = (*spec.shape[:-3], 1, *spec.shape[-2:])
-        return _image_spec(limits and (min(limits[0], 0), max(limits[1], 0)), shape, spec)
+        return _image_spec(ends and (min(ends[0], 0), max(ends[1], 0)), shape, spec)
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction | None:
         if spec.dtype not in _KERNEL_DTYPES:
@@ -137,8 +138,8 @@ class _Sized(TensorTransform):
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        as_count("w", self.w)
-        as_count("h", self.h)
+        as_count("w", self.w, limit=limits.IMAGE_SIDE)
+        as_count("h", self.h, limit=limits.IMAGE_SIDE)
 
     def _fits(self, spec: TensorSpec) -> bool:
         # Three or four columns under many rows are the channels of an [H, W, C] image.
@@ -282,10 +283,10 @@ def _limits(spec: TensorSpec) -> tuple[float, float]:
     return extremes_of(spec) or (torch.iinfo(spec.dtype).min, torch.iinfo(spec.dtype).max)
 
 
-def _image_spec(limits: tuple[float, float] | None, shape: Any, like: TensorSpec) -> TensorSpec:
-    if limits is None:
+def _image_spec(ends: tuple[float, float] | None, shape: Any, like: TensorSpec) -> TensorSpec:
+    if ends is None:
         return Unbounded(shape, like.device, like.dtype)
-    return Bounded(*limits, shape, like.device, like.dtype)
+    return Bounded(*ends, shape, like.device, like.dtype)
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from pipeline.transforms.moments import Moments
 VERSION = 1
 HEADER = "_header"
 _MOMENTS = ("count", "mean", "m2")
+_OWN_ENTRY = re.compile(rf"((?:.*\.)?)(?:{HEADER}|statistics\.\d+\.\w+)")
 
 
 class Member(NamedTuple):
@@ -48,8 +50,9 @@ def check(members: Mapping[str, Member], own: Mapping[str, Any], state: Mapping[
     for prefix, member in members.items():
         for key, moments in _read(member, state, prefix).items():
             _check_shape(member, key, tuple(moments["mean"].shape))
-    read = tuple(start for prefix in members for start in (prefix + HEADER, f"{prefix}statistics."))
-    ours, theirs = ({name for name in names if not name.startswith(read)} for names in (own, state))
+    ours, theirs = (
+        {name for name in names if _owner(name) not in members} for names in (own, state)
+    )
     if ours != theirs:
         raise another_chain(
             f"it lacks {sorted(ours - theirs)} and has {sorted(theirs - ours)} in excess"
@@ -58,6 +61,23 @@ def check(members: Mapping[str, Member], own: Mapping[str, Any], state: Mapping[
         value = own[name]
         if isinstance(value, torch.Tensor) and getattr(state[name], "shape", None) != value.shape:
             raise another_chain(f"{name!r} does not have shape {tuple(value.shape)}")
+
+
+def _owner(name: object) -> str | None:
+    """Return the prefix of the transform whose header or statistics this entry is, if it is one."""
+    found = _OWN_ENTRY.fullmatch(str(name))
+    return found and found[1]
+
+
+def grouped(state: Mapping[str, Any], prefixes: Iterable[str]) -> dict[str | None, dict[str, Any]]:
+    """Return the entries under each prefix, without it. Those under none are under ``None``."""
+    groups: dict[str | None, dict[str, Any]] = {None: {}, **{prefix: {} for prefix in prefixes}}
+    for name, value in state.items():
+        text = str(name)
+        starts = (text[: dot.end()] for dot in re.finditer(r"\.", text))
+        prefix = next((start for start in starts if start in groups), None)
+        groups[prefix][text.removeprefix(prefix or "")] = value
+    return groups
 
 
 def check_is_mapping(state: object) -> None:

@@ -142,17 +142,36 @@ for _ in range(2):
     with RayEnv(1, Counting) as env:
         assert env.rollout(5)["observation"].tolist() == [[[1], [2]]]
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        assert any(process.name() == "gcs_server" for process in family)
         hosts = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}
         assert hosts and all(host.endswith("127.0.0.1") for host in hosts), hosts
     assert not ray.is_initialized()
 """
 
 
-def test_ray_env_starts_a_cluster_on_loopback_and_stops_it():
+OTHER_RAY_SCRIPT = """
+from pipeline.envs import RayEnv
+from tests.toys import Counting
+
+with RayEnv(1, Counting):
+    print("running", flush=True)
+    input()
+"""
+
+
+def test_ray_env_starts_its_own_cluster_on_loopback_and_leaves_nothing(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    subprocess.run(
-        [sys.executable, "-c", RAY_SCRIPT], cwd=ROOT, env=environment, check=True, timeout=240
-    )
+    options = {"cwd": ROOT, "env": environment | {"HOME": str(tmp_path)}}
+    command, pipe = [sys.executable, "-c"], subprocess.PIPE
+    with subprocess.Popen(
+        [*command, OTHER_RAY_SCRIPT], stdin=pipe, stdout=pipe, **options
+    ) as other:
+        assert other.stdout.readline() == b"running\n"
+        try:  # It must not join the other script's cluster, which may stop at any time.
+            subprocess.run([*command, RAY_SCRIPT], check=True, timeout=240, **options)
+        finally:
+            other.communicate(b"\n", timeout=60)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_worker_that_dies_between_learning_and_replying_leaves_the_statistics_exact():

@@ -1,5 +1,7 @@
 """What compile() adds: how often it compiles, what it leaves out, and what it keeps alive."""
 
+import collections
+import dataclasses
 import gc
 import weakref
 
@@ -108,17 +110,71 @@ def test_a_schedule_of_floats_compiles_nothing_after_its_first_change():
     assert type(env.transform[2].gain) is float
 
 
-def test_a_setting_that_must_be_a_float_still_takes_effect():
-    class Switching(Scaling):
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, gain: x * 2 if gain > 0.5 else x,
+        lambda x, gain: torch.add(x, x, alpha=gain),
+        lambda x, gain: x * gain if isinstance(gain, float) else x,
+    ],
+    ids=["branch", "scalar argument", "type"],
+)
+def test_a_setting_that_must_be_a_float_still_takes_effect(function):
+    class Needy(Scaling):
         def transform_tensor(self, x):
-            return x * 2 if self.gain > 0.5 else x
+            return function(x, self.gain)
 
-    env, host, _ = pair(Switching(1.0))
+    env, host, _ = pair(Needy(1.0), backend="aot_eager")
     assert_go_on_alike(env, host)
-    with pytest.warns(UserWarning, match=r"render of the Switching.*\['gain'\] as Python floats"):
-        for gain in 0.25, 0.75:
+    with pytest.warns(UserWarning, match=r"render of the Needy.*\['gain'\] as Python floats"):
+        for gain in 0.25, 0.75, 0.5:
             env.transform[0].gain = host.transform[0].gain = gain
             assert_go_on_alike(env, host)
+
+
+def test_the_default_backend_follows_a_schedule():
+    class Bonus(Scaling):
+        def transform_tensor(self, x):
+            return x + (x > 2) * self.gain  # With a float64 gain, this would be float64.
+
+    env, host, _ = pair(Bonus(1.0), T.CatFrames(2, -1, padding="constant"), backend="inductor")
+    for value in 1.0, 0.9, 0.8, 0.7:
+        for chain in env.transform, host.transform:
+            chain[0].gain = chain[1].padding_value = value
+        assert_go_on_alike(env, host, 4)
+
+
+def test_an_error_of_a_running_graph_steps_nothing_twice():
+    factor = T.UnaryTransform(fn=lambda x: torch.linalg.cholesky((x - 2).abs()[..., None])[..., 0])
+    env = pair(factor)[0]
+    env.reset()
+    with pytest.raises(torch.linalg.LinAlgError):
+        env.rand_step()
+    assert env.get_attr("t").max() <= 1
+
+
+def test_a_seed_reaches_the_next_reset_of_a_compiled_simulator():
+    class Seeded(Counters):
+        def reset(self, *, seed=None, options=None):
+            self.episode = self.episode + (seed or 0)
+            return super().reset(options=options)
+
+    runs = []
+    for env in TensorEnv(Seeded()), TensorEnv(Seeded()).compile(True, backend="eager"):
+        env.rand_step(env.reset())
+        env.set_seed(7)
+        runs.append(env.rollout(5, break_when_any_done=False, auto_reset=False))
+    assert runs[0]["observation"].max() > 70
+    assert_same(*runs)
+
+
+def test_episode_state_must_keep_its_shape():
+    class Growing(T.Transform):
+        def update(self, frame, state):
+            return {"seen": torch.cat([*(state or {}).values(), frame["observation"]], -1)}
+
+    with pytest.raises(ValueError, match=r"keep its shape.*\(2, 1\) to \(2, 2\)"):
+        play(pair(Growing())[0], 2)
 
 
 def test_freezing_takes_effect_at_once():
@@ -263,6 +319,41 @@ def test_nothing_is_kept_in_memory_that_a_graph_writes_again(monkeypatch, mode, 
         compare()
     monkeypatch.setattr(compiler, "needs_copies", lambda device: True)
     compare()
+
+
+class Peak(T.Transform):
+    """Keeps what it learns in a buffer that it replaces."""
+
+    def __init__(self):
+        super().__init__(["observation"])
+        self.register_buffer("peak", torch.zeros(()))
+
+    def learn(self, frame, state, mask):
+        self.peak = self.peak.maximum(torch.where(mask, frame["observation"], 0).max())
+
+    def render(self, frame, state):
+        return frame | {"observation": frame["observation"] / self.peak}
+
+
+Clock = collections.namedtuple("Clock", "t")
+
+
+@dataclasses.dataclass
+class State:
+    clock: Clock
+
+
+class Nested(Counters):
+    t = property(
+        lambda self: self.state.clock.t,
+        lambda self, t: setattr(self, "state", State(Clock(t))),
+    )
+
+
+def test_what_users_code_keeps_is_copied_out_of_a_graph_too(monkeypatch):
+    monkeypatch.setattr(compiler, "needs_copies", lambda device: True)
+    env, host = (TransformedEnv(TensorEnv(Nested()), Peak()) for _ in range(2))
+    assert_go_on_alike(env.compile(True, backend=Overwriting()), host, 6)
 
 
 def test_a_graph_writes_only_into_inputs_that_torch_holds_static():

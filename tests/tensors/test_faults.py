@@ -67,7 +67,7 @@ def test_a_late_fault_never_enters_statistics_and_is_the_first_to_be_raised(slow
     assert env.get_attr("last_action")[1].tolist() == [0]
 
 
-@pytest.mark.parametrize("ask", ["state_dict", "close", "rand_step"])
+@pytest.mark.parametrize("ask", ["state_dict", "close", "reset", "rand_step"])
 def test_steps_by_hand_never_wait_but_saving_and_closing_do(slow_device, ask):
     env = poisoned(T.VecNorm())
     env.rand_step(env.reset())

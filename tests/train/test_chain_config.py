@@ -145,8 +145,8 @@ def test_loading_never_imports_what_a_file_names():
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(ValueError, match="version 2.*Upgrade"):
-        from_config({"version": 2, "steps": []})
+    with pytest.raises(ValueError, match="version 3.*Upgrade"):
+        from_config({"version": 3, "steps": []})
 
 
 class Unregistered(T.VecNorm):

@@ -184,7 +184,7 @@ def test_a_run_is_never_overwritten(tmp_path):
         (lambda b: b[:-9], "is damaged"),
         (lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], "checksum"),
         (lambda b: b.replace(b"CartPole", b"CartPale"), "checksum"),
-        (lambda b: b.replace(b'"version":"1"', b'"version":"2"'), "version 2.*Upgrade"),
+        (lambda b: b.replace(b'"version":"1"', b'"version":"3"'), "version 3.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, damage, message):

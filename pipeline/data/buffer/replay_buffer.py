@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from pipeline import limits
 from pipeline.arguments import as_count, as_number
 from pipeline.data.buffer import files, sampling
 from pipeline.data.buffer.access import Access
@@ -87,7 +88,7 @@ class ReplayBuffer:
         seed: int | None = None,
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._capacity = as_count("capacity", capacity)
+        self._capacity = as_count("capacity", capacity, limit=limits.BUFFER_STEPS)
         self._priorities: Priorities | None = None
         self._beta = 0.4
         if alpha is not None:
@@ -97,7 +98,7 @@ class ReplayBuffer:
         if gamma is None and n_step is not None:
             raise TypeError("n_step needs gamma, the discount by which rewards are summed.")
         self._gamma = None if gamma is None else as_number("gamma", gamma, high=1)
-        self._n_step = 1 if n_step is None else as_count("n_step", n_step)
+        self._n_step = 1 if n_step is None else as_count("n_step", n_step, limit=limits.FRAMES)
         self._directory = None if scratch_dir is None else Path(scratch_dir).absolute()
         self._access = Access(mapped=scratch_dir is not None)
         self._streams: Streams | None = None
@@ -300,8 +301,8 @@ class ReplayBuffer:
 
     def sample(self, batch_size: int) -> TensorDict:
         """Draw ``[batch_size]`` transitions with replacement, among those with their history."""
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = as_count("batch_size", batch_size)
+        if type(batch_size) is not int or not 0 < batch_size <= limits.ROWS:
+            batch_size = as_count("batch_size", batch_size, limit=limits.ROWS)
         with self._access.lock:
             storage, reader = self._ready()
             if self._priorities is None:
@@ -320,6 +321,7 @@ class ReplayBuffer:
         priorities.
         """
         shape = as_count("num_slices", num_slices), as_count("length", length)
+        limits.check_limit("num_slices times length", shape[0] * shape[1], limits.ROWS)
         with self._access.lock:
             storage, reader = self._ready()
             starts = sampling.uniform(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 
 from pipeline.arrays import NUMPY_DTYPES, TORCH_DTYPES
-from pipeline.envs.backends.spaces import checked_array
+from pipeline.envs.backends.old_api import checked_reset
+from pipeline.envs.backends.spaces import check_choices, checked_array
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, path
-from pipeline.specs import Bounded, Composite, TensorSpec, Unbounded
+from pipeline.specs import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
 from pipeline.specs.spec import host_zeros, including
 
@@ -32,7 +34,7 @@ class Extras:
                 f"{env.render_mode!r}."
             )
         # What has no spec is learned from a reset, which the first real reset then replaces.
-        info = env.reset()[1] if pixels or None in wanted.values() else {}
+        info = checked_reset(env, None, None)[1] if pixels or None in wanted.values() else {}
         self._info = {key: info_spec(key, spec, info, len(batch)) for key, spec in wanted.items()}
         self.specs: dict[Key, TensorSpec] = dict(self._info)
         if pixels:
@@ -47,11 +49,15 @@ class Extras:
                 frame[key] = host_zeros(spec, self._batch)
                 continue
             shape, dtype = (*self._batch, *spec.shape), NUMPY_DTYPES[spec.dtype]
+            value = _as_numbers(value)
             if np.shape(value) == self._batch and spec.shape == (1,):
                 value = np.reshape(value, shape)
             frame[key] = checked_array(key, value, shape, dtype)
             if self._batch and present is not None:
                 frame[key][~present] = 0
+            if isinstance(spec, (Categorical, MultiCategorical)):
+                counts = spec.n if isinstance(spec, Categorical) else spec.nvec.tolist()
+                check_choices(key, frame[key].astype(np.int64), np.array(counts, np.uint64))
         if self._pixels:
             shape = (*self._batch, *self.specs[PIXELS].shape)
             frame[PIXELS] = checked_array(PIXELS, self._env.render(), shape, np.dtype(np.uint8))
@@ -80,7 +86,7 @@ def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> Ten
             f"The info of a reset has no {key!r}, only {shown}. For an entry that comes "
             f"later, give its spec: info_keys={{{key!r}: Unbounded(())}}."
         )
-    array = value if isinstance(value, torch.Tensor) else np.asarray(value)
+    array = value if isinstance(value, torch.Tensor) else np.asarray(_as_numbers(value))
     dtype = array.dtype if isinstance(array, torch.Tensor) else TORCH_DTYPES.get(array.dtype)
     if dtype is None:
         raise TypeError(f"The info entry {key!r} is {value!r}, which no tensor can hold.")
@@ -88,6 +94,17 @@ def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> Ten
     # A number that is an int at reset may be a float later. float64 holds both.
     is_number = not shape and dtype != torch.bool and not dtype.is_complex
     return Unbounded(shape, None, torch.float64 if is_number else dtype)
+
+
+def _as_numbers(value: Any) -> Any:
+    """Gymnasium batches what it does not know, np.bool_ among it, as objects with None for gaps."""
+    if not (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
+        return value
+    given = [entry for entry in value if entry is not None]
+    blank = np.zeros_like(given[0]) if given else 0
+    with contextlib.suppress(ValueError):  # Ragged entries are refused later, by their key.
+        return np.array([blank if entry is None else entry for entry in value])
+    return value
 
 
 def lookup(info: Any, key: Key) -> tuple[Any, Any]:

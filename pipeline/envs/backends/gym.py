@@ -4,27 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import inspect
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 import torch
 from gymnasium.utils import EzPickle
+from gymnasium.vector import AutoresetMode
 
+from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.backends.extras import InfoKeys
-from pipeline.envs.backends.simulators import Backend, Simulator
+from pipeline.envs.backends.old_api import THE_WAY_OVER, refuse_step
+from pipeline.envs.backends.simulators import Backend, Reading, Simulator, column, is_from
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.backends.vector import USE_TENSOR_ENV, VectorSimulator
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Episode, Options, Prepared, Source
 from pipeline.envs.layout import Layout
 from pipeline.errors import import_extra, missing_extra
-from pipeline.keys import Frame
+from pipeline.keys import REWARD, Frame, Key
 from pipeline.specs.spec import Device, as_device
 
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
+_ALE_PREPROCESSING = ["reward_clipping", "stack_num", "grayscale", "img_height", "img_width"]
+_ALE_PREPROCESSING += ["maxpool", "noop_max", "use_fire_reset"]
 
 
 class GymCore(Source):
@@ -62,6 +70,9 @@ class GymCore(Source):
     def reach(self, verb: str, name: str, argument: Any) -> Any:
         return self.backend.reach(verb, name, argument)
 
+    def last_info(self) -> Any:
+        return self.backend.info
+
     def copies_episodes(self) -> bool:
         # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
         inner = self.backend.env.unwrapped
@@ -88,6 +99,8 @@ class GymWrapper(EnvBase):
         frame_skip: Repeat each action this often, summing the rewards.
         can_reset_rows: Whether a vector env honours ``reset_mask``. By default, true only for
             Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's and EnvPool's.
+        autoreset_mode: How a vector env resets ended episodes, if its ``metadata`` does not say.
+        observation_keys: Keep only these entries, or branches, of a Dict observation space.
     """
 
     _core: GymCore
@@ -102,11 +115,13 @@ class GymWrapper(EnvBase):
         from_pixels: bool = False,
         frame_skip: int = 1,
         can_reset_rows: bool | None = None,
+        autoreset_mode: AutoresetMode | str | None = None,
+        observation_keys: Key | Iterable[Key] | None = None,
     ) -> None:
         as_count("frame_skip", frame_skip)
         if is_tensor_batch(env):
             raise TypeError(f"The {type(env).__name__} takes and gives tensors. {USE_TENSOR_ENV}")
-        settings = (not categorical_action_encoding, info_keys, from_pixels)
+        reading = Reading(not categorical_action_encoding, info_keys, from_pixels, observation_keys)
         backend: Backend
         with _naming_extras(f"The env {env}"):
             if isinstance(env, gym.vector.VectorEnv):
@@ -115,11 +130,11 @@ class GymWrapper(EnvBase):
                         "A vector env cannot repeat actions for single rows. Use "
                         "GymEnv(id, num_envs=..., frame_skip=...) or a SerialEnv."
                     )
-                backend = VectorSimulator(env, *settings, can_reset_rows)
+                backend = VectorSimulator(env, reading, can_reset_rows, autoreset_mode)
             elif isinstance(env, gym.Env):
-                backend = Simulator(
-                    _FrameSkip(env, frame_skip) if frame_skip > 1 else env, *settings
-                )
+                backend = Simulator(_FrameSkip(env, frame_skip) if frame_skip > 1 else env, reading)
+            elif is_from("gym", env):
+                raise TypeError(f"{env} is an env of the old Gym API. {THE_WAY_OVER}")
             else:
                 raise TypeError(
                     f"GymWrapper takes a Gymnasium Env or VectorEnv, but got {env!r}. To make one "
@@ -158,6 +173,7 @@ class GymEnv(GymWrapper):
         info_keys: InfoKeys = None,
         from_pixels: bool = False,
         frame_skip: int | None = None,
+        observation_keys: Key | Iterable[Key] | None = None,
         **make_kwargs: Any,
     ) -> None:
         if from_pixels:
@@ -177,6 +193,8 @@ class GymEnv(GymWrapper):
                 ]
             frame_skip = None
         env = make_simulator(id, num_envs, **make_kwargs)
+        if num_envs is not None and is_from("ale_py", env.unwrapped):
+            _warn_of_ale_defaults(id, env.unwrapped, make_kwargs)
         try:
             super().__init__(
                 env,
@@ -185,6 +203,7 @@ class GymEnv(GymWrapper):
                 info_keys=info_keys,
                 from_pixels=from_pixels,
                 frame_skip=frame_skip or 1,
+                observation_keys=observation_keys,
             )
         except BaseException:
             env.close()
@@ -208,9 +227,22 @@ def is_atari(id: str) -> bool:
 def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
     is_atari(id)
     if num_envs is not None:
-        as_count("num_envs", num_envs)
+        as_count("num_envs", num_envs, limit=limits.ROWS)
     with _naming_extras(f"The env {id}"):
         return gym.make(id, **kwargs) if num_envs is None else gym.make_vec(id, num_envs, **kwargs)
+
+
+def _warn_of_ale_defaults(id: str, env: object, given: dict[str, Any]) -> None:
+    parameters = inspect.signature(type(env)).parameters
+    defaults = {n: parameters[n].default for n in _ALE_PREPROCESSING if n not in given}
+    applied = [f"{name}={value}" for name, value in defaults.items() if value]
+    if applied:
+        warnings.warn(
+            f"With num_envs, {id} is ALE's own vector env, which applies {', '.join(applied)}. "
+            "Pass these yourself to keep or change them. For the bare game, pass "
+            'vectorization_mode="sync".',
+            stacklevel=3,
+        )
 
 
 @contextlib.contextmanager
@@ -234,8 +266,11 @@ class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total = 0.0
         for _ in range(self._count):
-            observation, reward, terminated, truncated, info = self.env.step(action)
-            total += float(reward)
+            results = self.env.step(action)
+            if len(results) != 5:
+                refuse_step(results)
+            observation, reward, terminated, truncated, info = results
+            total += column(REWARD, reward, np.float64, ()).item()
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info

@@ -2,21 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
 from pipeline.arrays import Rows, stack_frames
 from pipeline.envs.backends.extras import Extras, InfoKeys
-from pipeline.envs.backends.spaces import codec_for
-from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame
+from pipeline.envs.backends.old_api import checked_reset, refuse_step
+from pipeline.envs.backends.spaces import chosen_entries, codec_for
+from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import host_zeros
 
 _NO, _YES = np.array([False]), np.array([True])
 _GOING_ON: Frame = dict.fromkeys((*FLAGS, FIRST), _NO)
+
+
+class Reading(NamedTuple):
+    """The options of ``GymWrapper`` that decide what is read from an env."""
+
+    one_hot: bool
+    info_keys: InfoKeys
+    pixels: bool
+    observation_keys: Key | Iterable[Key] | None
 
 
 class Backend:
@@ -30,11 +40,12 @@ class Backend:
         env: Any,
         batch: tuple[int, ...],
         spaces: tuple[gym.Space[Any], gym.Space[Any]],
-        one_hot: bool,
-        info_keys: InfoKeys,
-        pixels: bool,
+        reading: Reading,
     ) -> None:
+        one_hot, info_keys, pixels, observation_keys = reading
+        spaces = self.spaces = chosen_entries(spaces[0], observation_keys), spaces[1]
         self.env, self.batch = env, batch
+        self.info: Any = {}  # Of the last step or reset.
         self._first_entries: dict[tuple[int, ...], Frame] = {}
         top = () if isinstance(spaces[0], gym.spaces.Dict) else "observation"
         self.observations = codec_for(spaces[0], top, one_hot)
@@ -46,6 +57,7 @@ class Backend:
         self.specs = FrameSpecs({**self.observations.specs, **added}, self.actions.specs)
 
     def observed(self, observation: Any, info: dict[str, Any]) -> Frame:
+        self.info = info
         frame = self.observations.read(observation, self.batch)
         if self.extras is not None:
             frame.update(self.extras.read(info))
@@ -80,21 +92,21 @@ class Backend:
 
 
 class Simulator(Backend):
-    def __init__(self, env: gym.Env[Any, Any], one_hot: bool, info_keys: InfoKeys, pixels: bool):
-        spaces = (env.observation_space, env.action_space)
-        super().__init__(env, (), spaces, one_hot, info_keys, pixels)
+    def __init__(self, env: gym.Env[Any, Any], reading: Reading) -> None:
+        super().__init__(env, (), (env.observation_space, env.action_space), reading)
         self._next_seed: int | None = None
 
     def step(self, actions: Frame) -> Frame:
-        observation, reward, terminated, truncated, info = self.env.step(
-            self.actions.write(actions)
-        )
+        results = self.env.step(self.actions.write(actions))
+        if len(results) != 5:
+            refuse_step(results)
+        observation, reward, terminated, truncated, info = results
         frame = {**self.observed(observation, info), **actions, **_GOING_ON}
         if isinstance(reward, float):
             rewards = frame[REWARD] = np.empty(1, np.float32)
             rewards[0] = reward
         else:
-            frame[REWARD] = column(REWARD, np.array(reward, np.float32), ())
+            frame[REWARD] = column(REWARD, reward, np.float32, ())
         if terminated or truncated:
             frame[TERMINATED] = _YES if terminated else _NO
             frame[TRUNCATED] = _YES if truncated else _NO
@@ -102,7 +114,7 @@ class Simulator(Backend):
         return frame
 
     def start(self, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        result = self.env.reset(seed=self._next_seed, options=options and dict(options))
+        result = checked_reset(self.env, self._next_seed, options)
         self._next_seed = None
         return result
 
@@ -122,7 +134,11 @@ def step_each(simulators: Sequence[Simulator], actions: Frame, results: list[Any
     ``results`` is filled on the way, so that after an error its length names the simulator.
     """
     for simulator, action in zip(simulators, simulators[0].actions.write_each(actions)):
-        results.append(simulator.env.step(action))
+        result = simulator.env.step(action)
+        if len(result) != 5:
+            refuse_step(result)
+        simulator.info = result[4]
+        results.append(result)
     observations, rewards, terminated, truncated, infos = zip(*results)
     frame = _observed_each(simulators, observations, infos) | actions
     return with_outcome(frame, rewards, terminated, truncated, (len(simulators),))
@@ -133,6 +149,7 @@ def reset_each(
 ) -> Frame:
     for simulator in simulators:
         results.append(simulator.start(options))
+        simulator.info = results[-1][1]
     observations, infos = zip(*results)
     frame = _observed_each(simulators, observations, infos)
     return simulators[0].as_first(frame, (len(simulators),))
@@ -152,20 +169,25 @@ def _observed_each(
 def with_outcome(
     frame: Frame, reward: Any, terminated: Any, truncated: Any, batch: tuple[int, ...]
 ) -> Frame:
-    frame[REWARD] = column(REWARD, np.array(reward, np.float32), batch)
-    frame[TERMINATED] = column(TERMINATED, np.array(terminated, bool), batch)
-    frame[TRUNCATED] = column(TRUNCATED, np.array(truncated, bool), batch)
+    frame[REWARD] = column(REWARD, reward, np.float32, batch)
+    frame[TERMINATED] = column(TERMINATED, terminated, bool, batch)
+    frame[TRUNCATED] = column(TRUNCATED, truncated, bool, batch)
     frame[DONE] = frame[TERMINATED] | frame[TRUNCATED]
     frame[FIRST] = np.zeros((*batch, 1), bool)
     return frame
 
 
-def column(key: str, values: np.ndarray, batch: tuple[int, ...]) -> np.ndarray:
+def column(key: str, values: Any, dtype: Any, batch: tuple[int, ...]) -> np.ndarray:
+    """Return one number for each env, each of which may have come in an array of its own."""
     try:
-        return values.reshape((*batch, 1))
+        try:
+            array = np.array(values, dtype)
+        except ValueError:
+            array = np.concatenate([np.ravel(np.asarray(value, dtype)) for value in values])
+        return array.reshape((*batch, 1))
     except ValueError:
         raise ValueError(
-            f"The simulator must give one {key} for each env, but gave {values.tolist()}."
+            f"The simulator must give one {key} for each env, but gave {values!r:.200}."
         ) from None
 
 

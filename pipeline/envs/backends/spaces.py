@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.arrays import TORCH_DTYPES
-from pipeline.keys import Frame, Key, as_key, join
+from pipeline.arrays import TORCH_DTYPES, all_true
+from pipeline.errors import MissingKeyError
+from pipeline.keys import Frame, Key, as_key, as_keys, join, path
 from pipeline.specs import (
     Binary,
     Bounded,
@@ -53,9 +54,39 @@ def codec_for(space: spaces.Space[Any], key: Key | tuple[()], one_hot: bool) -> 
         return _Choice(space, as_key(key), one_hot)
     raise TypeError(
         f"The {type(space).__name__} space {space} at key {key or 'observation'!r} has no fixed "
-        "shape and dtype that a tensor can hold. Use a Gymnasium wrapper to drop it, or to turn "
-        "it into a Box, Discrete, MultiDiscrete or MultiBinary."
+        "shape and dtype that a tensor can hold. Leave it out by naming the others in "
+        "observation_keys=, or use a Gymnasium wrapper to turn it into a Box, Discrete, "
+        "MultiDiscrete or MultiBinary."
     )
+
+
+def chosen_entries(space: Any, keys: Key | Iterable[Key] | None) -> spaces.Space[Any]:
+    """Return a Dict space with only these entries and branches. ``None`` keeps any space whole."""
+    if keys is None:
+        return space
+    paths = [path(key) for key in as_keys(keys)]
+    names = list(space.spaces) if isinstance(space, spaces.Dict) else []
+    unknown = [steps[0] for steps in paths if steps[0] not in names]
+    if unknown or not paths:
+        raise MissingKeyError(
+            f"observation_keys must name entries of a Dict space, but got {unknown} for {space}."
+        )
+    chosen = []
+    for name in names:
+        rests = [steps[1:] for steps in paths if steps[0] == name]
+        if rests:
+            chosen.append((name, chosen_entries(space[name], rests if all(rests) else None)))
+    return spaces.Dict(chosen)
+
+
+def check_choices(key: Key, choices: np.ndarray, counts: np.ndarray) -> None:
+    """Refuse int64 choices that a one-hot would turn into zeros. ``counts`` is uint64."""
+    # Seen as unsigned, a negative choice is a very large one.
+    if not all_true(choices.view(np.uint64) < counts):
+        raise ValueError(
+            f"The simulator gave {key!r} a value outside the space, which has {counts.tolist()} "
+            f"choices. Counted from zero, it is {choices.tolist()!r:.80}."
+        )
 
 
 def checked_array(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -120,11 +151,13 @@ class _Choice(Codec):
         else:
             spec = OneHot(int(space.n), dtype=torch.int64) if one_hot else Categorical(int(space.n))
         self.specs = {key: spec}
+        self._counts = np.array(space.n if self._single else space.nvec, np.uint64)
 
     def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
         choice = checked_array(self._key, value, batch + self._shape, np.dtype(np.int64))
         if self._start is not None:
             choice -= self._start
+        check_choices(self._key, choice, self._counts)
         if self._classes is not None:
             choice = (choice[..., None] == self._classes).astype(np.int64)
         return {self._key: choice}

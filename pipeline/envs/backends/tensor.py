@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from pipeline.envs.backends.tensor_driver import TensorDriver
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Episode, Options, Prepared, Simulation, Source
 from pipeline.envs.layout import Layout, as_tensors
-from pipeline.keys import DONE, Frame
+from pipeline.keys import DONE, Frame, Key
 
 
 class TensorEnv(EnvBase):
@@ -33,6 +34,7 @@ class TensorEnv(EnvBase):
             whole batch's last observations as ``info["final_obs"]``. With ``DISABLED``, it gets
             ``reset(options={"reset_mask": mask})``, where the mask may be all false.
         info_keys: Entries of ``info`` to add as observations, as for ``GymWrapper``.
+        observation_keys: Keep only these entries, or branches, of a Dict observation space.
 
     >>> import gymnasium as gym
     >>> simulator = gym.wrappers.vector.NumpyToTorch(gym.make_vec("CartPole-v1", 8))
@@ -48,8 +50,11 @@ class TensorEnv(EnvBase):
         *,
         autoreset_mode: AutoresetMode | str | None = None,
         info_keys: InfoKeys = None,
+        observation_keys: Key | Iterable[Key] | None = None,
     ) -> None:
-        core = TensorCore(TensorDriver(adapter_for(simulator, autoreset_mode), info_keys))
+        core = TensorCore(
+            TensorDriver(adapter_for(simulator, autoreset_mode), info_keys, observation_keys)
+        )
         super().__init__(core.batch, core)
 
     def __repr__(self) -> str:
@@ -122,6 +127,9 @@ class TensorCore(Source):
 
     def reach(self, verb: str, name: str, argument: Any) -> Any:
         return reach(self.driver.adapter.simulator, verb, name, argument)
+
+    def last_info(self) -> Any:
+        return self.driver.info
 
     def copies_episodes(self) -> bool:
         return True

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
+from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.backends.simulators import is_from
 from pipeline.envs.core import Options
 from pipeline.specs.spec import as_device
@@ -74,7 +75,7 @@ class Adapter:
         return self.simulator.step(action)
 
     def reset(self, seed: int | None, options: Options) -> Reset:
-        return _pair(self.simulator.reset(seed=seed, options=options and dict(options)))
+        return checked_reset(self.simulator, seed, options)
 
     def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
         return self.reset(seed, {**(options or {}), "reset_mask": mask.clone()})
@@ -259,10 +260,3 @@ def _layers(simulator: Any) -> list[Any]:
 
 def _indices(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(-1)
-
-
-def _pair(result: Any) -> Reset:
-    if not (isinstance(result, tuple) and len(result) == 2):
-        kind = type(result).__name__
-        raise TypeError(f"The simulator's reset must return (observation, info), but gave {kind}.")
-    return result

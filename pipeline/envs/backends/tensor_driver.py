@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,23 +10,30 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from pipeline.engine.faults import deferred_checks, without
+from pipeline.engine.faults import Fault, deferred_checks, without
 from pipeline.engine.tensor_stage import choose, zeroed
 from pipeline.envs.backends.extras import InfoKeys, info_spec, lookup, wanted_specs
+from pipeline.envs.backends.old_api import refuse_step
+from pipeline.envs.backends.spaces import chosen_entries
 from pipeline.envs.backends.tensor_adapters import Adapter
 from pipeline.envs.backends.tensor_spaces import TensorCodec, checked_tensor
 from pipeline.envs.core import Options
 from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
-from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.specs import Categorical, FrameSpecs, MultiCategorical, TensorSpec
+from pipeline.specs.spec import bounds_of
 
 
 class TensorDriver:
     """Turns a simulator's results into frames, which are copies of any buffers that it reuses."""
 
-    def __init__(self, adapter: Adapter, info_keys: InfoKeys) -> None:
+    def __init__(
+        self, adapter: Adapter, info_keys: InfoKeys, observation_keys: Key | Iterable[Key] | None
+    ) -> None:
         self.adapter, self._rows, device = adapter, adapter.num_envs, adapter.device
-        top = () if isinstance(adapter.observation_space, spaces.Dict) else "observation"
-        self._observations = TensorCodec(adapter.observation_space, top, self._rows, device)
+        space = chosen_entries(adapter.observation_space, observation_keys)
+        self.spaces = space, adapter.action_space
+        top = () if isinstance(space, spaces.Dict) else "observation"
+        self._observations = TensorCodec(space, top, self._rows, device)
         self._actions = TensorCodec(adapter.action_space, ACTION, self._rows, device)
         wanted = wanted_specs(info_keys)
         # What has no spec is learned from a reset, which the first real reset then replaces.
@@ -35,6 +43,12 @@ class TensorDriver:
             raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
         observed = self._observations.specs | self._info
         self.specs = FrameSpecs(observed, self._actions.specs, device=device)
+        self._choices = {
+            key: (bounds[1].to(device), Fault(ValueError, f"{key!r} is outside the space, {spec}."))
+            for key, spec in observed.items()
+            if isinstance(spec, (Categorical, MultiCategorical)) and (bounds := bounds_of(spec))
+        }
+        self.info: Any = {}  # Of the last step or reset.
         self._unset = self.specs[DONE].zero(self._rows)
         zeros = {key: self.specs[key].zero(self._rows) for key in (REWARD, *self.specs.action_keys)}
         self._first_entries = zeros | dict.fromkeys(FLAGS, self._unset) | {FIRST: ~self._unset}
@@ -44,11 +58,9 @@ class TensorDriver:
     def step(self, actions: Frame, before: Frame) -> Frame:
         results = self.adapter.step(self._actions.write(actions))
         if len(results) != 5:
-            raise ValueError(
-                "The simulator's step must return observation, reward, terminated, truncated and "
-                f"info, but returned {len(results)} values."
-            )
-        observation, *outcome, info = results
+            refuse_step(results)
+        observation, *outcome = results[:4]
+        info = results[4] or {}
         keys = (REWARD, TERMINATED, TRUNCATED)
         frame: Frame = {key: self._column(key, value) for key, value in zip(keys, outcome)}
         frame |= actions | {DONE: frame[TERMINATED] | frame[TRUNCATED], FIRST: self._unset}
@@ -61,13 +73,20 @@ class TensorDriver:
             observed = observed | choose(
                 frame[DONE], *self._last_and_new(info, before, frame[DONE])
             )
+            self._check_choices(observed)
         return observed | frame
+
+    def _check_choices(self, observed: Frame) -> None:
+        checks = deferred_checks()
+        assert checks is not None
+        for key, (highest, fault) in self._choices.items():
+            checks.require((observed[key] >= 0) & (observed[key] <= highest), fault)
 
     def _last_and_new(self, info: Any, before: Frame, done: Tensor) -> tuple[Frame, Frame]:
         """Return what the rows that ended saw last, and the same entries after their reset."""
         final, checks = info.get("final_obs", info.get("final_observation")), deferred_checks()
         if final is not None:
-            last = self._observations.read(final)
+            last = self._observations.read(final, " in its final_obs")
         else:
             last = {key: before[key] for key in self._observations.specs}
             assert checks is not None
@@ -106,6 +125,9 @@ class TensorDriver:
             return {}
         return self._observed(*self.adapter.reset_rows(mask, self._take_seed(), options))
 
+    def awaits_seed(self) -> bool:
+        return self.next_seed is not None and self.adapter.mode is AutoresetMode.DISABLED
+
     def _take_seed(self) -> int | None:
         if torch.compiler.is_compiling():
             return None
@@ -120,7 +142,10 @@ class TensorDriver:
         return checked_tensor(key, value, self.specs[key], self._rows)
 
     def _observed(self, observation: Any, info: Any) -> Frame:
-        return self._observations.read(observation) | self._read_info(info)
+        self.info = info
+        observed = self._observations.read(observation) | self._read_info(info)
+        self._check_choices(observed)
+        return observed
 
     def _read_info(self, info: Any) -> Frame:
         return {key: self._info_entry(info, key, spec) for key, spec in self._info.items()}

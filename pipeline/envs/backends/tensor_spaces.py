@@ -33,11 +33,13 @@ class TensorCodec:
         self._rows, self._leaves = rows, _leaves(space, key, (), device)
         self._nesting = _nesting(space, key)
 
-    def read(self, value: Any) -> Frame:
-        """Return copies of a simulator's value."""
+    def read(self, value: Any, where: str = "") -> Frame:
+        """Return copies of a simulator's value. ``where`` is for errors."""
         frame = {}
         for key, steps, start in self._leaves:
-            tensor = checked_tensor(key, _entry(value, key, steps), self.specs[key], self._rows)
+            tensor = checked_tensor(
+                key, _entry(value, key, steps), self.specs[key], self._rows, where
+            )
             frame[key] = tensor if start is None else tensor - start
         return frame
 
@@ -50,7 +52,7 @@ class TensorCodec:
         return _filled(self._nesting, values)
 
 
-def checked_tensor(key: Key, value: Any, spec: TensorSpec, rows: int) -> Tensor:
+def checked_tensor(key: Key, value: Any, spec: TensorSpec, rows: int, where: str = "") -> Tensor:
     """Return a copy of a simulator's tensor in the spec's dtype, which must be able to hold it."""
     if not isinstance(value, Tensor):
         advice = " For a simulator of NumPy arrays, use GymWrapper." * isinstance(value, np.ndarray)
@@ -59,8 +61,8 @@ def checked_tensor(key: Key, value: Any, spec: TensorSpec, rows: int) -> Tensor:
         )
     if value.shape != (rows, *spec.shape):
         raise ValueError(
-            f"The simulator gave {key!r} with shape {tuple(value.shape)}, but its spec says "
-            f"{(rows, *spec.shape)}."
+            f"The simulator gave {key!r}{where} with shape {tuple(value.shape)}, but its spec "
+            f"says {(rows, *spec.shape)}."
         )
     cast = value.detach().to(
         spec.device, spec.dtype, copy=True, memory_format=torch.contiguous_format

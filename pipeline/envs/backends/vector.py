@@ -11,8 +11,16 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pipeline.arrays import Rows, any_true, merge, put, take, true_rows
-from pipeline.envs.backends.extras import InfoKeys
-from pipeline.envs.backends.simulators import Backend, is_from, one_each, reach, with_outcome
+from pipeline.envs.backends.old_api import checked_reset, refuse_step
+from pipeline.envs.backends.simulators import (
+    Backend,
+    Reading,
+    is_from,
+    one_each,
+    reach,
+    with_outcome,
+)
+from pipeline.envs.backends.tensor_adapters import as_mode
 from pipeline.keys import DONE, FIRST, REWARD, Frame
 
 USE_TENSOR_ENV = "GymWrapper passes NumPy arrays. Wrap a batched tensor simulator in TensorEnv."
@@ -22,14 +30,11 @@ class VectorSimulator(Backend):
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
-        one_hot: bool,
-        info_keys: InfoKeys,
-        pixels: bool,
+        reading: Reading,
         can_reset_rows: bool | None,
+        mode: AutoresetMode | str | None,
     ) -> None:
-        # ALE keeps the mode in metadata that all its instances share, so the attribute comes first.
-        mode = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-        self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
+        self._mode, info_keys, pixels = _mode_of(env, mode), reading.info_keys, reading.pixels
         if pixels and self._mode == AutoresetMode.SAME_STEP:
             raise ValueError(
                 "A SAME_STEP vector env cannot render an episode's last frame. For from_pixels, "
@@ -48,7 +53,7 @@ class VectorSimulator(Backend):
                 "time. Make it without batch_size."
             )
         spaces = (env.single_observation_space, env.single_action_space)
-        super().__init__(env, (env.num_envs,), spaces, one_hot, info_keys, pixels)
+        super().__init__(env, (env.num_envs,), spaces, reading)
         if can_reset_rows is None:
             known = self._is_ale or self._is_envpool
             known = known or isinstance(env.unwrapped, (SyncVectorEnv, AsyncVectorEnv))
@@ -71,6 +76,8 @@ class VectorSimulator(Backend):
             if self._gives_tensors:
                 raise TypeError(f"The env failed on NumPy actions. {USE_TENSOR_ENV}") from error
             raise
+        if len(results) != 5:
+            refuse_step(results)
         observation, reward, terminated, truncated, info = results
         frame = self.observed(observation, info)
         outcome = with_outcome(dict(actions), reward, terminated, truncated, self.batch)
@@ -94,7 +101,7 @@ class VectorSimulator(Backend):
         if isinstance(final, np.ndarray) and final.dtype == object:
             frame = self.observations.read_each(list(final[rows]))
         else:
-            frame = take(self.observations.read(final, self.batch), rows)
+            frame = self.observations.read(_rows_of(final, rows), (len(rows[0]),))
         if self.extras is not None:
             frame |= take(self.extras.read(info.get("final_info", {})), rows)
         return frame
@@ -137,13 +144,25 @@ class VectorSimulator(Backend):
         elif any(entry is not None for entry in seeds):
             ale_seeds = [-1 if entry is None else entry for entry in self._seeds[mask]]
             seed = np.array(ale_seeds) if self._is_ale else seeds
-        observation, info = self.env.reset(seed=seed, options=options and dict(options))
+        observation, info = self._reset(mask, seed, options)
         self._seeds[mask] = None
         if mask.all():
             self._check_for_tensors(observation)
         elif self._is_envpool:  # It returns only the rows that it has reset.
             observation, info = (_spread(x, info["env_id"], len(mask)) for x in (observation, info))
         return self.observed(observation, info)
+
+    def _reset(
+        self, mask: np.ndarray, seed: Any, options: dict[str, Any] | None
+    ) -> tuple[Any, Any]:
+        inner, owed = self.env.unwrapped, mask & self._ended[:, 0]
+        if isinstance(inner, AsyncVectorEnv) and self._mode == AutoresetMode.NEXT_STEP:
+            # Without shared memory, a worker whose episode has ended resets at its next step even
+            # if it has been reset meanwhile. So it gets that step first.
+            for row in () if inner.shared_memory else owed.nonzero()[0]:
+                inner.parent_pipes[row].send(("step", inner.single_action_space.sample()))
+                inner.parent_pipes[row].recv()
+        return checked_reset(self.env, seed, options)
 
     def _check_for_tensors(self, observation: Any) -> None:
         while isinstance(observation, (Mapping, tuple)) and len(observation):
@@ -188,9 +207,33 @@ class VectorSimulator(Backend):
 
 
 def _spread(part: Any, rows: np.ndarray, count: int) -> Any:
-    """Return the arrays of some rows as those of a whole batch, with zeros in the other rows."""
+    """Return the arrays of some rows as those of a whole batch, whose other rows mean nothing."""
     if isinstance(part, Mapping):
         return {name: _spread(value, rows, count) for name, value in part.items()}
-    whole = np.zeros((count, *part.shape[1:]), part.dtype)
+    whole = np.repeat(part[:1], count, 0)
     whole[rows] = part
     return whole
+
+
+def _rows_of(value: Any, rows: Rows) -> Any:
+    """Return some rows of a batch of observations. The others may hold anything."""
+    if isinstance(value, Mapping):
+        return {name: _rows_of(part, rows) for name, part in value.items()}
+    return (
+        tuple(_rows_of(part, rows) for part in value)
+        if isinstance(value, tuple)
+        else np.asarray(value)[rows]
+    )
+
+
+def _mode_of(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | None) -> AutoresetMode:
+    # ALE keeps the mode in metadata that all its instances share, so the attribute comes first.
+    own = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if not (given or own):
+        warnings.warn(
+            f"The {type(env.unwrapped).__name__} does not say how it resets ended episodes, so it "
+            "is taken to spend the next step on that. If it does not, its data will be wrong. Pass "
+            "autoreset_mode to GymWrapper.",
+            stacklevel=4,
+        )
+    return as_mode(given or own or AutoresetMode.NEXT_STEP)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,11 +34,23 @@ def join() -> tuple[Any, bool]:
 
 
 def _connects(ray: Any) -> bool:
+    """Join a cluster that the user has started, as opposed to another script's private one."""
+    from ray._private.utils import read_ray_address  # "ray start" leaves it in a file.
+
+    named = os.environ.get("RAY_ADDRESS")
+    address = named or read_ray_address()
+    if not named and not (address and _answers(address)):
+        return False
+    ray.init(address)
+    return True
+
+
+def _answers(address: str) -> bool:
+    """The file stays behind if a cluster is killed, and Ray would then retry for minutes."""
+    host, _, port = address.rpartition(":")
     try:
-        ray.init(os.environ.get("RAY_ADDRESS") or "auto")
-    except ConnectionError:
-        if os.environ.get("RAY_ADDRESS"):
-            raise
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError):
         return False
     return True
 
@@ -46,6 +60,7 @@ def leave() -> None:
     _users -= 1
     if not _users and _local is not None:
         import_extra("ray", "ray", "RayEnv").shutdown()
+        _forget_token()
         _local.cleanup()
         _local = None
 
@@ -60,9 +75,12 @@ def on_loopback(home: Path) -> Iterator[None]:
     # Even with usage statistics off, Ray asks cloud metadata services where it is running,
     # unless it finds a cluster config in the home folder.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
-    # Ray keeps its access token there too, and every start in one process must find the same.
-    usual, used = (folder / ".ray" / "auth_token" for folder in (Path.home(), home))
-    _copy_token(usual, used)
+    # Ray keeps its access token there too. Unless the user has one, it makes one for this cluster.
+    _forget_token()
+    with contextlib.suppress(OSError):
+        token = (Path.home() / ".ray" / "auth_token").read_bytes()
+        (home / ".ray").mkdir(mode=0o700)
+        (home / ".ray" / "auth_token").write_bytes(token)
     settings = {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
@@ -75,12 +93,10 @@ def on_loopback(home: Path) -> Iterator[None]:
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
     ):
         yield
-    _copy_token(used, usual)
 
 
-def _copy_token(source: Path, target: Path) -> None:
-    with contextlib.suppress(OSError):  # There may be none yet, or one in place already.
-        token = source.read_bytes()
-        target.parent.mkdir(mode=0o700, exist_ok=True)
-        with open(os.open(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(token)
+def _forget_token() -> None:
+    """Ray remembers the first token that a process has used, which the next cluster lacks."""
+    loader = getattr(importlib.import_module("ray._raylet"), "AuthenticationTokenLoader", None)
+    if loader is not None:
+        loader.instance().reset_cache()

@@ -9,10 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-import cloudpickle
-import gymnasium as gym
-
 from pipeline.envs.batches.links import ParentLinks
+from pipeline.envs.batches.registry import dump_registry
 from pipeline.envs.batches.serial import MakeEnv
 from pipeline.envs.batches.worker import Description, Failure
 from pipeline.errors import WorkerError
@@ -98,7 +96,7 @@ class Pool:
                 -(-worker * len(makers) // workers), -(-(worker + 1) * len(makers) // workers)
             )
             self.slots.append(WorkerSlot(rows, *self.links.dumps(list(makers[rows]))))
-        self._registry = _registry()
+        self._registry = dump_registry()
 
     def start(self) -> list[Description]:
         for worker in range(len(self.slots)):
@@ -202,15 +200,6 @@ class Pool:
         advice = "" if self.restart else " With restart=True it would have been rebuilt."
         message = f"{self.failure} The env is now closed.{advice}"
         raise _worker_error(message, TimeoutError if why.timed_out else RuntimeError)
-
-
-def _registry() -> dict[str, bytes]:
-    """Return the registered envs, among them the user's, which a new process would not know."""
-    registry = {}
-    for name, spec in gym.registry.items():
-        with contextlib.suppress(Exception):  # It matters only if a worker asks for this id.
-            registry[name] = cloudpickle.dumps(spec)
-    return registry
 
 
 def _error_for(failure: Failure, slot: WorkerSlot) -> WorkerError:

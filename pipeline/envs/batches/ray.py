@@ -16,8 +16,8 @@ class RayEnv(RemoteBatch):
     """``ParallelEnv`` on Ray actors, for more than one machine. It needs the ``ray`` extra.
 
     It uses the Ray that this process is connected to, else the one at ``RAY_ADDRESS``, else one
-    that runs on this machine. Failing those it starts one on loopback, which stops with the last
-    ``RayEnv``. Every step is a round trip, which ``rollout(..., remote_policy=True)`` avoids.
+    from ``ray start`` on this machine. Failing those it starts one on loopback, which stops with
+    the last ``RayEnv``. Every step is a round trip, which ``remote_policy=True`` avoids.
 
     Args:
         workers: By default as many as the cluster has cores; never more than ``n``.

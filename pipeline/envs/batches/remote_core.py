@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict
 
+from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, all_true, take
 from pipeline.engine.plan import Lineage
@@ -49,7 +50,7 @@ class RemoteCore(Source, ForkAware):
     ) -> None:
         makers = factories(n, make_env)
         if workers is not None:
-            as_count("workers", workers)
+            limits.check_limit("workers", min(as_count("workers", workers), n), limits.WORKERS)
         if not 0 < timeout < math.inf:
             raise ValueError(
                 f"timeout must be a finite number of seconds above 0, but got {timeout}."
@@ -231,6 +232,10 @@ class RemoteCore(Source, ForkAware):
     def check_rows(self, rows: Rows, plain: bool) -> None:
         if not self._rows_reset:
             self.pool.ask("check_rows", self._by_worker(rows, True, plain))
+
+    def last_info(self) -> list[Any]:
+        replies = self.pool.ask_all("last_info").values()
+        return [info for reply in replies for info in pickle.loads(reply)]
 
     def last_raw(self) -> Frame:
         return blocks.read(self._blocks["raw"])

@@ -10,10 +10,11 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
 from pipeline.envs.backends.gym import GymCore, GymWrapper
-from pipeline.envs.backends.simulators import Simulator, one_each, reset_each, step_each
+from pipeline.envs.backends.simulators import Simulator, is_from, one_each, reset_each, step_each
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.batches.undo import Undo
@@ -202,6 +203,9 @@ class SerialCore(Source):
     def raw_observations(self) -> Frame:
         return stack_frames([core.raw_observations() for core in self._cores])
 
+    def last_info(self) -> list[Any]:
+        return [core.last_info() for core in self._cores]
+
     def inner_cores(self) -> Sequence[Core]:
         return self._cores
 
@@ -229,7 +233,7 @@ class SerialCore(Source):
 
 
 def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
-    as_count("n", n)
+    as_count("n", n, limit=limits.SEPARATE_ENVS)
     makers = list(make_env) if isinstance(make_env, (list, tuple)) else [make_env] * n
     if len(makers) != n:
         raise ValueError(f"make_env lists {len(makers)} functions, but n is {n}.")
@@ -240,8 +244,12 @@ def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
 
 
 def as_env(env: Any) -> EnvBase:
-    if isinstance(env, (gym.Env, gym.vector.VectorEnv)) or is_tensor_batch(env):
-        return GymWrapper(env)  # It refuses a tensor simulator, and names TensorEnv.
+    if (
+        isinstance(env, (gym.Env, gym.vector.VectorEnv))
+        or is_tensor_batch(env)
+        or is_from("gym", env)
+    ):
+        return GymWrapper(env)  # It refuses the last two kinds, and says what to do.
     if not isinstance(env, EnvBase):
         raise TypeError(f"Expected a Gymnasium env or an env of this library, but got {env!r}.")
     return env
@@ -273,7 +281,7 @@ def _plain_simulators(cores: list[Core]) -> list[Simulator]:
         and isinstance(core.backend, Simulator)
         and fits_numpy(core.layout.specs[DONE])
     ]
-    spaces = [(s.env.observation_space, s.env.action_space) for s in found]
+    spaces = [simulator.spaces for simulator in found]
     return found if len(found) == len(cores) and all(pair == spaces[0] for pair in spaces) else []
 
 

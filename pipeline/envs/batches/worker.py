@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
-import gymnasium as gym
 import numpy as np
 import torch
 from tensordict.nn import set_interaction_type
@@ -25,6 +24,7 @@ from pipeline.envs.batches import blocks
 from pipeline.envs.batches.blocks import Blocks
 from pipeline.envs.batches.links import WorkerLinks
 from pipeline.envs.batches.lost_steps import LostEnvs
+from pipeline.envs.batches.registry import as_registered, load_registry
 from pipeline.envs.batches.serial import SerialCore
 from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
@@ -110,12 +110,11 @@ class Worker:
         restartable: bool,
         chains: bytes | None,
     ) -> Description:
-        warnings.filterwarnings("ignore", ".*Overriding environment")  # When a plugin is imported.
-        for name in registry.keys() - gym.registry.keys():
-            with contextlib.suppress(Exception):  # Gymnasium names the id if it turns out needed.
-                gym.registry[name] = pickle.loads(registry[name])
+        specs = load_registry(registry)
         self._restartable = restartable
-        core = self._core = SerialCore(self._links.loads(makers), first_index)
+        core = self._core = SerialCore(
+            [as_registered(make, specs) for make in self._links.loads(makers)], first_index
+        )
         self._env = EnvBase(core.batch, core)
         if chains is not None:
             for holder, chain in zip(self._chain_cores(), self._links.loads(chains)):
@@ -187,6 +186,9 @@ class Worker:
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
         return cloudpickle.dumps(self._core.reach(verb, name, pickle.loads(argument)))
 
+    def last_info(self) -> bytes:
+        return cloudpickle.dumps(_picklable(self._core.last_info()))
+
     def why_evaluation_would_be_wrong(self) -> str | None:
         return self._core.why_evaluation_would_be_wrong()
 
@@ -251,6 +253,20 @@ class Worker:
 
     def _transforms(self) -> list[Transform]:
         return [leaf for chain in self._chains() for leaf in leaves_of(chain)]
+
+
+def _picklable(info: Any) -> Any:
+    """Return infos without the entries that cannot leave this process, and warn of those."""
+    if isinstance(info, list):
+        return [_picklable(each) for each in info]
+    kept = {}
+    for name, value in (info or {}).items():
+        try:
+            cloudpickle.dumps(value)
+            kept[name] = value
+        except (pickle.PicklingError, TypeError):
+            warnings.warn(f"The info entry {name!r} cannot be sent from a worker.", stacklevel=2)
+    return kept
 
 
 def _failure(error: Exception) -> Failure:

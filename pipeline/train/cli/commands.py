@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -40,6 +41,7 @@ FAILED, BAD_USAGE, TARGET_MISSED, INTERRUPTED = 1, 2, 3, 130
 _EXPECTED = (
     FloatingPointError,
     ImportError,
+    MemoryError,
     MissingKeyError,
     OSError,
     RuntimeError,
@@ -227,6 +229,15 @@ def _complain(message: object) -> None:
     print(f"pipeline: {message}", file=sys.stderr, flush=True)
 
 
+def _is_foreign(error: BaseException) -> bool:
+    """Whether an error began outside this library, and so may be a bug in the user's code."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    packages = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in frames}
+    return bool(packages - {"pipeline"} - sys.stdlib_module_names)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code.
 
@@ -234,12 +245,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     get every command for them.
     """
     words = list(sys.argv[1:] if argv is None else argv)
+    shows_traceback = "--traceback" in words
+    words = [word for word in words if word != "--traceback"]
     commands = {"train": _Train, "eval": _Eval, "plot": _Plot, "export": _Export}
     try:
         command: Any = tyro.extras.subcommand_cli_from_dict(
             {**commands, "inspect": _Inspect},
             prog="pipeline",
-            description="Train, evaluate and deploy a policy together with its preprocessing.",
+            description="Train, evaluate and deploy a policy together with its preprocessing. "
+            "Add --traceback to any command to see where an error came from.",
             args=words,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
@@ -255,7 +269,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         _complain(error)
         return BAD_USAGE
     except _EXPECTED as error:
-        _complain(error)
+        if shows_traceback:
+            traceback.print_exception(error)
+        hint = (
+            " Add --traceback to see where." if not shows_traceback and _is_foreign(error) else ""
+        )
+        _complain(f"{str(error) or type(error).__name__}{hint}")
         return FAILED
     except KeyboardInterrupt:
         return INTERRUPTED

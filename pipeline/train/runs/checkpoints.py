@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,24 +21,30 @@ from pipeline.keys import Key, as_key
 from pipeline.train.config import TrainConfig
 from pipeline.train.simulators import without_module
 from pipeline.transforms import Compose, from_config
+from pipeline.transforms.config_values import decode, encode
 
-VERSION = 1
+VERSION = 2
 FILE_NAME = "checkpoint.safetensors"
+_EXACT = ("config", "recent_returns")  # These come back as they were, whatever JSON lacks.
 Folder = str | os.PathLike[str]
 
 
 @dataclass
 class Checkpoint:
-    """The JSON part of a run's state, and its tensors by dotted name."""
+    """The JSON part of a run's state, its tensors by dotted name, and if loaded their checksum."""
 
     run: dict[str, Any]
     tensors: dict[str, torch.Tensor]
+    digest: str | None = None
 
-    def save(self, folder: Path) -> None:
-        text = json.dumps(self.run, allow_nan=False)
+    def save(self, folder: Path) -> str:
+        """Write the file, and return its checksum."""
+        run = self.run | {name: encode(self.run[name], keep_tuples=True) for name in _EXACT}
+        text = json.dumps(run, allow_nan=False)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
         header = {"version": str(VERSION), "run": text, "sha256": _digest(text, tensors)}
         write_atomically(folder / FILE_NAME, safetensors.torch.save(tensors, header))
+        return header["sha256"]
 
     @classmethod
     def load(cls, folder: Folder) -> Checkpoint:
@@ -55,7 +62,11 @@ class Checkpoint:
             tensors = safetensors.torch.load(content)
             if _digest(header["run"], tensors) != header["sha256"]:
                 raise ValueError("its checksum does not match")
-            return cls(json.loads(header["run"]), tensors)
+            run = json.loads(header["run"])
+            run = (
+                _from_version_1(run) if version == 1 else run | {n: decode(run[n]) for n in _EXACT}
+            )
+            return cls(run, tensors, header["sha256"])
 
     def config(self, env_id: str | None = None) -> TrainConfig:
         """Return the run's options. Only an ``env_id`` from the caller may name a module."""
@@ -73,6 +84,27 @@ class Checkpoint:
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
         return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
+
+
+def _from_version_1(run: dict[str, Any]) -> dict[str, Any]:
+    """It has no record of earlier chains, and ``None`` for a return that was not finite."""
+    returns = [math.nan if value is None else value for value in run["recent_returns"]]
+    return run | {"recent_returns": returns, "chains": [[0, chain_digest(run["chain"])]]}
+
+
+def chain_digest(config: dict[str, Any]) -> str:
+    """Return a short name for a chain's settings, which is the same in every release."""
+    text = json.dumps(config["transforms"], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def saved_digest(folder: Path) -> str | None:
+    """Return the checksum that the checkpoint in ``folder`` states, if there is one to read."""
+    try:
+        with safetensors.safe_open(folder / FILE_NAME, "pt") as file:
+            return (file.metadata() or {}).get("sha256")
+    except (OSError, safetensors.SafetensorError):
+        return None
 
 
 @contextlib.contextmanager

@@ -32,15 +32,23 @@ def read_metrics(run: Folder) -> list[dict[str, Any]]:
     for number, line in enumerate(lines, 1):
         try:
             row = json.loads(line)
-            version, _ = int(row["version"]), int(row["step"])
+            _check_types(row)
         except (KeyError, TypeError, ValueError):
             # A last line without its end was cut short by a kill or a full disk.
             if number == len(lines) or not line.strip():
                 continue
             raise ValueError(f"Line {number} of {file} is damaged. Mend or remove it.") from None
-        check_version(str(file), version, VERSION)
+        check_version(str(file), row["version"], VERSION)
         rows.append(row)
     return rows
+
+
+def _check_types(row: dict[str, Any]) -> None:
+    if type(row["version"]) is not int or type(row["step"]) is not int:
+        raise TypeError
+    for name in "mean_return", "explained_variance":
+        if row["version"] <= VERSION and not isinstance(row.get(name), (int, float, type(None))):
+            raise TypeError
 
 
 class MetricsLog:

@@ -15,6 +15,7 @@ from pipeline.errors import import_extra
 from pipeline.files import write_atomically
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.metrics import read_metrics
+from pipeline.transforms.config_values import encode
 
 _PANELS = {"mean_return": "Return", "explained_variance": "Explained variance"}
 _INCIDENTAL = ("seed", "workers", "device", "threads", "checkpoint_seconds")
@@ -36,15 +37,18 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
     )
     panels = figure.subplots(1, 2)
     for axes, (name, title) in zip(panels, _PANELS.items()):
-        for label, group in groups:
+        for _, group in groups:
             steps, values = aligned(group, name)
-            (line,) = axes.plot(steps, values.mean(0), label=label, marker="o" * (len(steps) == 1))
+            (line,) = axes.plot(steps, values.mean(0), marker="o" * (len(steps) == 1))
             axes.fill_between(
                 steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, lw=0
             )
         axes.set(xlabel="Env steps", title=title)
         axes.grid(alpha=0.3)
-    panels[0].legend()
+    # Labels are users' text: no "$" starts a formula, and no "_" hides one.
+    legend = panels[0].legend(panels[0].get_lines(), [""] * len(groups))
+    for text, (label, _) in zip(legend.get_texts(), groups):
+        text.set(text=label, parse_math=False)
     panels[1].set_ylim(max(panels[1].get_ylim()[0], -1), 1.05)
     image = io.BytesIO()
     figure.savefig(image, format=out.suffix[1:])
@@ -52,7 +56,7 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
 
 
 def group_runs(runs: Iterable[Folder]) -> list[tuple[str, list[Metrics]]]:
-    """Return a label and the metrics of each set of runs that have the same options and chain."""
+    """Return a label and the metrics of each set of runs that had the same options and chains."""
     groups: dict[str, list[tuple[str, str, Metrics]]] = {}
     for run in runs:
         rows, saved = read_metrics(run), Checkpoint.load(run).run
@@ -60,7 +64,8 @@ def group_runs(runs: Iterable[Folder]) -> list[tuple[str, list[Metrics]]]:
             raise ValueError(f"The run in {run} has not finished an update yet.")
         options = {name: v for name, v in saved["config"].items() if name not in _INCIDENTAL}
         member = (options["env_id"], Path(run).resolve().name, rows)
-        groups.setdefault(json.dumps([options, saved["chain"]], sort_keys=True), []).append(member)
+        recipe = json.dumps([encode(options, keep_tuples=True), saved["chains"]], sort_keys=True)
+        groups.setdefault(recipe, []).append(member)
     if not groups:
         raise ValueError("Give at least one run to plot.")
     env_ids = [members[0][0] for members in groups.values()]

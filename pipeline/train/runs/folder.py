@@ -1,0 +1,70 @@
+"""A run's folder, which one trainer at a time may write."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from pipeline.interrupts import uninterrupted
+from pipeline.train.runs import checkpoints, metrics
+from pipeline.train.runs.checkpoints import Checkpoint, saved_digest
+
+_LOCK_NAME = ".lock"
+
+
+class RunFolder:
+    """Saves checkpoints, but never over one that another trainer has written.
+
+    Args:
+        digest: That of the checkpoint which the trainer goes on from, or ``None`` for a new run.
+    """
+
+    def __init__(self, path: Path, digest: str | None) -> None:
+        self.path, self._digest = path, digest
+        self._lock: filelock.BaseFileLock | None = None
+        if digest is None:
+            self._check_unchanged()
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other trainers out. The system frees the lock of a process that is killed."""
+        if self._lock is not None:
+            yield
+            return
+        lock = filelock.FileLock(self.path / _LOCK_NAME, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise FileExistsError(
+                f"Another trainer is running in {self.path}. Stop it first, or copy the folder."
+            ) from None
+        except OSError as error:
+            raise type(error)(f"Cannot write {self.path}: {error.strerror}.") from error
+        try:
+            self._lock = lock
+            self._check_unchanged()
+            yield
+        finally:
+            self._lock = None
+            lock.release()
+
+    @uninterrupted
+    def save(self, checkpoint: Checkpoint) -> None:
+        with self.locked():
+            self._digest = checkpoint.save(self.path)
+
+    def _check_unchanged(self) -> None:
+        names = (checkpoints.FILE_NAME, metrics.FILE_NAME)
+        if self._digest is None and any((self.path / name).exists() for name in names):
+            raise FileExistsError(
+                f"{self.path} holds a run already. Resume it, or choose another folder."
+            )
+        if saved_digest(self.path) not in (None, self._digest):
+            raise FileExistsError(
+                f"Another trainer has saved in {self.path} since this one read it. Resume the run "
+                "again, to go on from there."
+            )

@@ -37,8 +37,9 @@ class Schedule:
         fixed: list[tuple[str, object]] = []
         for name, value in node.settings().items():
             if not isinstance(value, (int, float, str, torch.dtype, type(None))):
+                # Torch's own guards can take one function for another that has the same code.
                 if callable(value):
-                    fixed.append((name, id(getattr(value, "__code__", value))))
+                    fixed.append((name, value if isinstance(value, Hashable) else id(value)))
                 continue
             has_changed = self._first_values.setdefault(name, value) != value
             if isinstance(value, float) and self._dtypes and (has_changed or name in self.tensors):

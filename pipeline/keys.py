@@ -66,7 +66,7 @@ def flatten(data: TensorDictBase | Mapping[str, Any], prefix: tuple[str, ...] = 
         _check_same_keys(data, prefix)
     frame: Frame = {}
     for name, value in data.items():
-        if type(value) is not torch.Tensor and _is_branch(value):
+        if type(value) is not torch.Tensor and (type(value) is TensorDict or _is_branch(value)):
             frame.update(flatten(value, (*prefix, name)))
         else:
             frame[(*prefix, name) if prefix else name] = value

@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.arrays import as_tensor
+from pipeline.engine.modes import restoring_modes
 from pipeline.engine.plan import Plan
 from pipeline.engine.protocol import Node
 from pipeline.engine.recorded_specs import inferred_specs, plan_for
@@ -27,6 +28,7 @@ from pipeline.keys import (
 from pipeline.specs import Composite, FrameSpecs
 
 
+@restoring_modes
 def run_recorded(
     chain: Node,
     data: TensorDictBase,

@@ -155,7 +155,12 @@ class EnvBase:
         actions = read_actions(data, before.frame, layout, earlier)
         # With flags under "next", it has been stepped before, and its root is of that step.
         is_stale = earlier or (NEXT in data and (NEXT, DONE) in data)
-        after = stepper.step(core, layout, actions, then_reset)
+        had_gradients = torch.is_grad_enabled()
+        try:
+            after = stepper.step(core, layout, actions, then_reset)
+        except BaseException:  # As restoring_modes does, without the cost of its call.
+            torch.set_grad_enabled(had_gradients)
+            raise
         if is_stale:
             replace_root(data, _root(before), layout, earlier)
         data[NEXT] = layout.emit_next(after.frame)

@@ -12,7 +12,7 @@ from torch import nn
 from pipeline.arrays import CPU, Rows, any_true
 from pipeline.engine.host import HostExecutor, first_rows
 from pipeline.engine.host_stage import in_whole_batch
-from pipeline.engine.modes import plain_torch
+from pipeline.engine.modes import plain_torch, restoring_modes
 from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
 from pipeline.engine.protocol import LEARN, ChainHolder, Received, States, Timer
 from pipeline.engine.tensor import TensorExecutor
@@ -170,6 +170,7 @@ class ChainCore(Wrapper, ChainHolder):
 
     # The episode.
 
+    @restoring_modes
     def follow_edit(self, episode: Episode) -> Episode:
         layout, given = self.layout, self.base.current().frame
         if not layout.on_tensors:

@@ -14,6 +14,7 @@ from tensordict.nn.probabilistic import interaction_type
 
 from pipeline import arrays
 from pipeline.arrays import Array, any_true, as_array, as_numpy, as_tensor
+from pipeline.engine.modes import restoring_modes
 from pipeline.envs import stepper
 from pipeline.envs.core import Core
 from pipeline.envs.input_checks import read_actions
@@ -25,6 +26,7 @@ Policy = Callable[[TensorDictBase], Any]
 _FIRST_CAPACITY = 256
 
 
+@restoring_modes
 def collect(
     core: Core,
     max_steps: int,

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from pipeline.arrays import any_true, true_rows
-from pipeline.engine.modes import plain_torch
+from pipeline.engine.modes import plain_torch, restoring_modes
 from pipeline.envs.core import Core, Episode, Options, TensorSteps
 from pipeline.envs.layout import Layout
 from pipeline.envs.tensor_steps import TensorStepper
@@ -36,6 +36,7 @@ def reset_ended(core: Core) -> None:
         core.reset(true_rows(done) if core.batch else None, None)
 
 
+@restoring_modes
 def reset(core: Core, rows: Tensor | None = None, options: Options = None) -> None:
     """Reset the rows of a ``[*batch, 1]`` mask in a running env, or all of any env."""
     if core.episode is None or core.episode.prepared is not core.prepared:

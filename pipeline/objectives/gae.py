@@ -10,6 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_number
+from pipeline.engine.modes import restoring_modes
 from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, join
 from pipeline.objectives.advantages import generalized_advantage_estimate, standardize_advantage
 from pipeline.objectives.entries import (
@@ -81,6 +82,7 @@ class GAE(nn.Module):
         """
         self.tensor_keys = with_keys(self.tensor_keys, keys)
 
+    @restoring_modes
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         keys = self.tensor_keys
         dim = rollout_time_dim(data, "GAE")

@@ -10,12 +10,14 @@ from tensordict import TensorDictBase
 from tensordict.nn import InteractionType, set_interaction_type
 
 from pipeline.arguments import as_count
+from pipeline.engine.modes import restoring_modes
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.train.returns import EpisodeReturns
 from pipeline.transforms import Compose
 
 
+@restoring_modes
 def evaluate(
     env: EnvBase,
     policy: Callable[[TensorDictBase], Any],

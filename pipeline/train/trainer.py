@@ -17,6 +17,7 @@ import torch
 from tensordict import TensorDict
 
 from pipeline import limits
+from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.keys import path
@@ -138,6 +139,7 @@ class Trainer:
             self.save()
         return self.metrics
 
+    @restoring_modes
     def update(self) -> dict[str, Any]:
         """Collect one rollout, learn from it, and return the metrics. It writes no files."""
         config = self.config

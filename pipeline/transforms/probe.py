@@ -7,11 +7,12 @@ from typing import TypeVar
 
 import torch
 
-from pipeline.engine.modes import plain_torch
+from pipeline.engine.modes import plain_torch, restoring_modes
 
 R = TypeVar("R")
 
 
+@restoring_modes
 def probe(trial: Callable[[tuple[int, ...], torch.Generator], R]) -> R:
     """Return ``trial(batch, generator)`` without a batch, or with one if it needs one.
 

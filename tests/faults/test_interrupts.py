@@ -9,6 +9,7 @@ import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn.probabilistic import interaction_type
 
 from pipeline import interrupts
 from pipeline import transforms as T
@@ -115,6 +116,19 @@ def test_statistics_are_loaded_learned_and_reset_wholly(interrupt):
         interrupt(lambda: inner.rollout(5))
         one, its_twin, two, another_twin = counts(inner)
         assert (one, two) == (its_twin, another_twin)
+
+
+def test_gradients_and_the_interaction_type_are_as_they_were(interrupt):
+    env = TransformedEnv(Counting(), T.Compose(T.UnaryTransform(fn=torch.neg), lambda data: data))
+    data = env.rollout(1)
+    for work in (
+        lambda: env.rollout(1),
+        lambda: env.rand_step(env.reset()),
+        lambda: env.transform(data),
+    ):
+        for _ in range(500):
+            interrupt(work)
+            assert torch.is_grad_enabled() and interaction_type() is None
 
 
 def test_workers_go_on_at_once_after_any_interrupt(interrupt):

@@ -25,6 +25,7 @@ from pipeline.data.buffer.priorities import Priorities
 from pipeline.data.buffer.readers import Reader, reader_for
 from pipeline.data.buffer.storage import Storage
 from pipeline.data.buffer.streams import Streams
+from pipeline.engine.modes import restoring_modes
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import TIME, VALID, Frame, flatten, nest, path
 from pipeline.transforms import Transform
@@ -459,6 +460,7 @@ class ReplayBuffer:
             self._reader = reader_for(self._transform, storage.fields)
         return self._reader
 
+    @restoring_modes
     def _read(self, storage: Storage, reader: Reader, slots: np.ndarray) -> Frame:
         if self._gamma is None:
             frame = reader.read(storage, slots)

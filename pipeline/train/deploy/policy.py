@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from pipeline.engine.modes import plain_torch
+from pipeline.engine.modes import plain_torch, restoring_modes
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.errors import NonFiniteError
 from pipeline.keys import ACTION
@@ -72,6 +72,7 @@ class Policy:
         """Forget the episode. Call this whenever the env is reset."""
         self._is_first, self._state = True, self._program.blank_state
 
+    @restoring_modes
     def act(self, observation: Any) -> Any:
         """Return the action for the episode's next observation. Call it once for each."""
         try:

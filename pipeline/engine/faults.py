@@ -75,6 +75,13 @@ def deferred_checks() -> Checks | None:
     return getattr(_thread, "checks", None)
 
 
+def running_checks() -> Checks:
+    """Return the same checks, for code that runs only inside a tensor step."""
+    checks = deferred_checks()
+    assert checks is not None
+    return checks
+
+
 @contextlib.contextmanager
 def deferring_to(checks: Checks | None) -> Iterator[None]:
     earlier, _thread.checks = deferred_checks(), checks

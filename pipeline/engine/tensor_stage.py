@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.arrays import take, true_rows
-from pipeline.engine.faults import Fault, deferred_checks, deferring_to, without
+from pipeline.engine.faults import Fault, deferred_checks, deferring_to, running_checks, without
 from pipeline.engine.guard import (
     HookError,
     changed_done_alone,
@@ -83,8 +83,8 @@ class TensorStage:
 
     def learn(self, frame: Frame, state: State, first: FirstRows) -> None:
         """Learn from the rows that the running step's checks hold usable."""
-        checks = deferred_checks()
-        assert checks is not None and self.hooks.learn is not None
+        checks = running_checks()
+        assert self.hooks.learn is not None
         if self.node.frozen or (self._skips_first_frames and first is True):
             return
         mask = checks.usable

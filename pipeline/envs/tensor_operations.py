@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from pipeline.arrays import merge_each
-from pipeline.engine.faults import Checks, Fault, deferred_checks
+from pipeline.engine.faults import Fault, running_checks
 from pipeline.engine.tensor import Operation, TensorExecutor, Work
 from pipeline.engine.tensor_stage import where
 from pipeline.envs.action_readers import screening
@@ -28,7 +28,7 @@ def stepping(core: Core, driver: Driver, executors: Executors) -> list[Operation
     screens = {key: screening(key, specs[key]) for key in specs.action_keys}
 
     def check_input(work: Work) -> None:
-        checks = _checks()
+        checks = running_checks()
         if not fillers:
             checks.require(~work.levels[-1].frame[DONE], _ENDED)
         work.actions = {key: screen(work.actions[key], checks) for key, screen in screens.items()}
@@ -101,16 +101,18 @@ def _checking_ends(index: int, resets_rows: bool) -> Operation:
     def run(work: Work) -> None:
         after = work.frame[DONE]
         before = work.levels[index - 1].frame[DONE].to(after.device)
-        _checks().require(after | ~before, Fault(ValueError, CLEARED_DONE))
+        running_checks().require(after | ~before, Fault(ValueError, CLEARED_DONE))
         if not resets_rows:
-            _checks().require(before | ~after, ended_too)
+            running_checks().require(before | ~after, ended_too)
 
     return Operation("checking the flags", run)
 
 
 def _choose_ended(work: Work) -> None:
     done = work.frame[DONE]
-    work.resetting = _checks().usable = done if work.then_reset is None else done & work.then_reset
+    work.resetting = running_checks().usable = (
+        done if work.then_reset is None else done & work.then_reset
+    )
 
 
 def _forgetting_states(index: int, executor: TensorExecutor) -> Operation:
@@ -137,9 +139,3 @@ def _merging_reset(index: int) -> Operation:
         )
 
     return Operation("merging the reset", run)
-
-
-def _checks() -> Checks:
-    checks = deferred_checks()
-    assert checks is not None
-    return checks

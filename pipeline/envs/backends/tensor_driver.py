@@ -10,7 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from pipeline.engine.faults import Fault, deferred_checks, without
+from pipeline.engine.faults import Fault, running_checks, without
 from pipeline.engine.tensor_stage import choose, zeroed
 from pipeline.envs.backends.extras import InfoKeys, info_spec, lookup, wanted_specs
 from pipeline.envs.backends.old_api import refuse_step
@@ -31,7 +31,6 @@ class TensorDriver:
     ) -> None:
         self.adapter, self._rows, device = adapter, adapter.num_envs, adapter.device
         space = chosen_entries(adapter.observation_space, observation_keys)
-        self.spaces = space, adapter.action_space
         top = () if isinstance(space, spaces.Dict) else "observation"
         self._observations = TensorCodec(space, top, self._rows, device)
         self._actions = TensorCodec(adapter.action_space, ACTION, self._rows, device)
@@ -77,19 +76,17 @@ class TensorDriver:
         return observed | frame
 
     def _check_choices(self, observed: Frame) -> None:
-        checks = deferred_checks()
-        assert checks is not None
+        checks = running_checks()
         for key, (highest, fault) in self._choices.items():
             checks.require((observed[key] >= 0) & (observed[key] <= highest), fault)
 
     def _last_and_new(self, info: Any, before: Frame, done: Tensor) -> tuple[Frame, Frame]:
         """Return what the rows that ended saw last, and the same entries after their reset."""
-        final, checks = info.get("final_obs", info.get("final_observation")), deferred_checks()
+        final, checks = info.get("final_obs", info.get("final_observation")), running_checks()
         if final is not None:
             last = self._observations.read(final, " in its final_obs")
         else:
             last = {key: before[key] for key in self._observations.specs}
-            assert checks is not None
             checks.warn(
                 done,
                 'The simulator reset an episode and gave no last observation, so "next" repeats '

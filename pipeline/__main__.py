@@ -1,8 +1,18 @@
-"""``python -m pipeline``, the same as the ``pipeline`` command."""
+"""The ``pipeline`` command, which is also ``python -m pipeline``."""
 
+import gc
 import sys
 
-from pipeline.train import main
+
+def run() -> int:
+    # Importing torch is quicker without the garbage collector, which would find little to free.
+    gc.disable()
+    from pipeline.train import main
+
+    gc.freeze()
+    gc.enable()
+    return main()
+
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(run())

@@ -16,6 +16,8 @@ Frame = dict[Key, Any]
 DONE, TERMINATED, TRUNCATED = FLAGS = ("done", "terminated", "truncated")
 ACTION = "action"
 REWARD = "reward"
+REWARD_VECTOR = "reward_vector"  # An observation, from an env that has several rewards.
+STATE, AGENT_ID = "state", "agent_id"  # Observations that an env with agents can add.
 NEXT = "next"
 RAW = "raw"
 VALID = "valid"
@@ -60,7 +62,7 @@ def is_under(key: Key, branch: Key) -> bool:
     return key == branch or (not isinstance(key, str) and key[: len(path(branch))] == path(branch))
 
 
-def flatten(data: TensorDictBase | Mapping[str, Any], prefix: tuple[str, ...] = ()) -> Frame:
+def flatten(data: TensorDictBase | Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> Frame:
     """Return the leaves of nested data by key, without copying them. Strings are leaves too."""
     if type(data) is not TensorDict and isinstance(data, LazyStackedTensorDict):
         _check_same_keys(data, prefix)

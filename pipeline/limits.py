@@ -14,6 +14,7 @@ WORKERS = 4096
 THREADS = 1024
 LAYER_WIDTH, LAYERS = 2**14, 64
 ROLLOUT_SAMPLES = 2**28  # The trainer's envs times its rollout_steps.
+FITTED_INPUTS = 2**13  # Of one layer, when a refit needs least squares.
 BUFFER_STEPS = 2**34
 
 

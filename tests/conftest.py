@@ -1,12 +1,30 @@
+import gc
+import os
+import signal
+
 import pytest
 import torch
+import torch._dynamo
+import torch._inductor.config
 from hypothesis import settings
 
 collect_ignore = ["simulators"]  # They need simulators that only "make test-simulators" installs.
 
+# Tracing makes many objects and describes each side effect for a log, and both take time.
+gc.set_threshold(100_000)
+torch._dynamo.config.side_effect_replay_policy = "silent"
+# Trust the C++ compiler with this CPU's vector instructions, as torch is slow to try each set.
+torch._inductor.config.cpp.vec_isa_ok = True
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # For the processes that tests start.
+# A shell makes a background job, and so all that it starts, ignore Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each later collection would go through all that has been imported.
 
 
 def pytest_runtest_setup(item):

@@ -12,8 +12,8 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 
 @pytest.fixture
 def output_of(capsys, monkeypatch):
-    def run(name):
-        monkeypatch.setattr(sys, "argv", [name])
+    def run(name, *words):
+        monkeypatch.setattr(sys, "argv", [name, *words])
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -42,3 +42,15 @@ def test_the_tensor_example_swings_the_pendulums_up_across_a_swap(output_of):
     assert "Swapped CatFrames" in out
     assert float(first_return) < -1000 and float(last_return) >= -250
     assert float(first_explained) < 0.9 < float(last_explained)
+
+
+def test_the_recurrent_example_balances_without_velocities_and_exports(output_of, tmp_path):
+    out = output_of("recurrent_ppo.py", "--out", str(tmp_path / "policy.pt2"))
+    assert float(re.search(r"Reached a mean return of (\d+)", out)[1]) >= 200
+    assert "observation is_first state.0" in out and (tmp_path / "policy.pt2").exists()
+
+
+def test_the_sim_to_real_example_deploys_a_file_that_acts_as_load_policy_does(output_of):
+    out = output_of("sim_to_real.py")
+    assert float(re.search(r"Return of the ONNX file: (\S+)", out)[1]) >= -300
+    assert float(re.search(r"by at most (\S+)", out)[1]) < 1e-4

@@ -7,6 +7,7 @@ from pipeline import transforms as T
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv, check_env_specs
 from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from pipeline.train import TrainConfig, Trainer, load_policy, make_actor_critic
+from tests.tensor_toys import Counters
 from tests.toys import assert_same
 
 # On the CPU they check only themselves, so that they are sound when a GPU comes.
@@ -63,3 +64,17 @@ def test_a_run_on_the_device_resumes_and_deploys_on_the_cpu(device, tmp_path):
     with Trainer.resume(tmp_path, steps=128, device="cpu") as run:
         assert run.train()["step"] == 128
     assert load_policy(tmp_path).act([0.0, 0.0, 0.0, 0.0]) in (0, 1)
+
+
+@pytest.mark.parametrize("memory", [None, "gru"])
+def test_a_compiled_run_on_a_tensor_simulator_learns_what_a_plain_one_does(device, memory):
+    metrics, config = [], {"steps": 48, "envs": 4, "rollout_steps": 4, "epochs": 2}
+    config |= {"memory": memory, "memory_size": 4, "hidden_sizes": (4,), "target_kl": 1e3}
+    for compile in False, device != "cpu":  # Other tests compile on the CPU.
+        make = lambda n: Counters(lengths=[3] * n, device=device)  # noqa: E731
+        with Trainer(TrainConfig("Counters", compile=compile, **config), env=make) as run:
+            metrics.append(run.train())
+        assert {each.device for each in run.actor.parameters()} == {torch.device(device)}
+    assert set(metrics[1]["returns"]) == {6}
+    # Compiled code draws other actions, on which these rewards do not depend.
+    assert metrics[1]["loss_critic"] == pytest.approx(metrics[0]["loss_critic"], rel=0.05)

@@ -1,10 +1,12 @@
 """The package as a whole: its layers, its public names, and what importing it needs."""
 
 import ast
+import functools
 import graphlib
 import importlib
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +18,7 @@ PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
 # A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
 LEVELS = {"specs": 1, "engine": 2, "transforms": 3, "envs": 4}
 LEVELS |= {"models": 5, "objectives": 5, "data": 5, "train": 6, "testing": 6, "__main__": 7}
-PEERS = {"torchrl", "stable_baselines3", "treevalue", "torchvision"}
+PEERS = {"torchrl", "stable_baselines3", "sb3_contrib", "rsl_rl", "treevalue", "torchvision"}
 
 
 def imports():
@@ -120,6 +122,11 @@ def public_names():
         module = importlib.import_module(f"pipeline.{package}")
         for name in module.__all__:
             lines.update(describe(f"{package}.{name}", getattr(module, name)))
+    # A released line stays true when some of its required arguments can also be left out.
+    for released in PUBLIC_NAMES.read_text().splitlines():
+        same_or_optional = re.sub(r"(?<=\w)(?=,|\\\))", "(=None)?", re.escape(released))
+        if any(re.fullmatch(same_or_optional, line) for line in lines):
+            lines.add(released)
     return sorted(lines)
 
 
@@ -129,6 +136,17 @@ def test_the_public_names_and_signatures_are_those_on_the_list():
     To write the list again, run ``python -m tests.test_package``.
     """
     assert public_names() == PUBLIC_NAMES.read_text().splitlines()
+
+
+def test_every_public_name_has_a_docstring():
+    missing = []
+    for line in PUBLIC_NAMES.read_text().splitlines():
+        package, *names = re.match(r"[\w.]+", line)[0].split(".")
+        value = functools.reduce(getattr, names, importlib.import_module(f"pipeline.{package}"))
+        is_code = callable(value) or isinstance(value, (property, functools.cached_property))
+        if is_code and not inspect.getdoc(value):
+            missing.append(line)
+    assert not missing
 
 
 FIRST_STEP = """

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from pipeline.arrays import CPU, as_array, as_numpy, as_tensor
 from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Step
-from pipeline.engine.protocol import First, Hooks, Run, State
+from pipeline.engine.protocol import First, Hooks, Inverse, Run, State
 from pipeline.keys import DONE, FIRST, FLAGS, TERMINATED, TRUNCATED, Frame, Key
 from pipeline.specs import TensorSpec
 
@@ -43,7 +43,6 @@ def guarded(step: Step, run: Run) -> Run:
     """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
     specs = {**step.before, **step.received}
     after = dict(step.after)
-    writes_flags = not set(FLAGS).isdisjoint(step.writes)
 
     def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
         batch = frame[FIRST].shape[:-1]
@@ -61,7 +60,7 @@ def guarded(step: Step, run: Run) -> Run:
                 restore_statistics()
             raise
         out[FIRST] = frame[FIRST]
-        if writes_flags:
+        if step.writes_flags:
             _settle_flags(step, frame, out)
         else:
             for flag in FLAGS:
@@ -73,15 +72,13 @@ def guarded(step: Step, run: Run) -> Run:
     return run_in_torch
 
 
-def guarded_inverse(step: Step, inverse: Callable[[Frame], Frame]) -> Callable[[Frame], Frame]:
-    sent = {key: step.before[key] for key in step.before.action_keys}
-
-    def inverse_in_torch(actions: Frame) -> Frame:
-        key, value = next(iter(actions.items()))
-        batch = tuple(value.shape[: value.ndim - step.received[key].ndim])
+def guarded_inverse(step: Step, inverse: Inverse) -> Inverse:
+    def inverse_in_torch(actions: Frame, state: State) -> Frame:
+        batch = step.batch_of(actions)
         tensors, arrays = _tensor_copies(actions, step.received)
         with plain_torch():
-            return _checked(step, "inverse", inverse(dict(tensors)), sent, batch, tensors, arrays)
+            sent = inverse(dict(tensors), state)
+            return _checked(step, "inverse", sent, step.sent, batch, tensors, arrays)
 
     return inverse_in_torch
 

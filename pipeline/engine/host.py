@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pipeline.arrays import any_true, as_array, as_tensor, put, true_rows
+from pipeline.engine.draws import Draw, draw_globally
 from pipeline.engine.host_stage import Stage, build_stage
 from pipeline.engine.plan import Plan, Step
 from pipeline.engine.protocol import RENDER, First, Received, State, States, Timer
@@ -15,8 +16,14 @@ from pipeline.specs.spec import host_zeros
 class HostExecutor:
     """Runs a plan on frames. It holds no episode state: callers pass that in and get it back."""
 
-    def __init__(self, plan: Plan, kernels: bool = True, timer: Timer | None = None) -> None:
-        stages = [build_stage(step, kernels) for step in plan.steps]
+    def __init__(
+        self,
+        plan: Plan,
+        kernels: bool = True,
+        timer: Timer | None = None,
+        draw: Draw = draw_globally,
+    ) -> None:
+        stages = [build_stage(step, kernels, draw) for step in plan.steps]
         if timer is not None:
             stages = [_timed(stage, step, timer) for stage, step in zip(stages, plan.steps)]
         self.plan, self.stages = plan, stages
@@ -31,12 +38,12 @@ class HostExecutor:
     def no_states(self) -> States:
         return [None] * len(self.stages)
 
-    def inverse(self, actions: Frame) -> tuple[Frame, Received]:
+    def inverse(self, actions: Frame, states: Sequence[State]) -> tuple[Frame, Received]:
         """Return the policy's actions as the base env takes them."""
         received = {}
         for index, inverse in self._backward:
             received[index] = actions
-            actions = inverse(dict(actions))
+            actions = inverse(dict(actions), states[index])
         return actions, received
 
     def forward(
@@ -65,8 +72,11 @@ class HostExecutor:
         self, frame: Frame, states: States, received: Received
     ) -> tuple[Frame, States]:
         """Render the current frame after an edit, given the states that are still valid."""
-        states = [_converted(state, stage) for state, stage in zip(states, self.stages)]
         return self.forward(frame, states, first_rows(frame), received, RENDER)
+
+    def adopted(self, states: States) -> States:
+        """Return states from before an edit, in the kind of value that the stages now take."""
+        return [_converted(state, stage) for state, stage in zip(states, self.stages)]
 
 
 def _timed(stage: Stage, step: Step, timer: Timer) -> Stage:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from pipeline.engine.protocol import Binding, Keys, Node, Position
+from pipeline.engine.protocol import Binding, Hooks, Inverse, Keys, Node, Position, State
 from pipeline.errors import MissingKeyError
-from pipeline.keys import FIRST, FLAGS, REWARD, Key
+from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import missing_key, shown_keys
 
@@ -24,7 +25,7 @@ class StateOrigin(NamedTuple):
     """What a step's episode state was made from. It outlives an edit if this stays equal."""
 
     transform: nn.Module
-    revision: int
+    revision: Hashable
     inputs: dict[Key, tuple[TensorSpec, tuple[Any, ...]]]
 
 
@@ -53,12 +54,49 @@ class Step:
     def reads(self) -> tuple[Key, ...]:
         if self.keys.in_keys is None:
             return tuple({**self.before, **self.received})
-        return self.keys.in_keys
+        return tuple(dict.fromkeys((*self.keys.in_keys, *self.remembered_actions)))
+
+    @cached_property
+    def remembered_actions(self) -> tuple[Key, ...]:
+        """The actions, as the policy names them, that its inverse maps by its episode state."""
+        if not self.binding.inverse_takes_state:
+            return ()
+        return self.keys.out_keys_inv or self.keys.in_keys_inv or tuple(self.received)
 
     @cached_property
     def received(self) -> dict[Key, TensorSpec]:
         """The specs of the actions as this step gets them from the policy's side."""
         return {key: self.after[key] for key in self.after.action_keys}
+
+    @cached_property
+    def sent(self) -> dict[Key, TensorSpec]:
+        """The specs of the actions as it passes them on toward the env."""
+        return {key: self.before[key] for key in self.before.action_keys}
+
+    def batch_of(self, received: Frame) -> tuple[int, ...]:
+        key, value = next(iter(received.items()))
+        return tuple(value.shape[: value.ndim - self.received[key].ndim])
+
+    def inverse_from(self, hooks: Hooks) -> Inverse | None:
+        """Return the hooks' ``inverse`` as a function of the actions and the episode state."""
+        inverse = hooks.inverse
+        if inverse is None or not self.binding.inverse_takes_state:
+            return inverse and (lambda actions, state: inverse(actions))
+        kept = [key for key, spec in self.sent.items() if self.received.get(key) == spec]
+        unknown = {key: spec for key, spec in self.sent.items() if key not in kept}
+
+        def with_state(actions: Frame, state: State) -> Frame:
+            if state is not None or hooks.update is None:
+                return inverse(actions, state)
+            # An edit has added this step since the actions were taken, so it did not map them.
+            zeros = {key: spec.zero(self.batch_of(actions)) for key, spec in unknown.items()}
+            return {key: actions[key] for key in kept} | zeros
+
+        return with_state
+
+    @cached_property
+    def writes_flags(self) -> bool:
+        return not set(FLAGS).isdisjoint(self.writes)
 
     @property
     def reads_only_transition(self) -> bool:
@@ -98,6 +136,21 @@ class Plan:
         """Return the first step that declares that it ends episodes."""
         return next((s for s in self.steps if set(s.declared_writes or ()) & set(FLAGS)), None)
 
+    def sources(self) -> dict[Key, set[Key]]:
+        """Return for each entry its own name, and those of all that it is computed from."""
+        sources = {key: {key} for key in self.before}
+        for step in self.steps:
+            sources |= {
+                key: {key, *(source for each in read for source in sources.get(each, {each}))}
+                for key, read in step.flows()
+            }
+        return sources
+
+    def followed_by(self, other: Plan) -> Plan:
+        """Return this plan with more steps, which have no position in its chain."""
+        more = [dataclasses.replace(step, position=()) for step in other.steps]
+        return Plan(self.chain, [*self.steps, *more], self.before, other.after)
+
     def bind(self) -> Plan:
         """Let the transforms store their specs and keys, which their hooks need. Return this."""
         self.chain.bind(self.before)
@@ -125,8 +178,9 @@ class Plan:
     def lookback(self) -> dict[Key, Lookback]:
         """Return, for the reward and each output observation, what it needs of earlier steps."""
         needs: dict[Key, Lookback] = {}
-        for step in self.steps:
+        for index, step in enumerate(self.steps):
             history = math.inf if step.binding.history is None else step.binding.history
+            needs |= _lookback_of_actions(self.steps[index + 1 :], step)
             # A root frame's reward and action come from the transition before it.
             declared = step.keys.in_keys is not None and not step.binding.lagged
             lagging = {REWARD, FIRST, *step.received} if declared else set()
@@ -148,6 +202,15 @@ class Lookback(NamedTuple):
 
     steps: float = 0
     cause: Step | None = None
+
+
+def _lookback_of_actions(outer: list[Step], step: Step) -> dict[Key, Lookback]:
+    """Return what the actions that reach ``step`` need, if steps further out remember them."""
+    causes, total = [each for each in outer if each.remembered_actions], 0.0
+    for each in causes:
+        observes = not (each.binding.pairwise or each.reads_only_transition)
+        total += math.inf if observes or each.binding.history is None else each.binding.history
+    return dict.fromkeys(step.received, Lookback(total, causes[0] if causes else None))
 
 
 def describe(position: Position, transform: nn.Module) -> str:

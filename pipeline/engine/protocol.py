@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -10,7 +10,7 @@ from torch import nn
 
 from pipeline.arrays import Rows
 from pipeline.keys import Frame, Key
-from pipeline.specs import FrameSpecs
+from pipeline.specs import FrameSpecs, TensorSpec
 
 Position = tuple[int, ...]  # In a chain, and in the chains nested in it.
 State = dict[Any, Any] | None
@@ -18,9 +18,11 @@ States = list[State]
 # The actions as each step with an inverse received them, by the step's index.
 Received = dict[int, Frame]
 # What to do with a frame: everything, all but learning, or rendering alone.
-LEARN, UPDATE, RENDER = range(3)
+# LEARN_PRESENT learns nothing from an absent agent, whose frame is a first frame that is done.
+LEARN, LEARN_PRESENT, UPDATE, RENDER = range(4)
 # On the host, which rows of a frame begin an episode: none (None), all (True), or some.
 First = Rows | bool | None
+Inverse = Callable[[Frame, State], Frame]
 Run = Callable[[Frame, State, First, int], tuple[Frame, State]]
 
 
@@ -40,10 +42,10 @@ class Keys(NamedTuple):
 class Hooks(NamedTuple):
     """The hooks that run on frames. ``None`` stands for one that does nothing."""
 
-    update: Callable[[Frame, State], State] | None = None
+    update: Callable[..., State] | None = None
     learn: Callable[..., None] | None = None
     render: Callable[[Frame, State], Frame] | None = None
-    inverse: Callable[[Frame], Frame] | None = None
+    inverse: Callable[..., Frame] | None = None
 
 
 HOOKS = Hooks._fields
@@ -58,9 +60,12 @@ class Binding(NamedTuple):
         history: How many past frames its output depends on, or ``None`` if there is no bound.
         pairwise: Whether each of ``out_keys`` depends on its own entry of ``in_keys`` alone.
         lagged: Whether ``history`` already counts the step that brought the reward or action.
-        revision: Changes with any of its settings.
+        revision: Changes with the settings that give its output its meaning.
         state_revision: Changes with the settings that its episode state depends on.
         attributes: What the transform is to store if the whole chain resolves.
+        inverse_takes_state: Whether its ``inverse`` is to get its episode state.
+        draws: How many random numbers its ``update`` takes for each row.
+        marks_start: Whether the first of those is instead 1 in an env's first episodes, and then 0.
     """
 
     keys: Keys
@@ -69,8 +74,11 @@ class Binding(NamedTuple):
     pairwise: bool
     lagged: bool
     revision: int
-    state_revision: int
+    state_revision: Hashable
     attributes: Mapping[str, Any]
+    inverse_takes_state: bool
+    draws: int
+    marks_start: bool
 
 
 class Node(Protocol):
@@ -89,6 +97,9 @@ class Node(Protocol):
         """Its ``out_keys``, as far as they are known before it is resolved."""
 
     @property
+    def declared_keys(self) -> Keys: ...
+
+    @property
     def frozen(self) -> bool: ...
 
     @property
@@ -96,7 +107,7 @@ class Node(Protocol):
         """Whether its ``learn`` has an argument ``mask``, for the rows that count."""
 
     def leaves(self) -> Iterator[tuple[Position, Node]]:
-        """Yield the transforms that do the work."""
+        """Yield the transforms that do the work, without those that are switched off."""
 
     def holder(self) -> ChainHolder | None:
         """Return the env that it is in."""
@@ -112,6 +123,15 @@ class Node(Protocol):
 
     def detached(self) -> Node:
         """Return a copy that can be bound to other specs without disturbing this one."""
+
+    def on_plain_keys(self) -> Node:
+        """Return a detached copy whose keys have no "next" in front."""
+
+    def on_actions_alone(self) -> Node:
+        """Return a detached copy that reads and writes no observation."""
+
+    def guess_actions(self, given: Mapping[Key, TensorSpec]) -> dict[Key, TensorSpec]:
+        """Return the env's side of the actions that it maps, given the policy's, or raise."""
 
     def hooks(self) -> Hooks:
         """Return its plain torch hooks."""
@@ -148,6 +168,10 @@ class ChainHolder:
 
     def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
         """Return the base env's specs if ``transform`` is the whole chain."""
+        raise NotImplementedError
+
+    def sample_before(self, transform: nn.Module, frames: int) -> Frame:
+        """Return at least this many roots of random steps, as they would reach ``transform``."""
         raise NotImplementedError
 
     def parent_of(self, transform: nn.Module) -> Any:

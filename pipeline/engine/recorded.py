@@ -11,6 +11,7 @@ from pipeline.engine.plan import Plan
 from pipeline.engine.protocol import Node
 from pipeline.engine.recorded_specs import inferred_specs, plan_for
 from pipeline.engine.replay import Replay
+from pipeline.engine.sides import is_one_sided, run_by_sides
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
@@ -38,19 +39,43 @@ def run_recorded(
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"A chain runs on a TensorDict, but got {type(data).__name__}.")
     leaves = flatten(data)
+    try:
+        return nest_like(_run(chain, leaves, data, specs, kernels)[0], data)
+    except (KeyError, ValueError):
+        if specs is not None or not is_one_sided(chain, leaves):
+            raise
+    axis = data.names.index(TIME) if TIME in data.names else None
+    out = run_by_sides(chain, leaves, axis, lambda node, x: _run(node, x, data, None, kernels))
+    return nest_like(out, data)
+
+
+def nest_like(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
+    devices = {value.device for value in leaves.values() if isinstance(value, torch.Tensor)}
+    device, names = data.device if devices == {data.device} else None, list(data.names)
+    return nest(leaves, data.batch_size, device, names if any(names) else None)
+
+
+def _run(
+    chain: Node,
+    leaves: Frame,
+    data: TensorDictBase,
+    specs: FrameSpecs | Composite | None,
+    kernels: bool,
+) -> tuple[Frame, Plan]:
+    """Return the transformed leaves, which have the batch dimensions of ``data``, and the plan."""
     encoded = _encoded_actions(chain, leaves)
     if encoded:
-        leaves |= {join(NEXT, key): leaves[key] for key in encoded}
+        leaves = leaves | {join(NEXT, key): leaves[key] for key in encoded}
         specs = inferred_specs(leaves, data.batch_dims, None, encoded)
     replay = Replay(plan_for(chain, leaves, data.batch_dims, specs), kernels)
-    names = list(data.names)
     needs = replay.plan.lookback()
     truncator = replay.plan.truncator()
     causes = [need.cause for need in needs.values() if need.cause]
     causes += [truncator] if truncator and truncator.binding.history != 0 else []
     lagged = [key for key, need in needs.items() if need.steps and key != REWARD]
+    is_random = any(step.binding.draws for step in replay.plan.steps)
     axis = None
-    if causes or (lagged and TIME in names):
+    if causes or ((lagged or is_random) and TIME in data.names):
         axis = time_dim(data, f"The {causes[0].name}" if causes else "The chain")
         if encoded:
             raise ValueError(
@@ -67,9 +92,7 @@ def run_recorded(
         if key not in replay.replaced
     }
     out.update({key: as_tensor(value, replay.device_of(key)) for key, value in changed.items()})
-    devices = {value.device for value in out.values() if isinstance(value, torch.Tensor)}
-    device = data.device if devices == {data.device} else None
-    return nest(out, data.batch_size, device, names if any(names) else None)
+    return out, replay.plan
 
 
 def _check_reward(plan: Plan, leaves: Frame, in_order: bool) -> None:

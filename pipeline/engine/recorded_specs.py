@@ -25,20 +25,26 @@ from pipeline.keys import (
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
+from pipeline.specs.frame import chosen_actions
 
-_NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS}
+NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS}
+
+
+def last_specs(chain: Node) -> FrameSpecs | None:
+    """Return the specs that reach ``chain`` in its env, or else those that it last ran with."""
+    first = next((leaf for _, leaf in chain.leaves()), None)
+    env, live = chain.holder(), None
+    if env is not None and first is not None:
+        env.resolves()
+        live = env.specs_before(chain.transform) or first.input_specs
+    return live or chain.input_specs or (None if first is None else first.input_specs)
 
 
 def plan_for(
     chain: Node, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
 ) -> Plan:
     """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it."""
-    members = [leaf for _, leaf in chain.leaves()]
-    env = chain.holder()
-    live = None
-    if env is not None and members:
-        env.resolves()
-        live = env.specs_before(chain.transform) or members[0].input_specs
+    env, last = chain.holder(), last_specs(chain)
     if isinstance(specs, Composite):
         specs = inferred_specs(leaves, batch_dims, specs_of_one(specs))
     elif specs is not None and not isinstance(specs, FrameSpecs):
@@ -50,7 +56,6 @@ def plan_for(
         return plan
 
     plan = None
-    last = live or chain.input_specs or (members[0].input_specs if members else None)
     if specs is None and last is not None and not last.recorded:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             plan = fitted(last)
@@ -73,11 +78,11 @@ def inferred_specs(
     observations = {
         key: spec
         for key, spec in specs.items()
-        if path(key)[0] not in _NOT_OBSERVATIONS and (key in later or not later.difference(encoded))
+        if path(key)[0] not in NOT_OBSERVATIONS and (key in later or not later.difference(encoded))
     }
     # What is under "next" alone may be state that the policy carries.
     carried = [
-        join(NEXT, k) for k in later if k not in specs and path(k)[0] not in _NOT_OBSERVATIONS
+        join(NEXT, k) for k in later if k not in specs and path(k)[0] not in NOT_OBSERVATIONS
     ]
     actions = {key: spec for key, spec in specs.items() if is_under(key, ACTION) or key in carried}
     observations.update({key: actions.pop(key) for key in encoded})
@@ -96,7 +101,7 @@ def _check_actions_known(plan: Plan) -> None:
                 f"The {reader.name} reads the action after the {step.name} has mapped it, which "
                 "takes the env's action spec. Pass the base env's: chain(data, specs=env.specs)."
             )
-        actions = [key for key in step.before.action_keys if not is_under(key, NEXT)]
+        actions = chosen_actions(step.before)
         if not set(actions).isdisjoint(step.keys.in_keys or ()):
             reader = step
 

@@ -9,17 +9,20 @@ import torch
 
 from pipeline import arrays
 from pipeline.arrays import any_true, as_array, as_numpy, take, true_rows
+from pipeline.engine.draws import Draw, draw_globally
 from pipeline.engine.host import HostExecutor
 from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.plan import Plan
-from pipeline.engine.protocol import UPDATE, First, Received, States
+from pipeline.engine.protocol import LEARN_PRESENT, UPDATE, First, Received, States
 from pipeline.errors import NonFiniteError
 from pipeline.keys import (
     ACTION_MASK,
+    DONE,
     FIRST,
     FLAGS,
     NEXT,
     REWARD,
+    TERMINATED,
     VALID,
     Frame,
     Key,
@@ -31,16 +34,22 @@ from pipeline.specs.spec import host_zeros
 
 
 class Replay:
-    """Runs a plan on flat transitions, whose keys are those of the data and values are arrays."""
+    """Runs a plan on flat transitions, whose keys are those of the data and values are arrays.
 
-    def __init__(self, plan: Plan, kernels: bool = True) -> None:
-        self.plan = plan
-        self.executor = HostExecutor(plan, kernels)
+    Args:
+        learns: Let the transforms that are not frozen learn, as they would in an env.
+    """
+
+    def __init__(
+        self, plan: Plan, kernels: bool = True, draw: Draw = draw_globally, learns: bool = False
+    ) -> None:
+        self.plan, self._mode = plan, LEARN_PRESENT if learns else UPDATE
+        self.executor = HostExecutor(plan, kernels, draw=draw)
         self._root_in = plan.before.observation_keys
         self._root_out = plan.after.observation_keys
         self.replaced = {k for key in self._root_in for k in (key, join(NEXT, key))}
         self._writes_reward = any(REWARD in step.writes for step in plan.steps)
-        self._writes_flags = any(flag in step.writes for step in plan.steps for flag in FLAGS)
+        self._writes_flags = any(step.writes_flags for step in plan.steps)
         actions = {key for step in plan.steps for key in step.received}
         self._reads_actions = any(
             not actions.isdisjoint(step.reads) and stage.run
@@ -71,7 +80,9 @@ class Replay:
         """Run the root of a transition as a first frame."""
         frame = self._frame(step, batch, ())
         frame[FIRST] = np.ones((*batch, 1), bool)
-        return self.executor.forward(frame, self.executor.no_states(), True, {}, UPDATE)
+        if self._mode == LEARN_PRESENT and VALID in step:
+            frame[DONE] = frame[TERMINATED] = frame[DONE] | ~step[VALID]
+        return self.executor.forward(frame, self.executor.no_states(), True, {}, self._mode)
 
     def advance(
         self, step: Frame, batch: tuple[int, ...], states: States, prefix: tuple[str, ...] = (NEXT,)
@@ -81,14 +92,15 @@ class Replay:
         received: Received = {}
         after = self.plan.after
         if self._reads_actions and all(key in step for key in after.action_keys):
-            sent, received = self.executor.inverse({key: step[key] for key in after.action_keys})
+            actions = {key: step[key] for key in after.action_keys}
+            sent, received = self.executor.inverse(actions, states)
             frame.update(sent)
         first: First = None
         if prefix and VALID in step and any_true(filler := ~step[VALID]):
             frame[FIRST], first = filler, true_rows(filler) if batch else True
             for key in (REWARD, *self.plan.before.action_keys):
                 frame[key] = arrays.put(frame[key], first if batch else ..., 0)
-        return self.executor.forward(frame, states, first, received, UPDATE)
+        return self.executor.forward(frame, states, first, received, self._mode)
 
     def outputs(self, root: Frame, following: Frame | None, data: Frame) -> Frame:
         out = {key: root[key] for key in self._root_out}
@@ -126,8 +138,10 @@ class Replay:
                     unset = np.zeros((*rows_shape, 1), bool)
                     starts = _flags(previous, (NEXT,) if has_next else (), unset)[0]
                     if has_next:
-                        starts = starts & step[VALID] if VALID in step else starts
-                        self._check_continues(previous, step, starts, t)
+                        jumps = self._jumps(previous, step, rows_shape)
+                        if VALID in step:  # A filler's root is new only if its world was reset.
+                            starts = starts & np.any([step[VALID], *jumps.values()], 0)
+                        _check_continues(jumps, starts, t)
                     else:
                         # The action that led to this root is the one of the step before.
                         led = {k: previous[k] for k in self.plan.after.action_keys if k in previous}
@@ -162,16 +176,23 @@ class Replay:
         )
         return root, states
 
-    def _check_continues(self, previous: Frame, step: Frame, starts: np.ndarray, t: int) -> None:
+    def _jumps(self, previous: Frame, step: Frame, batch: tuple[int, ...]) -> Frame:
+        """Return for each observation the rows in which the root is not the "next" before it."""
+        jumps = {}
         for key in self._root_in:
             old, new = previous[join(NEXT, key)], step[key]
             differs = as_numpy((old != new) & ((old == old) | (new == new)))
-            if (differs.reshape(*starts.shape[:-1], -1) & ~starts).any():
-                raise ValueError(
-                    f'Along "time", {key!r} at step {t} differs from "next" of step {t - 1}, '
-                    "although no episode ends there. A chain with history needs consecutive "
-                    'steps: keep them in order, and mark a cut with "done" and "truncated".'
-                )
+            jumps[key] = differs.reshape(*batch, -1).any(-1, keepdims=True)
+        return jumps
+
+
+def _check_continues(jumps: Frame, starts: np.ndarray, t: int) -> None:
+    for key in (key for key, rows in jumps.items() if any_true(rows & ~starts)):
+        raise ValueError(
+            f'Along "time", {key!r} at step {t} differs from "next" of step {t - 1}, '
+            "although no episode ends there. A chain with history needs consecutive "
+            'steps: keep them in order, and mark a cut with "done" and "truncated".'
+        )
 
 
 def _flags(step: Frame, prefix: tuple[str, ...], unset: np.ndarray) -> tuple[Any, Any, Any]:

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from pipeline.arrays import as_tensor
+from pipeline.engine.draws import Draw, draw_globally
 from pipeline.engine.plan import Plan
-from pipeline.engine.protocol import Node, Received, States, Timer
+from pipeline.engine.protocol import Node, Received, State, States, Timer
 from pipeline.engine.tensor_stage import FirstRows, TensorStage
 from pipeline.keys import FIRST, Frame
 
@@ -23,6 +24,7 @@ class Level:
         frame, states: Those of its episode.
         actions: As this env got them.
         stepped: Its frame after the step, and before any reset.
+        draws: By step, the random numbers for this step's frame, and for a first frame after it.
         earlier_states: During a reset, the states of the rows that go on.
     """
 
@@ -31,6 +33,7 @@ class Level:
     actions: Frame = field(default_factory=dict)
     received: Received = field(default_factory=dict)
     stepped: Frame = field(default_factory=dict)
+    draws: dict[int, tuple[Tensor, ...]] = field(default_factory=dict)
     earlier_states: States = field(default_factory=list)
 
 
@@ -77,11 +80,16 @@ class Operation(NamedTuple):
 class TensorExecutor:
     """Runs a plan on frames of tensors. Like the host executor, it holds no episode state."""
 
-    def __init__(self, plan: Plan, timer: Timer | None = None) -> None:
+    def __init__(self, plan: Plan, timer: Timer | None = None, draw: Draw = draw_globally) -> None:
         for step in plan.steps:
             step.node.move_statistics()
         self.stages = [TensorStage(step) for step in plan.steps]
-        self.timer, self._after = timer, plan.after
+        self.timer, self._after, self._draw = timer, plan.after, draw
+        self._random = [(i, step) for i, step in enumerate(plan.steps) if step.binding.draws]
+
+    def draws(self, batch: Sequence[int]) -> dict[int, tuple[Tensor, ...]]:
+        """Return the ``draws`` of a level, which no graph can make itself."""
+        return {index: self._draw(step, (2, *batch)).unbind() for index, step in self._random}
 
     def inverse_operations(self, level: int) -> list[Operation]:
         """Return what takes ``work.actions`` from this level's policy side to its env side."""
@@ -89,7 +97,7 @@ class TensorExecutor:
         def inverse(index: int, stage: TensorStage) -> Operation:
             def run(work: Work) -> None:
                 work.levels[level].received[index] = work.actions
-                work.actions = stage.inverse(work.actions)
+                work.actions = stage.inverse(work.actions, work.levels[level].states[index])
 
             return self._operation(stage, "inverse", run)
 
@@ -109,8 +117,9 @@ class TensorExecutor:
             work.frame = stage.with_actions(work.frame, actions, work.first)
 
         def update(work: Work) -> None:
-            states = work.levels[level].states
-            states[index] = stage.update(work.frame, states[index], work.first)
+            states, both = work.levels[level].states, work.levels[level].draws.get(index)
+            draws = None if both is None else both[1 if work.first is True else 0]
+            states[index] = stage.update(work.frame, states[index], work.first, draws)
 
         def learn(work: Work) -> None:
             stage.learn(work.frame, work.levels[level].states[index], work.first)
@@ -130,13 +139,14 @@ class TensorExecutor:
             run = self.timer(step.position, node.transform, run)
         inputs = tuple((key, spec.shape, spec.dtype) for key, spec in step.before.items())
         traceable = hook != "learn" or stage.takes_mask
-        name, structure = f"{hook} of the {stage.name}", (step.keys, inputs)
+        name, structure = f"{hook} of the {stage.name}", (step.keys, inputs, step.binding.draws)
         return Operation(name, run, traceable, node.transform, stage.guarded, node, structure)
 
-    def inverse(self, actions: Frame) -> tuple[Frame, Received]:
+    def inverse(self, actions: Frame, states: Sequence[State]) -> tuple[Frame, Received]:
         """Return the policy's actions as the base env takes them."""
         specs = self._after
-        work = Work([Level({}, [])], {k: as_tensor(v, specs[k].device) for k, v in actions.items()})
+        tensors = {key: as_tensor(value, specs[key].device) for key, value in actions.items()}
+        work = Work([Level({}, list(states))], tensors)
         for operation in self.inverse_operations(0):
             operation.run(work)
         return work.actions, work.levels[0].received
@@ -149,11 +159,15 @@ class TensorExecutor:
         for index, (stage, state) in enumerate(zip(self.stages, states)):
             if stage.hooks.inverse:
                 frame = stage.with_actions(frame, received.get(index), first)
-            if state is not None:  # It may be from the host executor, before compile().
-                state = {name: as_tensor(value) for name, value in state.items()}
-            elif stage.hooks.update:
-                state = stage.update(frame, None, first)
+            if state is None and stage.hooks.update:
+                step = stage.step
+                draws = self._draw(step, first.shape[:-1]) if step.binding.draws else None
+                state = stage.update(frame, None, first, draws)
             if stage.hooks.render:
                 frame = stage.render(frame, state, first)
             new_states.append(state)
         return frame, new_states
+
+    def adopted(self, states: States) -> States:
+        """Return states from before an edit as tensors, which before ``compile`` they were not."""
+        return [state and {name: as_tensor(x) for name, x in state.items()} for state in states]

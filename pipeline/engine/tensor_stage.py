@@ -8,7 +8,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from pipeline.arrays import take, true_rows
 from pipeline.engine.faults import Fault, deferred_checks, deferring_to, running_checks, without
 from pipeline.engine.guard import (
     HookError,
@@ -18,10 +17,9 @@ from pipeline.engine.guard import (
     check_hooks,
     check_state,
 )
-from pipeline.engine.host_stage import in_whole_batch
+from pipeline.engine.host_stage import learn_without
 from pipeline.engine.plan import Step
 from pipeline.engine.protocol import State
-from pipeline.errors import NonFiniteError
 from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame
 
 # Which rows of a frame begin an episode: none (None), all (True), or those of a mask.
@@ -39,21 +37,19 @@ class TensorStage:
         check_hooks(step, self.hooks)
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self.takes_mask = step.node.learn_takes_mask
-        self.writes_flags = not set(FLAGS).isdisjoint(step.writes)
+        self.writes_flags = step.writes_flags
+        self._inverse = step.inverse_from(self.hooks)
         self._writes_reward = REWARD in step.writes
         self._skips_first_frames = step.reads_only_transition
-        self._sent = {key: step.before[key] for key in step.before.action_keys}
-        self._received, self._after = step.received, dict(step.after)
+        self._sent, self._received, self._after = step.sent, step.received, dict(step.after)
         self._has_warned = False
 
-    def inverse(self, actions: Frame) -> Frame:
-        assert self.hooks.inverse is not None
+    def inverse(self, actions: Frame, state: State) -> Frame:
+        assert self._inverse is not None
         if not self.guarded:
-            return self.hooks.inverse(dict(actions))
-        key, value = next(iter(actions.items()))
-        batch = value.shape[: value.ndim - self._received[key].ndim]
-        sent = self.hooks.inverse(_copies(actions))
-        check_frame(self.name, "inverse", sent, self._sent, batch)
+            return self._inverse(dict(actions), state)
+        sent = self._inverse(_copies(actions), state)
+        check_frame(self.name, "inverse", sent, self._sent, self.step.batch_of(actions))
         return _copies(sent)
 
     def with_actions(self, frame: Frame, actions: Frame | None, first: FirstRows) -> Frame:
@@ -65,19 +61,20 @@ class TensorStage:
             actions = {key: zeroed(first, value) for key, value in actions.items()}
         return {key: value for key, value in frame.items() if key not in self._sent} | actions
 
-    def update(self, frame: Frame, state: State, first: FirstRows) -> State:
+    def update(self, frame: Frame, state: State, first: FirstRows, draws: Tensor | None) -> State:
         if state is None or first is True:
-            return self._update(frame, None)
-        later = self._update(frame, state)
+            return self._update(frame, None, draws)
+        later = self._update(frame, state, draws)
         if first is None or later is None:
             return later
-        return choose(first, self._update(frame, None) or {}, later)
+        return choose(first, self._update(frame, None, draws) or {}, later)
 
-    def _update(self, frame: Frame, state: State) -> State:
+    def _update(self, frame: Frame, state: State, draws: Tensor | None) -> State:
         assert self.hooks.update is not None
+        more = () if draws is None else (draws,)
         if not self.guarded:
-            return self.hooks.update(dict(frame), state)
-        state = self.hooks.update(_copies(frame), state)
+            return self.hooks.update(dict(frame), state, *more)
+        state = self.hooks.update(_copies(frame), state, *more)
         check_state(self.name, state, frame[FIRST].shape[:-1])
         return state
 
@@ -108,16 +105,11 @@ class TensorStage:
                 "mask on to statistics.update.",
                 stacklevel=2,
             )
-        flags = None if mask.is_meta else mask.cpu().numpy()
         with deferring_to(None):
-            if flags is None or flags.all():
+            if mask.is_meta:
                 self.hooks.learn(_copies(frame), state)
-            elif flags.any():
-                rows = true_rows(flags)
-                try:
-                    self.hooks.learn(take(frame, rows), state and take(state, rows))
-                except NonFiniteError as error:
-                    raise in_whole_batch(error, rows) from None
+            else:
+                learn_without(~mask, self.hooks.learn, _copies(frame), state)
 
     def render(self, frame: Frame, state: State, first: FirstRows) -> Frame:
         assert self.hooks.render is not None

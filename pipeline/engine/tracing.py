@@ -30,13 +30,17 @@ def _run_all(runs: Runs, work: Work) -> None:
 
 
 def compiled_loop(options: Mapping[str, Any]) -> Callable[[Runs, Work], None]:
-    """Return a compiled ``_run_all`` that shares nothing with any other.
+    return compiled_apart(_run_all, options)
+
+
+def compiled_apart(plain: Callable[..., Any], options: Mapping[str, Any]) -> Callable[..., Any]:
+    """Compile a copy of a function that uses no globals, to share nothing with any other copy.
 
     Torch keeps compiled versions with a function's code and in its globals, allows only a few for
     each, and remembers by name which sizes have varied. So each copy has its own of all three.
     """
     name = f"segment_{next(_numbers) % 1024}"
-    code = _run_all.__code__.replace(co_name=name)
+    code = plain.__code__.replace(co_name=name)
     function = types.FunctionType(code, {"__name__": name, "__builtins__": builtins})
     weakref.finalize(function, _free_graphs, code).atexit = False
     return torch.compile(function, **options)

@@ -2,8 +2,10 @@
 
 from pipeline.envs.backends.gym import GymEnv, GymWrapper
 from pipeline.envs.backends.tensor import TensorEnv
+from pipeline.envs.backends.vmas import VmasEnv
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.parallel import ParallelEnv
+from pipeline.envs.batches.pettingzoo import PettingZooEnv
 from pipeline.envs.batches.ray import RayEnv
 from pipeline.envs.batches.serial import SerialEnv
 from pipeline.envs.checks import check_env_specs
@@ -17,10 +19,12 @@ __all__ = [
     "GymEnv",
     "GymWrapper",
     "ParallelEnv",
+    "PettingZooEnv",
     "RayEnv",
     "SerialEnv",
     "TensorEnv",
     "TransformedEnv",
+    "VmasEnv",
     "atari",
     "check_env_specs",
     "mujoco",

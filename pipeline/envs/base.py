@@ -14,7 +14,7 @@ from tensordict import TensorDict, TensorDictBase
 from pipeline.arrays import any_true, true_rows
 from pipeline.engine.compiler import Compiler
 from pipeline.envs import stepper
-from pipeline.envs.core import Core, Episode, Options, Source
+from pipeline.envs.core import Core, Episode, Options
 from pipeline.envs.input_checks import check_container, read_actions, reset_mask
 from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
@@ -43,14 +43,22 @@ class EnvBase:
 
     @property
     def batch_size(self) -> torch.Size:
+        """The shape of the batch of envs, which is empty for a single env."""
         return self._core.batch
 
     @property
+    def agent_names(self) -> tuple[str, ...]:
+        """The agents along the last batch dimension. An env without agents has none."""
+        return self._core.layout.agents
+
+    @property
     def device(self) -> torch.device:
+        """Where the flags are, and with them usually all of the data."""
         return self._core.layout.specs[DONE].device
 
     @property
     def observation_spec(self) -> Composite:
+        """The specs of the observations under their keys, with the batch dimensions."""
         return self._core.layout.observation_spec
 
     @property
@@ -65,11 +73,57 @@ class EnvBase:
 
     @property
     def reward_spec(self) -> TensorSpec:
+        """The spec of the reward, of shape ``[*batch, 1]``."""
         return self._core.layout.reward_spec
 
     @property
     def done_spec(self) -> Composite:
+        """The specs of ``done``, ``terminated`` and ``truncated``."""
         return self._core.layout.done_spec
+
+    @property
+    def input_spec(self) -> Composite:
+        """``full_action_spec``, under that name as in TorchRL."""
+        return Composite(full_action_spec=self.full_action_spec, shape=self.batch_size)
+
+    @property
+    def observation_spec_unbatched(self) -> Composite:
+        """``observation_spec`` without the batch dimensions."""
+        return self._core.layout.of_one.observation_spec
+
+    @property
+    def action_spec_unbatched(self) -> Any:
+        """``action_spec`` without the batch dimensions."""
+        return self._core.layout.of_one.action_spec
+
+    @property
+    def full_action_spec_unbatched(self) -> Composite:
+        """``full_action_spec`` without the batch dimensions."""
+        return self._core.layout.of_one.full_action_spec
+
+    @property
+    def reward_spec_unbatched(self) -> TensorSpec:
+        """``reward_spec`` without the batch dimensions."""
+        return self._core.layout.of_one.reward_spec
+
+    @property
+    def done_spec_unbatched(self) -> Composite:
+        """``done_spec`` without the batch dimensions."""
+        return self._core.layout.of_one.done_spec
+
+    full_observation_spec, full_done_spec = observation_spec, done_spec
+    full_observation_spec_unbatched = observation_spec_unbatched
+    full_done_spec_unbatched = done_spec_unbatched
+
+    @property
+    def full_reward_spec(self) -> Composite:
+        """The spec of the reward under its key."""
+        return Composite(reward=self.reward_spec, shape=self.batch_size)
+
+    @property
+    def full_reward_spec_unbatched(self) -> Composite:
+        """``full_reward_spec`` without the batch dimensions."""
+        return Composite(reward=self.reward_spec_unbatched)
 
     @property
     def specs(self) -> FrameSpecs:
@@ -84,9 +138,10 @@ class EnvBase:
     # Stepping.
 
     def set_seed(self, seed: int) -> int:
-        """Seed the next reset, and random actions. Env ``i`` of a batch gets ``seed + i``.
+        """Seed the next reset, and random actions. Returns the first seed that was not used.
 
-        Returns the first seed that was not used.
+        Env ``i`` of a batch gets ``seed + i``. A native vector env or a tensor simulator gets
+        ``seed`` alone, and decides itself what each row makes of it.
         """
         self._core.check_open()
         if not isinstance(seed, (int, np.integer)):
@@ -114,6 +169,8 @@ class EnvBase:
         """
         self._core.check_open()
         core, rows = self._core, reset_mask(tensordict, self._core.batch)
+        if rows is not None and core.layout.agents and not core.layout.ended(rows).equal(rows):
+            raise ValueError('A world resets as a whole, so "_reset" must have all its agents.')
         if rows is not None and not self._can_reset_unseen(seed):
             rows = None if rows.all() else rows
             if rows is not None:
@@ -155,12 +212,7 @@ class EnvBase:
         actions = read_actions(data, before.frame, layout, earlier)
         # With flags under "next", it has been stepped before, and its root is of that step.
         is_stale = earlier or (NEXT in data and (NEXT, DONE) in data)
-        had_gradients = torch.is_grad_enabled()
-        try:
-            after = stepper.step(core, layout, actions, then_reset)
-        except BaseException:  # As restoring_modes does, without the cost of its call.
-            torch.set_grad_enabled(had_gradients)
-            raise
+        after = stepper.step(core, layout, actions, then_reset)
         if is_stale:
             replace_root(data, _root(before), layout, earlier)
         data[NEXT] = layout.emit_next(after.frame)
@@ -198,8 +250,8 @@ class EnvBase:
         Args:
             policy: Sets the action in a root; random by default. It runs without gradients, and
                 samples unless the caller has set an interaction type.
-            break_when_any_done: Stop after the first step in which an episode ends. Otherwise,
-                reset those envs and go on.
+            break_when_any_done: Stop after the first step in which an episode ends, which with
+                agents is a whole world's. Otherwise, reset those envs and go on.
             auto_reset: Reset all envs first. Otherwise go on from where they stand, resetting
                 only those that have not started or have ended.
         """
@@ -228,7 +280,7 @@ class EnvBase:
         if not isinstance(simulator, bool):
             raise TypeError(f"simulator must be True or False, but got {simulator!r}.")
         source = self._core.innermost()
-        if simulator and not (isinstance(source, Source) and source.driver):
+        if simulator and not source.driver:
             raise ValueError(
                 "Only the simulator of a TensorEnv can be compiled. Leave out simulator=True to "
                 "compile the chain alone."
@@ -275,6 +327,7 @@ class EnvBase:
 
     @property
     def is_closed(self) -> bool:
+        """Whether the env has been closed, by ``close`` or by the loss of a worker."""
         return self._core.is_closed
 
     def __enter__(self: E) -> E:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,13 +11,14 @@ import numpy as np
 from torch import nn
 
 from pipeline.arrays import CPU, Rows, any_true
+from pipeline.engine.draws import Draw, Generators
 from pipeline.engine.host import HostExecutor, first_rows
 from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.modes import plain_torch, restoring_modes
 from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
-from pipeline.engine.protocol import LEARN, ChainHolder, Received, States, Timer
+from pipeline.engine.protocol import LEARN, LEARN_PRESENT, ChainHolder, Received, States, Timer
 from pipeline.engine.tensor import TensorExecutor
-from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.base import EnvBase, core_of, keeping_statistics
 from pipeline.envs.core import (
     CANNOT_TRUNCATE,
     CLEARED_DONE,
@@ -27,11 +29,13 @@ from pipeline.envs.core import (
     StateHolder,
     Wrapper,
 )
-from pipeline.envs.layout import Layout, as_tensors
+from pipeline.envs.layout import Layout, as_tensors, ending_worlds
+from pipeline.envs.origin import Origin
 from pipeline.errors import NonFiniteError
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, FLAGS, NEXT, REWARD, Frame, Key, join
+from pipeline.keys import DONE, FLAGS, NEXT, REWARD, VALID, Frame, Key, flatten, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.specs.frame import with_fixed_ends
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member, already_owned, members_before
@@ -41,17 +45,21 @@ from pipeline.transforms.ownership import adopt, owners_of, release
 class PreparedChain(Prepared):
     """A resolved chain. What only stepping needs is made on first use."""
 
-    def __init__(self, layout: Layout, plan: Plan, inner: Prepared, timer: Timer | None) -> None:
+    def __init__(
+        self, layout: Layout, plan: Plan, inner: Prepared, timer: Timer | None, draw: Draw
+    ) -> None:
         super().__init__(layout)
-        self.plan, self.inner, self.timer = plan, inner, timer
+        self.plan, self.inner, self.timer, self._draw = plan, inner, timer, draw
+        self.mode = LEARN_PRESENT if layout.has_absences else LEARN
+        self.remembers_actions = any(step.binding.inverse_takes_state for step in plan.steps)
 
     @cached_property
     def executor(self) -> HostExecutor:
-        return HostExecutor(self.plan, timer=self.timer)
+        return HostExecutor(self.plan, timer=self.timer, draw=self._draw)
 
     @cached_property
     def tensor_executor(self) -> TensorExecutor:
-        return TensorExecutor(self.plan, self.timer)
+        return TensorExecutor(self.plan, self.timer, self._draw)
 
     @cached_property
     def _trace(self) -> tuple[list[StateOrigin], Lineage]:
@@ -73,7 +81,7 @@ class PreparedChain(Prepared):
         return kept
 
     def __reduce__(self) -> Any:
-        return PreparedChain, (self.layout, self.plan, self.inner, None)
+        return PreparedChain, (self.layout, self.plan, self.inner, None, self._draw)
 
 
 class ChainCore(Wrapper, ChainHolder):
@@ -81,6 +89,10 @@ class ChainCore(Wrapper, ChainHolder):
 
     Args:
         make_parent: Builds a transform's ``parent`` from the base env and the members before it.
+
+    Attributes:
+        support: The transforms that a policy needs, such as those that carry its memory. They run
+            after the chain, where no edit of it reaches them.
     """
 
     prepared: PreparedChain | None
@@ -93,9 +105,11 @@ class ChainCore(Wrapper, ChainHolder):
     ) -> None:
         self.base_env, self.base = base_env, core_of(base_env)
         super().__init__(self.base.batch, self.base.simulation)
-        self.chain = Compose()
+        self.chain, self.support = Compose(), Compose()
         self.keep_raw = keep_raw
         self.timer: Timer | None = None
+        self.generators = Generators()
+        self._modes: list[tuple[nn.Module, bool]] = []  # Those from before an evaluation.
         self._make_parent = make_parent
         self._parents: dict[nn.Module, EnvBase] = {}
         self._resets_rows = self.base.can_reset_rows
@@ -117,6 +131,11 @@ class ChainCore(Wrapper, ChainHolder):
         adopt(self.chain, self)
         self.note_edit()
 
+    @uninterrupted
+    def set_support(self, members: Sequence[Transform]) -> None:
+        self.support[:] = members
+        self.note_edit()
+
     # What the chain asks of its holder.
 
     def note_edit(self) -> None:
@@ -124,7 +143,17 @@ class ChainCore(Wrapper, ChainHolder):
         super().note_edit()
 
     def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
-        return self.base.layout.specs if transform is self.chain else None
+        return self.base_specs() if transform is self.chain else None
+
+    def sample_before(self, transform: nn.Module, frames: int) -> Frame:
+        members = (member.clone() for member in members_before(self.chain, transform) or [])
+        core = ChainCore(self.base_env, False, self._make_parent)
+        core.set_chain(Compose(*members))
+        with keeping_statistics(self.base_env):
+            steps = math.ceil(frames / self.batch.numel())
+            data = EnvBase(self.batch, core).rollout(steps, break_when_any_done=False).reshape(-1)
+        data = data[data[VALID][:, 0]] if VALID in data else data
+        return flatten(data) | {REWARD: data[NEXT, REWARD]}
 
     def parent_of(self, transform: nn.Module) -> EnvBase:
         if transform not in self._parents:
@@ -139,13 +168,24 @@ class ChainCore(Wrapper, ChainHolder):
             self.prepared = self.describe()
         return self.prepared
 
+    def base_specs(self) -> FrameSpecs:
+        specs = self.base.layout.specs
+        return specs if self._resets_rows else with_fixed_ends(specs)
+
+    def specs_after_chain(self) -> FrameSpecs:
+        """Return the specs without what ``support`` adds."""
+        return self.chain.transform_specs(self.base_specs())
+
     def describe(self) -> PreparedChain:
         inner = self.base.prepare()
-        plan = resolve(TransformNode(self.chain), inner.layout.specs)
+        plan = resolve(TransformNode(self.chain), self.base_specs())
+        if len(self.support):
+            plan = plan.followed_by(resolve(TransformNode(self.support), plan.after))
         truncator = plan.truncator()
         if truncator is not None and not self._resets_rows:
             raise ValueError(f"Cannot resolve the {truncator.name}. {CANNOT_TRUNCATE}")
-        return PreparedChain(self.layout_after(plan.after), plan.bind(), inner, self.timer)
+        layout = self.layout_after(plan.after)
+        return PreparedChain(layout, plan.bind(), inner, self.timer, self.generators.draw)
 
     def layout_after(self, specs: FrameSpecs) -> Layout:
         base = self.base.layout
@@ -155,7 +195,7 @@ class ChainCore(Wrapper, ChainHolder):
             devices = {spec.device for spec in (*specs.values(), *raw.values())}
             device = devices.pop() if len(devices) == 1 else None
         on_tensors = base.on_tensors or self.simulation.compiler is not None
-        return Layout(specs, self.batch, device, base.fillers, raw, on_tensors)
+        return Layout(specs, self.batch, device, base.fillers, raw, on_tensors, base.agents)
 
     def build(self) -> None:
         self.base.build()
@@ -183,29 +223,39 @@ class ChainCore(Wrapper, ChainHolder):
         old, prepared, executor = episode.prepared, self.prepare(), self._executor()
         assert isinstance(old, PreparedChain)
         before, specs = old.layout.specs, prepared.layout.specs
+        states, earlier = (
+            executor.adopted(prepared.states_from(old, each))
+            for each in (episode.states, episode.earlier_states)
+        )
         received: Received = {}
         # The last action can be followed through the new chain only if it means the same there.
         if all(
             key in before.action_keys and before[key] == specs[key] for key in specs.action_keys
         ):
-            received = executor.inverse({key: episode.frame[key] for key in specs.action_keys})[1]
-        states = prepared.states_from(old, episode.states)
+            actions = {key: episode.frame[key] for key in specs.action_keys}
+            received = executor.inverse(actions, earlier)[1]
         frame, states = executor.render_again(given, states, received)
-        return Episode(frame, prepared, episode.moment, states)
+        if prepared.layout.agents:
+            frame = ending_worlds(frame, given[DONE])
+        return Episode(frame, prepared, episode.moment, states, None, (), earlier)
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
         episode, prepared, before = self.episode, self.prepared, self.base.episode
         assert episode is not None and prepared is not None and before is not None
         executor = prepared.executor
-        sent, received = executor.inverse(actions) if executor.inverts else (actions, {})
+        earlier = episode.states
+        sent, received = executor.inverse(actions, earlier) if executor.inverts else (actions, {})
         inner = self.base.step(sent, then_reset)
         given = inner.frame
-        first = None if self._resets_rows else first_rows(given)
-        frame, states = executor.forward(given, episode.states, first, received, LEARN)
+        first = first_rows(given) if prepared.layout.fillers else None
+        frame, states = executor.forward(given, earlier, first, received, prepared.mode)
         if frame[DONE] is not given[DONE]:
             self._check_ends(given[DONE], frame[DONE])
+            if prepared.layout.agents:
+                frame = ending_worlds(frame, given[DONE])
         raw = self.raw_entries(before.frame, actions, inner, frame) if prepared.layout.raw else None
-        episode = self.episode = Episode(frame, prepared, inner.moment, states, raw)
+        kept = earlier if prepared.remembers_actions else ()
+        episode = self.episode = Episode(frame, prepared, inner.moment, states, raw, (), kept)
         return episode
 
     def _check_ends(self, before: np.ndarray, after: np.ndarray) -> None:
@@ -219,14 +269,16 @@ class ChainCore(Wrapper, ChainHolder):
         if not self.keep_raw:
             return (inner.raw or {}) | flags
         layout = inner.prepared.layout
-        following = {join(NEXT, key): inner.frame[key] for key in layout.next_keys}
+        following = {(NEXT, *path(key)): inner.frame[key] for key in layout.next_keys}
         return layout.as_root(before) | actions | following | flags
 
     def reset(self, rows: Rows | None, options: Options) -> Frame:
-        executor = self.prepare().executor
+        executor, mode = self.prepare().executor, self.prepare().mode
         given = self.base.reset(rows, options)
+        if rows is None and self.batch:
+            self.generators.note_start()
         try:
-            first, states = executor.forward(given, executor.no_states(), True, {}, LEARN)
+            first, states = executor.forward(given, executor.no_states(), True, {}, mode)
         except NonFiniteError as error:
             raise (error if rows is None else in_whole_batch(error, rows)) from None
         self.episode = self.after_reset(rows, first, states)
@@ -254,6 +306,9 @@ class ChainCore(Wrapper, ChainHolder):
         frame = self.base.current().frame
         return {key: frame[key] for key in self.base.layout.specs.observation_keys}
 
+    def origin(self) -> Origin:
+        return self.base.origin().behind(self.chain, self.support)
+
     def inner_cores(self) -> Sequence[Core]:
         return (self.base,)
 
@@ -267,6 +322,15 @@ class ChainCore(Wrapper, ChainHolder):
 
     def seed(self, seed: int) -> None:
         self.base.seed(seed)
+        # The chains inside this env, or in its first row, get the same seed.
+        self.generators.seed(seed, len(self.batch), sum(1 for _ in self.walk()))
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        super().set_evaluating(evaluating)
+        if evaluating:
+            self._modes = [(module, module.training) for module in self.chain.modules()]
+        for module, was_training in self._modes:
+            module.train(was_training and not evaluating)
 
     def reach(self, verb: str, name: str, argument: Any) -> Any:
         return self.base.reach(verb, name, argument)

@@ -13,12 +13,15 @@ import torch
 
 from pipeline.arrays import Rows, merge_each, put
 from pipeline.engine.compiler import Compiler
+from pipeline.engine.draws import Generators
 from pipeline.engine.faults import Checks, FaultLog, deferring_to
 from pipeline.engine.modes import plain_torch
 from pipeline.engine.plan import Lineage
 from pipeline.engine.protocol import State
 from pipeline.engine.tensor import TensorExecutor
 from pipeline.envs.layout import Layout
+from pipeline.envs.origin import Origin, common_origin
+from pipeline.envs.tally import InfoTally, Totals
 from pipeline.errors import EnvStateError
 from pipeline.keys import Frame
 from pipeline.transforms.state_format import another_chain, check_is_mapping, grouped
@@ -92,6 +95,7 @@ class Prepared:
     def __init__(self, layout: Layout, lineage: Lineage | None = None) -> None:
         self.layout, self._lineage = layout, lineage or {}
         self.tensor_steps: TensorSteps | None = None  # Made on first use.
+        self.remembers_actions = False
 
     def __reduce__(self) -> Any:
         return Prepared, (self.layout, self._lineage)
@@ -110,6 +114,7 @@ class Episode:
         states: The episode state of each transform.
         raw: The entries under ``"raw"`` of the step that led here, if the env keeps them.
         earlier_layouts: Those of roots from before an edit, which the caller may still hold.
+        earlier_states: Those by which the last action was mapped, if an inverse takes its state.
     """
 
     frame: Frame
@@ -118,6 +123,7 @@ class Episode:
     states: Sequence[State] = ()
     raw: Frame | None = None
     earlier_layouts: tuple[Layout, ...] = ()
+    earlier_states: Sequence[State] = ()
 
 
 class StateHolder(Protocol):
@@ -199,7 +205,8 @@ class Core:
         frame, *states = merge_each(
             [old.frame, *old.states], [first, *states], lambda value, part: put(value, rows, part)
         )
-        return Episode(frame, old.prepared, moment, states, None, old.earlier_layouts)
+        earlier = old.earlier_layouts, old.earlier_states
+        return Episode(frame, old.prepared, moment, states, None, *earlier)
 
     # Closing, saving and copying.
 
@@ -289,17 +296,25 @@ class Core:
         """Return the info of the last step or reset; for a batch of envs, a list of theirs."""
         return {}
 
+    def origin(self) -> Origin:
+        return common_origin([inner.origin() for inner in self.inner_cores()])
+
     def inner_cores(self) -> Sequence[Core]:
         return ()
 
-    def innermost(self) -> Core:
+    def innermost(self) -> Source:
         """Return the core that moves the simulators, or the batch of envs, for this one."""
-        return self
+        raise NotImplementedError
 
     def why_evaluation_would_be_wrong(self) -> str | None:
         """Name a transform in this env that learns, or that may change the reward."""
         reasons = (inner.why_evaluation_would_be_wrong() for inner in self.inner_cores())
         return next(filter(None, reasons), None)
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        """Put the chains in this env into evaluation mode, or back into the modes that they had."""
+        for inner in self.inner_cores():
+            inner.set_evaluating(evaluating)
 
     def seed(self, seed: int) -> None:
         raise NotImplementedError
@@ -324,8 +339,9 @@ class Wrapper(Core):
     """The core of an env that runs a chain on the frames of another, its ``base``."""
 
     base: Core
+    generators: Generators
 
-    def innermost(self) -> Core:
+    def innermost(self) -> Source:
         return self.base.innermost()
 
     def last_info(self) -> Any:
@@ -344,15 +360,27 @@ class Source(Core):
 
     Attributes:
         driver: Set if the simulators take and give tensors.
+        tally: Gets the info of each step, once ``tally_info`` has been called.
     """
 
     driver: Driver | None = None
+    tally: InfoTally | None = None
+
+    def innermost(self) -> Source:
+        return self
+
+    def tally_info(self, names: Sequence[str]) -> Totals:
+        """Sum these entries of the infos from now on, and return the sums since the last call."""
+        earlier, self.tally = self.tally, InfoTally(names)
+        return {} if earlier is None else earlier.totals()
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
         assert self.episode is not None
         prepared = self.episode.prepared
         moment = self.simulation.moment = object()
         frame = self.step_simulators(actions, then_reset)
+        if self.tally is not None:
+            self.tally.add(self.last_info(), frame)
         raw = self.last_raw() if prepared.layout.raw else None
         episode = self.episode = Episode(frame, prepared, moment, (), raw)
         return episode

@@ -16,7 +16,10 @@ from pipeline.keys import DONE, NEXT, Frame, Key, flatten, join, path
 
 
 def read_actions(
-    data: TensorDictBase, frame: Frame, layout: Layout, earlier_layouts: Sequence[Layout] = ()
+    data: TensorDictBase | Frame,
+    frame: Frame,
+    layout: Layout,
+    earlier_layouts: Sequence[Layout] = (),
 ) -> Frame:
     """Return checked copies of what the policy wrote into the root of ``frame``."""
     actions = {}
@@ -33,7 +36,7 @@ def read_actions(
     return actions
 
 
-def _unwritten(data: TensorDictBase, frame: Frame, key: Key) -> torch.Tensor:
+def _unwritten(data: TensorDictBase | Frame, frame: Frame, key: Key) -> torch.Tensor:
     """Return carried state that the policy left as it was, or raise for a missing action."""
     if path(key)[0] != NEXT:
         raise MissingKeyError(
@@ -63,7 +66,7 @@ def check_container(data: Any, batch: torch.Size) -> None:
         )
 
 
-def _check_carried(data: TensorDictBase, layout: Layout) -> None:
+def _check_carried(data: TensorDictBase | Frame, layout: Layout) -> None:
     written = flatten(data[NEXT], (NEXT,))
     undeclared = [key for key in written if key not in layout.carried_keys]
     # With flags in it, "next" is left over from an earlier step.

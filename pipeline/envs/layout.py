@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.arrays import as_tensor
+from pipeline.arrays import Array, as_tensor
 from pipeline.envs.action_readers import ActionReader, action_reader, tensor_action_reader
 from pipeline.envs.emitters import Emit, emitter
 from pipeline.keys import (
@@ -20,6 +20,7 @@ from pipeline.keys import (
     NEXT,
     RAW,
     REWARD,
+    TRUNCATED,
     VALID,
     Frame,
     Key,
@@ -28,6 +29,7 @@ from pipeline.keys import (
     path,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
+from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import changed, fits_numpy
 
 
@@ -38,9 +40,12 @@ class Layout:
     Attributes:
         specs: For one env of the batch.
         device: Of the TensorDicts, if one was asked for.
-        fillers: Whether the env spends a filler step on each reset, marked by ``valid``.
+        fillers: Whether a row can have steps in which it does not act, marked by ``valid``. An env
+            may spend one on each reset, and an agent has them while it is absent.
         raw: The entries under ``"raw"``, if the env keeps them.
         on_tensors: Whether its frames hold tensors, flags included, which nothing may read.
+        agents: The names along the last batch dimension, if its rows share a world. The frame of
+            an absent agent is a first frame that is done.
     """
 
     specs: FrameSpecs
@@ -49,10 +54,28 @@ class Layout:
     fillers: bool = False
     raw: Mapping[Key, TensorSpec] = field(default_factory=dict)
     on_tensors: bool = False
+    agents: tuple[str, ...] = ()
+
+    @cached_property
+    def resets_by_filler(self) -> bool:
+        return self.fillers and not self.agents
+
+    @cached_property
+    def has_absences(self) -> bool:
+        return self.fillers and bool(self.agents)
+
+    @property
+    def worlds(self) -> torch.Size:
+        """The batch shape of what resets as a whole."""
+        return self.batch[:-1] if self.agents else self.batch
+
+    def ended(self, done: Array) -> Array:
+        """Return the rows that need a reset. An agent waits for the others in its world."""
+        return done & done.all(-2)[..., None, :] if self.agents else done
 
     @cached_property
     def action_keys(self) -> list[Key]:
-        return [key for key in self.specs.action_keys if not is_under(key, NEXT)]
+        return chosen_actions(self.specs)
 
     @cached_property
     def carried_keys(self) -> list[Key]:
@@ -88,6 +111,11 @@ class Layout:
     @cached_property
     def reward_spec(self) -> TensorSpec:
         return self.batched(self.specs[REWARD])
+
+    @cached_property
+    def of_one(self) -> Layout:
+        """The layout of one env of the batch."""
+        return replace(self, batch=torch.Size())
 
     def batched(self, spec: TensorSpec) -> TensorSpec:
         return changed(spec, shape=self.batch + spec.shape) if self.batch else spec
@@ -152,6 +180,8 @@ class Layout:
         """Describe the first way in which two envs' data differs, if there is one."""
         if (self.batch, self.fillers) != (other.batch, other.fillers):
             return f"the batch sizes are {self.batch} and {other.batch}, or only one has fillers"
+        if self.agents != other.agents:
+            return f"the agents are {list(self.agents)} and {list(other.agents)}"
         for ours, theirs, where in (
             (self.specs, other.specs, ""),
             (self.raw, other.raw, 'under "raw", '),
@@ -164,6 +194,13 @@ class Layout:
 
     def __reduce__(self) -> Any:
         return Layout, tuple(getattr(self, each.name) for each in fields(self))
+
+
+def ending_worlds(frame: Frame, done_before_chain: Array) -> Frame:
+    """Where a transform has ended an agent's episode, truncate those of the others in its world."""
+    done = frame[DONE]
+    is_cut = (done & ~done_before_chain).any(-2)[..., None, :]
+    return frame | {TRUNCATED: frame[TRUNCATED] | (is_cut & ~done), DONE: done | is_cut}
 
 
 def as_tensors(frame: Frame, specs: Mapping[Key, TensorSpec]) -> Frame:

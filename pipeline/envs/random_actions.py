@@ -9,7 +9,8 @@ from pipeline.engine.faults import Fault
 from pipeline.envs.core import Episode, Simulation
 from pipeline.keys import ACTION_MASK, DONE, Key
 from pipeline.specs import OneHot
-from pipeline.specs.spec import is_masked
+from pipeline.specs.masks import MaskFormat, choices_of
+from pipeline.specs.spec import mask_key_of
 
 _NONE_ALLOWED = Fault(ValueError, "The action mask allows no action.")
 
@@ -18,20 +19,21 @@ def random_action(key: Key, episode: Episode, simulation: Simulation) -> torch.T
     """Return an action for each env. It is drawn on the CPU, so a seed gives the same anywhere."""
     layout, frame, generator = episode.prepared.layout, episode.frame, simulation.generator
     spec, batch = layout.specs[key], layout.batch
-    if not (is_masked(spec) and ACTION_MASK in frame):
+    if not (mask_key_of(spec) and ACTION_MASK in frame):
         return spec.rand(batch, generator=generator)
-    allowed = as_tensor(frame[ACTION_MASK], None if layout.on_tensors else CPU)
-    ended = as_tensor(frame[DONE], allowed.device).reshape(
-        *batch, *[1] * (allowed.ndim - len(batch))
-    )
-    allowed = allowed | ended  # The action of a filler step means nothing.
+    form = MaskFormat.of(spec, layout.specs[ACTION_MASK])
+    mask = as_tensor(frame[ACTION_MASK], None if layout.on_tensors else CPU)
+    ended = as_tensor(frame[DONE], mask.device).reshape(*batch, *[1] * len(form.shape))
+    allowed = form.table(mask | ended)  # The action of a filler step means nothing.
     if layout.on_tensors:
         with simulation.checking(layout.all_rows) as checks:
             checks.require(allowed.any(-1), _NONE_ALLOWED)
     elif not allowed.any(-1).all():
-        raise ValueError(f"The action mask allows no action: {allowed}.")
+        raise ValueError(f"The action mask allows no action: {mask}.")
     scores = upload(torch.rand(allowed.shape, generator=generator), allowed.device)
-    choice = scores.masked_fill(~allowed, -1).argmax(-1)
+    choice = form.as_elements(scores.masked_fill(~allowed, -1).argmax(-1))
     if isinstance(spec, OneHot):
         choice = choice.unsqueeze(-1) == torch.arange(spec.n, device=choice.device)
+    elif (low := choices_of(spec)[0]).any():
+        choice = choice + upload(low.long(), choice.device)
     return choice.to(spec.device, spec.dtype)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from pipeline.arguments import as_count
+from pipeline.engine.plan import Step
 from pipeline.engine.protocol import Position
 from pipeline.envs.base import EnvBase, keeping_statistics
 from pipeline.envs.chain_core import ChainCore
@@ -48,7 +49,7 @@ def _shown(specs: FrameSpecs) -> list[Any]:
 
 
 def _label(position: Position) -> str:
-    return ".".join(map(str, position))
+    return ".".join(map(str, position)) or "for the policy"
 
 
 def _one_line(transform: nn.Module) -> str:
@@ -90,8 +91,8 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
         try:
             for depth, chain in enumerate(chains):
                 prefix = "base_env." * (len(chains) - 1 - depth)
-                for position, leaf in TransformNode(chain.chain).leaves():
-                    seconds[_row_name(prefix, position, leaf.transform)] = 0.0
+                for step in chain.prepare().plan.steps:
+                    seconds[_row_name(prefix, step.position, step.node.transform)] = 0.0
                 chain.timer = functools.partial(timer, prefix)
                 chain.note_edit()
             for name in "step", "reset":
@@ -123,3 +124,15 @@ def _wait_for(device: torch.device) -> None:
 
 def _row_name(prefix: str, position: Position, transform: nn.Module) -> str:
     return f"{prefix}[{_label(position)}] {type(transform).__name__}"
+
+
+def steps_by_name(chains: list[ChainCore]) -> dict[str, Step]:
+    """Return the steps of nested chains, which are given from the inside out."""
+    named: dict[str, Step] = {}
+    for depth, chain in enumerate(chains, 1):
+        for step in chain.prepare().plan.steps:
+            name = _row_name(
+                "base_env." * (len(chains) - depth), step.position, step.node.transform
+            )
+            named[f"{name} {len(named)}" if name in named else name] = step
+    return named

@@ -66,7 +66,7 @@ def collect(
             nexts.write(t, stepped.frame)
             if stepped.raw:
                 raws.write(t, stepped.raw)
-            if stop_at_end and any_true(as_numpy(stepped.frame[DONE])):
+            if stop_at_end and any_true(as_numpy(layout.ended(stepped.frame[DONE]))):
                 break
             if is_late is not None and is_late():
                 break
@@ -88,7 +88,7 @@ def _ask(policy: Policy, frame: Frame, layout: Layout) -> tuple[Frame, TensorDic
     data = policy(given)
     if data is None:
         data = given
-    elif not isinstance(data, TensorDictBase):
+    elif data is not given and not isinstance(data, TensorDictBase):
         raise TypeError(
             f"The policy must set the action in the TensorDict and return that, but it returned "
             f"{type(data).__name__}. Wrap a plain network in tensordict.nn.TensorDictModule."

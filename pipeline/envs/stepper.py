@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from pipeline.arrays import any_true, true_rows
@@ -16,20 +17,26 @@ from pipeline.keys import DONE, Frame
 
 def step(core: Core, layout: Layout, actions: Frame, then_reset: bool) -> Episode:
     """Step a running env, and return its episode from before any reset that follows."""
-    if layout.on_tensors:
-        return _tensor_steps(core).step(core, actions, then_reset)
-    stepped = core.step(actions, then_reset)
-    if then_reset and any_true(stepped.frame[DONE]):
-        reset_ended(core)
-    return stepped
+    had_gradients = torch.is_grad_enabled()
+    try:
+        if layout.on_tensors:
+            return _tensor_steps(core).step(core, actions, then_reset)
+        stepped = core.step(actions, then_reset)
+        if then_reset and any_true(stepped.frame[DONE]):
+            reset_ended(core)
+        return stepped
+    except BaseException:  # As restoring_modes does, without the cost of its call.
+        torch.set_grad_enabled(had_gradients)
+        raise
 
 
 def reset_ended(core: Core) -> None:
     """Reset the rows whose episodes have ended, unless a filler step is going to."""
     episode = core.current()
-    layout, done = episode.prepared.layout, episode.frame[DONE]
-    if layout.fillers:
+    layout = episode.prepared.layout
+    if layout.resets_by_filler:
         return
+    done = layout.ended(episode.frame[DONE])
     if layout.on_tensors:
         _tensor_steps(core).reset(core, done, None)
     elif any_true(done):
@@ -59,8 +66,9 @@ def _tensor_steps(core: Core) -> TensorSteps:
 
 def check_can_go_on(episode: Episode) -> None:
     """Raise for a host frame in which an episode has ended, unless a filler step follows."""
-    done = episode.frame[DONE]
-    if not episode.prepared.layout.fillers:
+    layout = episode.prepared.layout
+    done = layout.ended(episode.frame[DONE])
+    if any_true(done) and not layout.resets_by_filler:
         rows = np.argwhere(done[..., 0]).squeeze(-1 if done.ndim == 2 else ())
         where = f" in rows {rows.tolist()}" if done.ndim > 1 else ""
         raise EnvStateError(

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pipeline.arrays import any_true, as_array, true_rows
 from pipeline.engine.compiler import Program
 from pipeline.engine.graph_outputs import replace_tensors
+from pipeline.engine.protocol import State
 from pipeline.engine.tensor import Level, Work
 from pipeline.envs.core import (
     Core,
@@ -29,11 +33,11 @@ class TensorStepper:
         layout, compiler = core.layout, core.simulation.compiler
         driver = self._driver = source.driver or _HostDriver(source)
         executors = dict(enumerate((each.tensor_executor() for each in wrappers), 1))
-        self._depth = len(wrappers) + 1
+        self._executors, self._batch = executors, core.batch
         self._stepping = stepping(core, driver, executors)
-        self._restarting = restarting(executors)
+        self._restarting = restarting(core, executors)
         self._stepping_and_resetting = list(self._stepping)
-        if not layout.fillers:
+        if not layout.resets_by_filler:
             self._stepping_and_resetting += resetting_ended(core, driver, executors)
             self._stepping_and_resetting += self._restarting
         self._program: Program | None = None
@@ -48,7 +52,7 @@ class TensorStepper:
         source, wrappers = _stack(core)
         before = [each.current() for each in (source, *wrappers)]
         with simulation.checking(core.layout.all_rows):
-            work = self._begin(source, [source, *wrappers], actions)
+            work = self._begin(source, before, actions)
             # A seed for the next reset is a Python value, which a graph cannot take.
             if self._program is None or self._driver.awaits_seed():
                 self._compiled_moment = None
@@ -58,7 +62,7 @@ class TensorStepper:
                 self._run_compiled(self._program, work, then_reset, before[0].moment)
                 self._compiled_moment = simulation.moment
             stepped = self._stepped_episodes(source, wrappers, before, work)
-            _store(source, wrappers, work, keeps_earlier_layouts=False)
+            _store(source, wrappers, work, [((), _states_to_keep(each)) for each in before])
         return stepped
 
     def _run_compiled(self, program: Program, work: Work, then_reset: bool, moment: object) -> None:
@@ -75,21 +79,25 @@ class TensorStepper:
         source, wrappers = _stack(core)
         if rows is None:  # So that a fault from before is not laid to the new episodes.
             core.simulation.raise_faults(wait=True)
+            for wrapper in wrappers if core.batch else ():
+                wrapper.generators.note_start()
         usable = core.layout.all_rows if rows is None else rows
         with core.simulation.checking(usable):
-            work = self._begin(source, [] if rows is None else [source, *wrappers], {})
+            running: list[Core] = [] if rows is None else [source, *wrappers]
+            before = [each.current() for each in running]
+            work = self._begin(source, before, {})
             work.resetting = rows
             work.frame = self._driver.reset(rows, options, work.levels[0].frame)
             for operation in self._restarting:
                 operation.run(work)
             self._compiled_moment = None
-            _store(source, wrappers, work, keeps_earlier_layouts=rows is not None)
+            _store(source, wrappers, work, [(e.earlier_layouts, e.earlier_states) for e in before])
 
-    def _begin(self, source: Source, running: list[Core], actions: Frame) -> Work:
-        """Return work on the episodes of the ``running`` envs, which are all or none."""
-        levels = [Level({}, []) for _ in range(self._depth)]
-        for level, core in zip(levels, running):
-            episode = core.current()
+    def _begin(self, source: Source, episodes: list[Episode], actions: Frame) -> Work:
+        """Return work on the episodes of all the envs, or of none."""
+        levels = [Level({}, [])]
+        levels += [Level({}, [], draws=e.draws(self._batch)) for e in self._executors.values()]
+        for level, episode in zip(levels, episodes):
             level.frame, level.states = dict(episode.frame), list(episode.states)
         if source.driver is None:
             levels[0].frame = as_tensors(levels[0].frame, source.layout.specs)
@@ -129,15 +137,16 @@ def _stack(core: Core) -> tuple[Source, list[Wrapper]]:
     return core, wrappers
 
 
-def _store(
-    source: Source, wrappers: list[Wrapper], work: Work, keeps_earlier_layouts: bool
-) -> None:
-    for core, level in zip((source, *wrappers), work.levels):
+def _states_to_keep(before: Episode) -> Sequence[State]:
+    return before.states if before.prepared.remembers_actions else ()
+
+
+def _store(source: Source, wrappers: list[Wrapper], work: Work, earlier: list[Any]) -> None:
+    """``earlier`` has each episode's ``earlier_layouts`` and ``earlier_states``, or is empty."""
+    for index, (core, level) in enumerate(zip((source, *wrappers), work.levels)):
         if core.layout.on_tensors:  # A source on the host has stored its own episode.
-            old = core.episode if keeps_earlier_layouts else None
-            earlier = () if old is None else old.earlier_layouts
-            moment = core.simulation.moment
-            core.episode = Episode(level.frame, core.prepare(), moment, level.states, None, earlier)
+            kept, moment = earlier[index] if earlier else (), core.simulation.moment
+            core.episode = Episode(level.frame, core.prepare(), moment, level.states, None, *kept)
 
 
 class _HostDriver:

@@ -13,24 +13,31 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 from tensordict import TensorDictBase
 
-from pipeline.arrays import NUMPY_DTYPES
+from pipeline.arrays import NUMPY_DTYPES, any_true, as_numpy
 from pipeline.envs import stepper
+from pipeline.envs.backends.spaces import widest_box
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.core import Options
 from pipeline.envs.infos import Info, batched_info, info_rows
+from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
-from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, TRUNCATED, Key, join
+from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, TRUNCATED, Frame, Key, flatten, join
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 from pipeline.specs.spec import bounds_of
 
 
-def to_gymnasium(env: EnvBase) -> Any:
+def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
     """Return a ``gymnasium.Env`` that steps ``env``, or a ``VectorEnv`` if it is a batch.
 
     One observation gives its own space and several give a nested Dict, and likewise for actions.
     The spaces follow edits of the chain, and the simulators' ``info`` comes through. A vector env
     is in ``SAME_STEP`` mode, with ``info["final_obs"]``, unless ``env`` has filler steps, in which
-    case it is in ``NEXT_STEP``.
+    case it is in ``NEXT_STEP``. An env that overrides ``reset``, ``step`` or
+    ``step_and_maybe_reset`` is driven through them, which is slower and leaves
+    ``info["final_info"]`` empty unless the simulator gives it.
+
+    Args:
+        autoreset: If false, a vector env is in ``DISABLED`` mode, and the caller resets its rows.
 
     >>> from pipeline.envs import GymEnv
     >>> to_gymnasium(GymEnv("CartPole-v1")).action_space
@@ -40,7 +47,9 @@ def to_gymnasium(env: EnvBase) -> Any:
         raise TypeError(f"Expected an env of this library, but got {env!r}.")
     if len(env.batch_size) > 1:
         raise ValueError(f"A VectorEnv has one batch dimension, but the env has {env.batch_size}.")
-    return _VectorEnv(env) if env.batch_size else _Env(env)
+    if not (autoreset or env.can_reset_rows):
+        raise ValueError("autoreset=False needs an env that can reset single rows.")
+    return _VectorEnv(env, autoreset) if env.batch_size else _Env(env)
 
 
 class _Side:
@@ -73,49 +82,55 @@ class _Side:
             return spaces.MultiDiscrete(bounds[1].long().numpy() + 1)
         return _box(spec)
 
-    def read(self, data: TensorDictBase) -> Any:
-        return _as_value(data[self._root] if self._root else data, self.batched)
+    def read(self, frame: Frame) -> Any:
+        """Return copies of the frame's entries, as a value of the space."""
+        return _as_value(frame, self._root, self.batched)
 
-    def write(self, data: TensorDictBase, value: Any, spec: Any = None, key: Any = None) -> None:
-        if spec is None:
-            spec, key = self._spec, self._root
-        if isinstance(spec, Composite):
-            for name, part in spec.items():
-                self.write(data, value[name], part, join(key, name))
-            return
-        action = torch.as_tensor(np.array(value))
-        if isinstance(spec, OneHot):
-            action = action[..., None] == torch.arange(spec.n)
-        data.set(key, action)
+    def write(self, value: Any) -> Frame:
+        """Return a value of the space as tensors by key."""
+        return dict(_as_tensors(value, self._root, self._spec))
 
 
 def _box(spec: TensorSpec) -> spaces.Box:
-    dtype = NUMPY_DTYPES.get(spec.dtype, np.dtype(np.float32))
-    bounds, shape = bounds_of(spec), tuple(spec.shape)
-    if bounds is not None:
-        low, high = (
-            (b if spec.dtype in NUMPY_DTYPES else b.float()).numpy().copy() for b in bounds
-        )
-        return spaces.Box(low, high, shape, dtype.type)
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, shape, dtype.type)
-    limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(*limits, shape, dtype.type)
+    bounds = bounds_of(spec)
+    if bounds is None:
+        return widest_box(spec.shape, spec.dtype)
+    low, high = ((x if spec.dtype in NUMPY_DTYPES else x.float()).numpy().copy() for x in bounds)
+    return spaces.Box(low, high, tuple(spec.shape), low.dtype.type)
 
 
-def _as_value(data: Any, space: spaces.Space[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {name: _as_value(data[name], part) for name, part in space.items()}
-    tensor = data if data.dtype in NUMPY_DTYPES else data.float()
-    array = tensor.cpu().numpy().astype(space.dtype, copy=False)
-    return array[()] if isinstance(space, spaces.Discrete) else array
+def _as_value(frame: Frame, key: Key, space: spaces.Space[Any]) -> Any:
+    if type(space) is spaces.Dict:
+        return {name: _as_value(frame, join(key, name), part) for name, part in space.items()}
+    value = frame[key]
+    if type(value) is not np.ndarray:
+        value = as_numpy(value if value.dtype in NUMPY_DTYPES else value.float())
+    array = value.astype(space.dtype, order="C")
+    return array[()] if type(space) is spaces.Discrete else array
+
+
+def _as_tensors(value: Any, key: Key, spec: Any) -> list[tuple[Key, torch.Tensor]]:
+    if isinstance(spec, Composite):
+        parts = (_as_tensors(value[name], join(key, name), part) for name, part in spec.items())
+        return [entry for part in parts for entry in part]
+    action = torch.from_numpy(np.array(value))
+    return [
+        (key, action[..., None] == torch.arange(spec.n) if isinstance(spec, OneHot) else action)
+    ]
 
 
 class _Bridge:
-    """What the single and the vector env share."""
+    """What the single and the vector env share.
+
+    Steps go from frames straight to arrays, unless the env has stepping methods of its own.
+    """
 
     def __init__(self, env: EnvBase) -> None:
-        self._env = env
+        self._env, self._core = env, core_of(env)
+        self._has_own_methods = any(
+            getattr(getattr(env, name), "__func__", None) is not getattr(EnvBase, name)
+            for name in ("reset", "step", "step_and_maybe_reset")
+        )
         self._layout: Layout | None = None
         self.metadata: dict[str, Any] = {"render_modes": []}
         self.render_mode: str | None = None
@@ -127,7 +142,7 @@ class _Bridge:
         self._sides()
 
     def _sides(self) -> tuple[_Side, _Side]:
-        layout = core_of(self._env).layout
+        layout = self._core.layout
         # Spaces are kept while the specs are, because each holds its own random state.
         if self._layout is None or (layout is not self._layout and layout.difference(self._layout)):
             self._observations = _Side(layout, layout.specs.observation_keys, False)
@@ -143,10 +158,26 @@ class _Bridge:
     def action_space(self) -> spaces.Space[Any]:
         return self._sides()[1].batched
 
-    def _with_action(self, action: Any) -> TensorDictBase:
-        data = self._env.observe()
-        self._sides()[1].write(data, action)
-        return data
+    def _step(self, action: Any) -> Frame:
+        """Step, and return the frame that follows."""
+        if self._has_own_methods:
+            return flatten(self._env.step(self._root_with(action))[NEXT])
+        before = self._core.current("step")
+        layout = before.prepared.layout
+        if layout is not self._layout:
+            self._sides()
+        if not layout.on_tensors and any_true(before.frame[DONE]):
+            stepper.check_can_go_on(before)
+        given = self._actions.write(action)
+        actions = read_actions(given, before.frame, layout, before.earlier_layouts)
+        return stepper.step(self._core, layout, actions, then_reset=False).frame
+
+    def _root_with(self, action: Any) -> TensorDictBase:
+        return self._env.observe().update(self._sides()[1].write(action))
+
+    def _observe(self, root: TensorDictBase | None) -> Any:
+        frame = self._core.current().frame if root is None else flatten(root)
+        return self._sides()[0].read(frame)
 
     def render(self) -> Any:
         return None if self.render_mode is None else self._env.call("render")
@@ -161,26 +192,36 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
         self, *, seed: int | None = None, options: Options = None
     ) -> tuple[Any, dict[str, Any]]:
         gym.Env.reset(self, seed=seed)
-        root = self._env.reset(seed=seed, options=options)
-        return self._sides()[0].read(root), dict(core_of(self._env).last_info() or {})
+        root = None
+        if seed is None and not self._has_own_methods:
+            self._core.check_open()
+            stepper.reset(self._core, None, options)
+        else:
+            root = self._env.reset(seed=seed, options=options)
+        return self._observe(root), dict(self._core.last_info() or {})
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        after = self._env.step(self._with_action(action))[NEXT]
-        outcome = float(after[REWARD]), bool(after[TERMINATED]), bool(after[TRUNCATED])
-        return self._sides()[0].read(after), *outcome, dict(core_of(self._env).last_info() or {})
+        after = self._step(action)
+        return (
+            self._observations.read(after),
+            after[REWARD].item(),
+            after[TERMINATED].item(),
+            after[TRUNCATED].item(),
+            dict(self._core.last_info() or {}),
+        )
 
     def close(self) -> None:
         self._env.close()
 
 
 class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[override]
-    def __init__(self, env: EnvBase) -> None:
+    def __init__(self, env: EnvBase, autoreset: bool) -> None:
         super().__init__(env)
         self.num_envs = env.batch_size[0]
         fillers = core_of(env).layout.fillers
-        self.metadata["autoreset_mode"] = (
-            AutoresetMode.NEXT_STEP if fillers else AutoresetMode.SAME_STEP
-        )
+        mode = AutoresetMode.NEXT_STEP if fillers else AutoresetMode.SAME_STEP
+        self.autoreset_mode = mode if autoreset else AutoresetMode.DISABLED
+        self.metadata["autoreset_mode"] = self.autoreset_mode
 
     @property
     def single_observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
@@ -199,20 +240,32 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
         gym.vector.VectorEnv.reset(self, seed=seed)
         chosen = np.ravel(mask["_reset"]) if mask["_reset"] is not None else [True] * self.num_envs
         rows = [row if is_reset else {} for row, is_reset in zip(self._infos(), chosen)]
-        return self._sides()[0].read(root), batched_info([_without_final(row) for row in rows])
+        return self._observe(root), batched_info([_without_final(row) for row in rows])
 
     def _infos(self) -> list[Info]:
-        return info_rows(core_of(self._env).last_info(), self.num_envs)
+        return info_rows(self._core.last_info(), self.num_envs)
+
+    def _step_and_reset(self, actions: Any) -> tuple[Frame, list[Info], TensorDictBase | None]:
+        """Return the frame and infos that follow the step, and the next root if one was made."""
+        resets = self.autoreset_mode != AutoresetMode.DISABLED
+        if resets and self._has_own_methods:
+            transition, root = self._env.step_and_maybe_reset(self._root_with(actions))
+            # The infos of rows that have been reset are their new episodes'.
+            rows: list[Info] = [{"final_info": {}} | row for row in self._infos()]
+            return flatten(transition[NEXT]), rows, root
+        after, rows = self._step(actions), self._infos()
+        if resets:
+            stepper.reset_ended(self._core)
+        return after, rows, None
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        after, side = self._env.step(self._with_action(actions))[NEXT], self._sides()[0]
-        rows = self._infos()
-        stepper.reset_ended(core_of(self._env))
+        after, rows, root = self._step_and_reset(actions)
+        side = self._observations
         reward, terminated, truncated, done = (
-            after[key][:, 0].cpu().numpy() for key in (REWARD, TERMINATED, TRUNCATED, DONE)
+            as_numpy(after[key])[:, 0].copy() for key in (REWARD, TERMINATED, TRUNCATED, DONE)
         )
         extra: Info = {}
-        if done.any() and self.metadata["autoreset_mode"] == AutoresetMode.SAME_STEP:
+        if done.any() and self.autoreset_mode == AutoresetMode.SAME_STEP:
             final = np.full(self.num_envs, None)
             for row, observation in enumerate(iterate(side.batched, side.read(after))):
                 final[row] = observation if done[row] else None
@@ -225,7 +278,7 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
             extra |= {"final_info": batched_info(last), "_final_info": done.copy()}
         info = batched_info([_without_final(row) for row in rows]) | extra
         return (
-            side.read(self._env.observe()),
+            self._observe(root),
             reward.astype(np.float64),
             terminated,
             truncated,

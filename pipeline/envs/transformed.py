@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from pipeline.arguments import as_count
 from pipeline.engine.plan import resolve
 from pipeline.envs import report
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.chain_core import ChainCore, PreparedChain
+from pipeline.envs.rollout import Policy
+from pipeline.envs.values.summary import Summary, summarize
 from pipeline.errors import EnvStateError
 from pipeline.interrupts import uninterrupted
 from pipeline.transforms import Compose, Transform
@@ -47,6 +50,7 @@ class TransformedEnv(EnvBase):
 
     @property
     def base_env(self) -> EnvBase:
+        """The env inside the chain, as it was passed."""
         return self._core.base_env
 
     @property
@@ -60,6 +64,7 @@ class TransformedEnv(EnvBase):
 
     @property
     def keep_raw(self) -> bool:
+        """Whether transitions hold the base env's step under ``"raw"``."""
         return self._core.keep_raw
 
     @keep_raw.setter
@@ -69,10 +74,12 @@ class TransformedEnv(EnvBase):
         self._core.note_edit()
 
     def append_transform(self, transform: Member) -> TransformedEnv:
+        """Add a transform at the end of the chain, and return this env."""
         self.transform.append(transform)
         return self
 
     def insert_transform(self, index: int, transform: Member) -> TransformedEnv:
+        """Add a transform before this position of the chain, and return this env."""
         self.transform.insert(index, transform)
         return self
 
@@ -97,8 +104,44 @@ class TransformedEnv(EnvBase):
         """
         return report.profile(self, self._core, steps)
 
+    def summarize(self, steps: int = 1000, policy: Policy | None = None) -> Summary:
+        """Return figures of the values at each stage, and a sentence for each likely mistake.
+
+        It runs copies of the transforms from a reset, so the statistics stay as they were. The
+        result prints as a table, and has ``findings`` and ``plot(file)``. Afterwards the env
+        needs a reset.
+
+        Args:
+            policy: As for ``rollout``; by default the actions are random.
+
+        >>> from pipeline.envs import GymEnv
+        >>> summary = TransformedEnv(GymEnv("Pendulum-v1")).summarize(50)
+        >>> summary["base env"]["reward"].max <= 0
+        True
+        """
+        bare, layers = layers_of(self)
+        named = report.steps_by_name([chain_core_of(layer) for layer in layers])
+
+        def around(base: EnvBase, members: list[Transform]) -> EnvBase:
+            return TransformedEnv(base, Compose(*members))
+
+        return summarize(bare, named, around, as_count("steps", steps), policy)
+
     def __repr__(self) -> str:
         return report.describe(self._core)
+
+
+def chain_core_of(env: TransformedEnv) -> ChainCore:
+    return env._core
+
+
+def layers_of(env: EnvBase) -> tuple[EnvBase, list[TransformedEnv]]:
+    """Return what lies under the chains around ``env``, and their envs from the inside out."""
+    layers: list[TransformedEnv] = []
+    while isinstance(env, TransformedEnv):
+        layers.insert(0, env)
+        env = env.base_env
+    return env, layers
 
 
 class _Parent(TransformedEnv):
@@ -118,8 +161,9 @@ class _Parent(TransformedEnv):
 class _ParentCore(ChainCore):
     def describe(self) -> PreparedChain:
         # The transforms stay bound to the env that holds them.
-        plan = resolve(TransformNode(self.chain), self.base.layout.specs)
-        return PreparedChain(self.layout_after(plan.after), plan, self.base.prepare(), None)
+        plan = resolve(TransformNode(self.chain), self.base_specs())
+        layout = self.layout_after(plan.after)
+        return PreparedChain(layout, plan, self.base.prepare(), None, self.generators.draw)
 
     def check_open(self) -> NoReturn:
         _refuse()

@@ -1,3 +1,7 @@
-"""The default networks and their distributions."""
+"""The default actor and critic, and recurrent modules for networks of your own."""
 
-__all__: list[str] = []
+from pipeline.models.networks import make_actor_critic
+from pipeline.models.recurrent import GRUModule, LSTMModule
+from pipeline.models.support import carry_memory
+
+__all__ = ["GRUModule", "LSTMModule", "carry_memory", "make_actor_critic"]

@@ -16,6 +16,7 @@ L = TypeVar("L", nn.Linear, nn.Conv2d)
 
 _SMALLEST_IMAGE = 36  # Below this, the three convolutions leave nothing.
 _IMAGE_FEATURES = 512
+LAST_GAIN = 0.01  # Small last weights make the first policy the same in every state.
 
 
 class Input(NamedTuple):
@@ -26,13 +27,13 @@ class Input(NamedTuple):
     classes: int = 0
 
     @classmethod
-    def of(cls, spec: TensorSpec) -> Input:
+    def of(cls, spec: TensorSpec, stacks_are_images: bool = True) -> Input:
         shape = tuple(spec.shape)
         if isinstance(spec, Categorical) and spec.dtype != torch.bool:
             return cls("choices", shape, spec.n)
         if isinstance(spec, MultiCategorical):
             return cls("choices", shape, int(spec.to("cpu").nvec.max()))
-        if is_image(spec):
+        if is_image(spec) and (stacks_are_images or len(shape) < 4):
             return cls("uint8 image" if spec.dtype == torch.uint8 else "image", shape)
         return cls("numbers", shape)
 
@@ -44,13 +45,18 @@ def is_image(spec: TensorSpec) -> bool:
     shape = tuple(spec.shape)
     if len(shape) == 2:
         return spec.dtype == torch.uint8 and min(shape) >= _SMALLEST_IMAGE
-    return len(shape) == 3 and min(_as_chw(shape)[1:]) >= _SMALLEST_IMAGE
+    return len(shape) in (3, 4) and min(_as_chw(shape)[1:]) >= _SMALLEST_IMAGE
+
+
+def _has_channels_last(shape: tuple[int, ...]) -> bool:
+    return len(shape) > 2 and shape[-1] < min(shape[-3:-1])
 
 
 def _as_chw(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) == 2:
-        return (1, *shape)
-    return (shape[2], *shape[:2]) if shape[2] < min(shape[:2]) else shape
+    """Return the shape with channels first. Those of stacked frames lie end to end."""
+    if _has_channels_last(shape):
+        shape = (*shape[:-3], shape[-1], *shape[-3:-1])
+    return (math.prod(shape[:-2]), *shape[-2:])
 
 
 def orthogonal(layer: L, gain: float = math.sqrt(2)) -> L:
@@ -63,17 +69,30 @@ def orthogonal(layer: L, gain: float = math.sqrt(2)) -> L:
 class Encoder(nn.Module):
     """Flattens numbers, makes one-hots of choices, and runs images through the DQN network."""
 
-    def __init__(self, specs: Mapping[Key, TensorSpec]) -> None:
+    def __init__(self, inputs: Mapping[Key, Input]) -> None:
         super().__init__()
-        self.inputs = {key: Input.of(spec) for key, spec in specs.items()}
+        self.inputs = dict(inputs)
+        self.has_images = any("image" in each.kind for each in inputs.values())
         parts = [(_Image if "image" in i.kind else _Flat)(i) for i in self.inputs.values()]
         self.parts = nn.ModuleList(parts)
         self.width = sum(part.width for part in parts)
         first, *others = self.inputs.values()
-        self._is_vector = not others and first.kind == "numbers" and len(first.shape) == 1
+        self.is_vector = not others and first.kind == "numbers" and len(first.shape) == 1
+
+    def with_inputs(self, inputs: Mapping[Key, Input]) -> Encoder:
+        """Return an encoder in which images, by key or else in order, keep these convolutions."""
+        encoder, own = Encoder(inputs), self._images()
+        spare = [part for key, part in own.items() if key not in inputs]
+        for key, part in encoder._images().items():
+            if key in own or spare:
+                part.layers = (own[key] if key in own else spare.pop(0)).layers
+        return encoder
+
+    def _images(self) -> dict[Key, _Image]:
+        return {key: x for key, x in zip(self.inputs, self.parts) if isinstance(x, _Image)}
 
     def forward(self, observations: Sequence[Tensor]) -> Tensor:
-        if self._is_vector:
+        if self.is_vector:
             return observations[0].float()
         return torch.cat([part(x) for part, x in zip(self.parts, observations)], -1)
 
@@ -110,7 +129,7 @@ class _Image(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         kind, shape, _ = self.given
         batch = x.shape[: x.ndim - len(shape)]
-        if len(shape) == 3 and shape != self.chw:
+        if _has_channels_last(shape):
             x = x.movedim(-1, -3)
         x = x.reshape(-1, *self.chw).float()
         return self.layers(x / 255 if kind == "uint8 image" else x).reshape(*batch, self.width)

@@ -1,45 +1,56 @@
-"""The default actor and critic, built from an env's specs."""
+"""Building the default actor and critic from an env's specs."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
-from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import CompositeDistribution, InteractionType, TensorDictModuleBase
-from tensordict.nn.probabilistic import interaction_type
-from torch import Tensor, nn
-from torch.distributions import Distribution
-from torch.nn import functional
-
-from pipeline import limits
-from pipeline.arguments import as_count, as_number
-from pipeline.envs import EnvBase
-from pipeline.keys import NEXT, Key, as_keys, is_under, path
-from pipeline.models.encoder import Encoder, Input, is_image, orthogonal
-from pipeline.models.heads import describe_action, make_head
+from pipeline.envs import EnvBase, TransformedEnv
+from pipeline.keys import DONE, REWARD, REWARD_VECTOR, STATE, Key, is_under, path
+from pipeline.models.actor_critic import MEMORY_KEYS, Actor, Critic
+from pipeline.models.encoder import Encoder, Input
+from pipeline.models.masks import warn_of_unfollowed_masks
+from pipeline.models.options import NetworkOptions
+from pipeline.models.support import carry_memory
 from pipeline.specs import FrameSpecs
+
+_PRIVILEGED = "critic"  # The group in which Isaac Lab and mjlab put what no robot can measure.
 
 
 def make_actor_critic(
-    env: EnvBase,
+    env: EnvBase | FrameSpecs,
     *,
     in_keys: Key | Iterable[Key] | None = None,
     hidden_sizes: Sequence[int] | None = None,
     initial_std: float = 0.5,
+    actor_keys: Key | Iterable[Key] | None = None,
+    critic_keys: Key | Iterable[Key] | None = None,
+    memory: str | None = None,
+    memory_size: int = 64,
+    squash: bool = False,
+    activation: str = "tanh",
 ) -> tuple[Actor, Critic]:
     """Return an actor and a critic for ``env``, ready for ``rollout``, ``GAE`` and ``ClipPPOLoss``.
 
     The actor writes the actions and ``action_log_prob``, and samples unless the interaction type
-    asks for the mode. The critic writes ``state_value``. They share the convolutions that read
-    images, and nothing else.
+    asks for the mode. It takes only actions that ``"action_mask"``, or the mask of an
+    ``ActionMask``, allows. The critic writes ``state_value``. If both read the same entries, they
+    share the convolutions for images; they share nothing else.
 
     Args:
-        in_keys: The observations to read; by default all but ``"episode_reward"``.
-        hidden_sizes: Widths of the tanh layers; by default ``(64, 64)``, and none after images.
-        initial_std: The first standard deviation of continuous actions.
+        env: An env, or its ``specs``.
+        in_keys: The observations that both read; by default all but ``"episode_reward"``. By
+            default the actor also leaves out the group ``"critic"``, and both leave out the
+            ``"state"`` of a world of agents.
+        hidden_sizes: Widths of the layers; by default ``(64, 64)``, and none after images.
+        initial_std: The first standard deviation of continuous actions, where 1 is half the
+            distance between the action's bounds.
+        actor_keys, critic_keys: What one of the two reads, in place of ``in_keys``.
+        memory: ``"gru"`` or ``"lstm"`` gives each network a recurrent layer of ``memory_size``
+            before the others. ``env`` must be a ``TransformedEnv``, and then carries their states.
+            Collect with ``TensorDictSequential(actor, critic)``, so that both states move on.
+        squash: Pass continuous actions through tanh, so that they stay within their bounds.
+        activation: ``"tanh"``, ``"relu"``, ``"elu"``, ``"silu"`` or ``"gelu"``.
 
     >>> from pipeline.envs import GymEnv
     >>> env = GymEnv("Pendulum-v1")
@@ -47,124 +58,52 @@ def make_actor_critic(
     >>> critic(env.rollout(5, actor))["state_value"].shape
     torch.Size([5, 1])
     """
-    if not isinstance(env, EnvBase):
+    if not isinstance(env, (EnvBase, FrameSpecs)):
         raise TypeError(f"Expected an env of this library, but got {env!r}. Use GymWrapper.")
-    networks = build_networks(env.specs, in_keys, hidden_sizes, initial_std)
-    return networks[0].to(env.device), networks[1].to(env.device)
+    shared = NetworkOptions(in_keys).actor_keys
+    keys = [shared if own is None else own for own in (actor_keys, critic_keys)]
+    options = NetworkOptions(
+        keys[0], keys[1], hidden_sizes, initial_std, memory, memory_size, squash, activation
+    )
+    specs = env.specs if isinstance(env, EnvBase) else env
+    actor, critic = (each.to(specs[DONE].device) for each in build_networks(specs, options))
+    if isinstance(env, TransformedEnv) or (memory and isinstance(env, EnvBase)):
+        carry_memory(env, actor, critic)  # type: ignore[arg-type]
+    if isinstance(env, EnvBase):
+        warn_of_unfollowed_masks(env, actor.masks)
+    return actor, critic
 
 
-def as_hidden_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
-    widths = tuple(as_count("hidden_sizes", size, limit=limits.LAYER_WIDTH) for size in sizes)
-    limits.check_limit("The number of hidden_sizes", len(widths), limits.LAYERS)
-    return widths
+def default_keys(specs: FrameSpecs) -> tuple[list[Key], list[Key]]:
+    """Return what the actor and the critic read, unless they are told."""
+    every = [k for k in specs.observation_keys if path(k)[-1] != "episode_reward"]
+    every = [key for key in every if key not in (*MEMORY_KEYS, REWARD_VECTOR)]
+    if specs.agent_names:  # The world's state is for a critic that asks for it.
+        every = [key for key in every if key != STATE] or every
+    return [key for key in every if not is_under(key, _PRIVILEGED)] or every, every
 
 
-def build_networks(
-    specs: FrameSpecs,
-    in_keys: Key | Iterable[Key] | None,
-    hidden_sizes: Sequence[int] | None,
-    initial_std: float,
-) -> tuple[Actor, Critic]:
-    if in_keys is None:
-        in_keys = [key for key in specs.observation_keys if path(key)[-1] != "episode_reward"]
-    inputs = {leaf: specs[leaf] for key in as_keys(in_keys) for leaf in specs.leaves(key)}
-    if not inputs:
-        raise ValueError("There is no observation for the networks to read.")
-    if hidden_sizes is None:
-        hidden_sizes = () if any(map(is_image, inputs.values())) else (64, 64)
-    hidden_sizes = as_hidden_sizes(hidden_sizes)
-    if not as_number("initial_std", initial_std):
-        raise ValueError("initial_std must be above 0.")
-    encoder = Encoder(inputs)
-    widths = [encoder.width, *(as_count("hidden_sizes", size) for size in hidden_sizes)]
-    return Actor(encoder, widths, specs, initial_std), Critic(encoder, widths)
+def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Any, Any]:
+    measurable, every = default_keys(specs)
 
-
-class _TanhLayer(nn.Linear):
-    """One module for both steps, because calling a module costs more than a small layer does."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self.weight, self.bias).tanh_()
-
-
-def _tanh_layers(widths: list[int]) -> nn.Sequential:
-    return nn.Sequential(*(orthogonal(_TanhLayer(*pair)) for pair in itertools.pairwise(widths)))
-
-
-def _action_descriptions(specs: FrameSpecs) -> dict[Key, str]:
-    return {k: describe_action(specs[k]) for k in specs.action_keys if not is_under(k, NEXT)}
-
-
-class Actor(TensorDictModuleBase):
-    """A policy with one independent head for each action."""
-
-    def __init__(self, encoder: Encoder, widths: list[int], specs: FrameSpecs, initial_std: float):
-        super().__init__()
-        self._actions = _action_descriptions(specs)
-        self.action_keys = list(self._actions)
-        self.in_keys: list[Any] = list(encoder.inputs)
-        self.out_keys: list[Any] = [*self.action_keys, "action_log_prob"]
-        self.encoder, self.body = encoder, _tanh_layers(widths)
-        heads = (make_head(key, specs[key], widths[-1], initial_std) for key in self.action_keys)
-        self.heads = nn.ModuleList(heads)
-
-    def distributions(self, features: Tensor) -> list[Distribution]:
-        hidden = self.body(features)
-        return [head(hidden) for head in self.heads]
-
-    def _distributions_at(self, data: TensorDictBase) -> list[Distribution]:
-        return self.distributions(self.encoder([data[key] for key in self.encoder.inputs]))
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        sampling = interaction_type() in (None, InteractionType.RANDOM)
-        distributions = self._distributions_at(data)
-        actions = [each.sample() if sampling else each.mode for each in distributions]
-        for key, action in zip(self.action_keys, actions):
-            data.set(key, action)
-        return data.set("action_log_prob", joint_log_prob(distributions, actions))
-
-    def get_dist(self, data: TensorDictBase) -> Distribution:
-        """Return the distribution of the actions, as the losses ask for it."""
-        distributions = self._distributions_at(data)
-        if len(distributions) == 1 and isinstance(self.action_keys[0], str):
-            return distributions[0]
-        heads: Any = dict(zip(self.action_keys, distributions))
-        parameters = TensorDict(batch_size=data.batch_size)
-        for key in heads:
-            parameters.set(key, TensorDict(batch_size=data.batch_size))
-        return CompositeDistribution.from_distributions(parameters, heads)
-
-    def check_fit(self, specs: FrameSpecs) -> None:
-        """Raise unless an env with these specs gives what was read, and takes what is written."""
-        for key, known in self.encoder.inputs.items():
-            found = Input.of(specs[key]) if key in specs else "nothing there"
-            if found != known:
-                raise ValueError(
-                    f"The chain no longer fits the networks: they read {key!r} as {known}, but "
-                    f"it gives {found}. Undo the edit, or start a new run with this chain."
-                )
-        if _action_descriptions(specs) != self._actions:
+    def inputs(given: Sequence[Key] | None, default: list[Key]) -> dict[Key, Input]:
+        leaves = [
+            leaf for key in (default if given is None else given) for leaf in specs.leaves(key)
+        ]
+        if not leaves:
+            raise ValueError("There is no observation for the networks to read.")
+        for leaf in (leaf for leaf in leaves if leaf in (REWARD, *specs.action_keys)):
             raise ValueError(
-                f"The chain no longer fits the networks: they write {self._actions}, but it takes "
-                f"{_action_descriptions(specs)}. Undo the edit, or start a new run with this chain."
+                f"The networks read observations, which are {every}, and {leaf!r} is none. "
+                "LastAction, or Rename with create_copy=True, makes one of it."
             )
+        return {leaf: Input.of(specs[leaf], not options.first_rules) for leaf in leaves}
 
-
-class Critic(TensorDictModuleBase):
-    """An estimate of the return from a state."""
-
-    def __init__(self, encoder: Encoder, widths: list[int]) -> None:
-        super().__init__()
-        self.in_keys: list[Any] = list(encoder.inputs)
-        self.out_keys = ["state_value"]
-        self.encoder = encoder
-        self.body = _tanh_layers(widths).append(orthogonal(nn.Linear(widths[-1], 1), 1.0))
-
-    def forward(self, data: TensorDictBase) -> TensorDictBase:
-        features = self.encoder([data[key] for key in self.encoder.inputs])
-        return data.set("state_value", self.body(features))
-
-
-def joint_log_prob(distributions: Sequence[Distribution], actions: Sequence[Tensor]) -> Tensor:
-    terms = [each.log_prob(action) for each, action in zip(distributions, actions)]
-    return terms[0] if len(terms) == 1 else torch.stack(terms).sum(0)
+    for_actor, for_critic = (
+        inputs(options.actor_keys, measurable),
+        inputs(options.critic_keys, every),
+    )
+    encoder = Encoder(for_actor)
+    actor = Actor(encoder, specs, options)
+    is_shared = list(for_actor) == list(for_critic) and not options.separate_encoders
+    return actor, Critic(encoder if is_shared else Encoder(for_critic), options)

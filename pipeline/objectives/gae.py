@@ -12,7 +12,11 @@ from torch import Tensor, nn
 from pipeline.arguments import as_number
 from pipeline.engine.modes import restoring_modes
 from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, join
-from pipeline.objectives.advantages import generalized_advantage_estimate, standardize_advantage
+from pipeline.objectives.advantages import (
+    continues,
+    generalized_advantage_estimate,
+    standardize_advantage,
+)
 from pipeline.objectives.entries import (
     read_column,
     read_flag,
@@ -21,6 +25,7 @@ from pipeline.objectives.entries import (
     with_keys,
 )
 from pipeline.objectives.networks import check_critic, overwrite_fillers, predict_value
+from pipeline.objectives.sequences import FrameSequence, can_read_in_order
 
 __all__ = ["GAE"]
 
@@ -47,8 +52,9 @@ class GAE(nn.Module):
     Args:
         gamma: The discount, from 0 to 1.
         lmbda: From 0, for one-step TD errors, to 1, for Monte Carlo returns.
-        value_network: A ``tensordict.nn`` critic. It runs on the root and on ``"next"``, and its
-            values are written to both as ``state_value``. With ``None`` they are read from there.
+        value_network: A ``tensordict.nn`` critic, whose values are written to the root and to
+            ``"next"`` as ``state_value``. With ``None`` they are read from there. It gets each
+            row's frames in order, last ones included, so it may read them as a sequence.
         average_gae: Standardise the advantages over all valid steps. Targets are not affected.
 
     >>> from tensordict import TensorDict
@@ -84,13 +90,14 @@ class GAE(nn.Module):
 
     @restoring_modes
     def forward(self, data: TensorDictBase) -> TensorDictBase:
+        """Write ``advantage`` and ``value_target`` into a rollout, and return it."""
         keys = self.tensor_keys
         dim = rollout_time_dim(data, "GAE")
         reward = read_column(data, join(NEXT, keys.reward))
         done = read_flag(data, join(NEXT, keys.done))
         terminated = read_flag(data, join(NEXT, keys.terminated))
         valid = read_valid(data, keys.valid)
-        value, next_value = self._values(data, valid)
+        value, next_value = self._values(data, continues(done | terminated, valid, dim), valid, dim)
 
         advantage, target = generalized_advantage_estimate(
             self.gamma,
@@ -113,21 +120,27 @@ class GAE(nn.Module):
             data.set(join(NEXT, keys.value), next_value)
         return data
 
-    def _values(self, data: TensorDictBase, valid: Tensor | None) -> tuple[Tensor, Tensor]:
+    @torch.no_grad()
+    def _values(
+        self, data: TensorDictBase, linked: Tensor, valid: Tensor | None, dim: int
+    ) -> tuple[Tensor, Tensor]:
         critic, key = self.value_network, self.tensor_keys.value
         if critic is None:
             advice = "Give GAE a value_network, or store values both at the root and under 'next'."
             return read_column(data, key, advice), read_column(data, join(NEXT, key), advice)
 
-        @torch.no_grad()
-        def predict(side: TensorDictBase, where: str) -> Tensor:
-            inputs = side.exclude(NEXT, RAW)
-            if valid is None:
-                return predict_value(critic, inputs.copy(), key, where)
-            value = predict_value(critic, overwrite_fillers(inputs, valid), key, where)
-            return torch.where(valid, value, 0)
-
-        return predict(data, " at the root"), predict(data[NEXT], " under 'next' as well")
+        roots, nexts = (side.exclude(NEXT, RAW) for side in (data, data[NEXT]))
+        if valid is not None:
+            roots, nexts = overwrite_fillers(roots, valid), overwrite_fillers(nexts, valid)
+        if can_read_in_order(critic, roots, nexts):
+            sequence = FrameSequence(critic, roots, nexts, linked, dim)
+            value, next_value = sequence.split(predict_value(critic, sequence.frames, key))
+        else:
+            value = predict_value(critic, roots.copy(), key, " at the root")
+            next_value = predict_value(critic, nexts.copy(), key, " under 'next' as well")
+        if valid is None:
+            return value, next_value
+        return torch.where(valid, value, 0), torch.where(valid, next_value, 0)
 
     def extra_repr(self) -> str:
         return f"gamma={self.gamma}, lmbda={self.lmbda}, average_gae={self.average_gae}"

@@ -11,6 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_count, as_number
+from pipeline.arrays import can_read
 from pipeline.keys import ACTION, TIME, VALID, Key, join, path
 from pipeline.objectives import losses, policy
 from pipeline.objectives.advantages import standardize_advantage
@@ -58,6 +59,8 @@ class PPOLoss(nn.Module):
         normalize_advantage: Standardise the advantages of each batch.
         clip_value: How far a value may move from the stored ``state_value`` and still lower the
             loss. Adds ``value_clip_fraction`` to the result.
+        log_kl: Add ``kl``, an estimate of ``KL(collecting policy || current policy)`` that is
+            never negative, and far less noisy than ``kl_approx``.
 
     >>> from tensordict.nn import ProbabilisticTensorDictModule
     >>> actor = ProbabilisticTensorDictModule(
@@ -84,6 +87,7 @@ class PPOLoss(nn.Module):
         loss_critic_type: str = "smooth_l1",
         normalize_advantage: bool = False,
         clip_value: float | None = None,
+        log_kl: bool = False,
     ) -> None:
         super().__init__()
         policy.check_actor(actor_network)
@@ -99,6 +103,7 @@ class PPOLoss(nn.Module):
         self.loss_critic_type = loss_critic_type
         self.normalize_advantage = normalize_advantage
         self.clip_value = None if clip_value is None else as_number("clip_value", clip_value)
+        self.log_kl = log_kl
         self.tensor_keys = _PPOKeys()
         if actions := getattr(actor_network, "dist_sample_keys", None):
             self.set_keys(action=list(actions))
@@ -119,6 +124,8 @@ class PPOLoss(nn.Module):
     def out_keys(self) -> list[str]:
         """The keys of the result, with the current settings."""
         keys = ["loss_objective", *self._objective_metrics, "kl_approx"]
+        if self.log_kl and "kl" not in keys:
+            keys.append("kl")
         if self.entropy_bonus:
             keys += ["loss_entropy", "entropy"]
         if self.critic_network is not None:
@@ -130,6 +137,7 @@ class PPOLoss(nn.Module):
         return keys
 
     def forward(self, data: TensorDictBase) -> TensorDict:
+        """Return the losses and metrics of a batch, as a TensorDict of scalars."""
         check_tensordict(data, type(self).__name__)
         keys, actor = self.tensor_keys, self.actor_network
         advantage = read_column(data, keys.advantage, _RUN_GAE)
@@ -139,7 +147,7 @@ class PPOLoss(nn.Module):
                 f"Expected at least one sample, but the batch has shape {tuple(data.batch_size)}."
             )
         # On the CPU it costs nothing to look at the mask, and so to spare the networks some work.
-        if valid is not None and valid.is_cpu:
+        if valid is not None and valid.is_cpu and can_read(valid):
             if not valid.any():
                 return self._zeros(advantage)
             if valid.all():
@@ -166,6 +174,8 @@ class PPOLoss(nn.Module):
             result["loss_entropy"] = entropy * -self.entropy_coeff
             result["entropy"] = entropy.detach()
         result["kl_approx"] = -mean(log_ratio.detach(), rows).to(log_ratio.dtype)
+        if self.log_kl:
+            result["kl"] = losses.estimated_kl(log_ratio.detach(), rows)
         # Last, because it may adapt a coefficient, and a failed call must change nothing.
         result.update(self._objective_terms(log_ratio, advantage, data, heads, rows))
         return TensorDict(result, ())

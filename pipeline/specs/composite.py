@@ -54,6 +54,7 @@ class Composite(Immutable):
 
     @property
     def ndim(self) -> int:
+        """The number of batch dimensions."""
         return len(self.shape)
 
     @property
@@ -71,6 +72,7 @@ class Composite(Immutable):
     def items(
         self, include_nested: bool = False, leaves_only: bool = False
     ) -> list[tuple[Key, Any]]:
+        """Return the keys with their specs, chosen as for ``keys``."""
         items: list[tuple[Key, Any]] = []
         for name, spec in self._entries.items():
             if isinstance(spec, TensorSpec) or not leaves_only:
@@ -80,12 +82,15 @@ class Composite(Immutable):
         return items
 
     def keys(self, include_nested: bool = False, leaves_only: bool = False) -> list[Key]:
+        """Return the keys: optionally also the nested ones, and only those of leaves."""
         return [key for key, _ in self.items(include_nested, leaves_only)]
 
     def values(self, include_nested: bool = False, leaves_only: bool = False) -> list[Any]:
+        """Return the specs, chosen as for ``keys``."""
         return [spec for _, spec in self.items(include_nested, leaves_only)]
 
     def get(self, key: Key, default: Any = None) -> Any:
+        """Return the spec under a key, or ``default`` if there is none."""
         spec: Any = self
         for name in path(as_key(key)):
             if not isinstance(spec, Composite) or name not in spec._entries:
@@ -94,10 +99,12 @@ class Composite(Immutable):
         return spec
 
     def zero(self, shape: Shape = ()) -> TensorDict:
+        """Return a TensorDict with zeros for each key."""
         zeros = {key: spec.zero(shape) for key, spec in self.items(True, True)}
         return nest(zeros, as_size(shape) + self.shape)
 
     def rand(self, shape: Shape = (), *, generator: torch.Generator | None = None) -> TensorDict:
+        """Return a TensorDict with a random valid value for each key."""
         draws = {key: spec.rand(shape, generator=generator) for key, spec in self.items(True, True)}
         return nest(draws, as_size(shape) + self.shape)
 
@@ -114,7 +121,12 @@ class Composite(Immutable):
         return Composite(entries, shape=size)
 
     def to(self, device: Device) -> Composite:
+        """Return the same specs on another device."""
         return Composite({key: spec.to(device) for key, spec in self.items()}, shape=self.shape)
+
+    def clone(self) -> Composite:
+        """Return this spec. As it is immutable, it is as good as a copy."""
+        return self
 
     def __getitem__(self, key: Key) -> Any:
         spec = self.get(key)

@@ -99,6 +99,7 @@ class MultiCategorical(_FromZero):
 
     @property
     def nvec(self) -> torch.Tensor:
+        """The number of choices of each element."""
         return self._nvec.to(self.device, copy=True)
 
     def _highest(self) -> torch.Tensor:
@@ -134,6 +135,7 @@ class Binary(_FromZero):
 
     @property
     def n(self) -> int:
+        """The length of the last dimension."""
         return self.shape[-1] if self.shape else 1
 
     def _highest(self) -> int:

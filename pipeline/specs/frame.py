@@ -36,7 +36,9 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
     It holds the observations, the actions, ``reward``, the three flags and ``_first``.
     ``action_keys`` are what the policy writes: its actions, and under ``"next"`` any state that
     it carries. ``recorded`` is true when the specs were inferred from data, in which case the
-    action specs describe the policy's action and say nothing of the env's.
+    action specs describe the policy's action and say nothing of the env's. ``can_end_episodes`` is
+    false around a vector env that cannot reset single rows. ``agent_names`` is empty unless each
+    row is an agent.
 
     >>> specs = FrameSpecs({"x": Unbounded(3)}, {"action": Categorical(2)})
     >>> specs.with_entry("y", specs["x"]).without("x").observation_keys
@@ -45,6 +47,8 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
 
     action_keys: tuple[Key, ...]
     recorded: bool
+    can_end_episodes = True
+    agent_names: tuple[str, ...] = ()
     _entries: dict[Key, TensorSpec]
 
     def __init__(
@@ -69,6 +73,7 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
 
     @property
     def observation_keys(self) -> list[Key]:
+        """The keys that are no action, reward or flag."""
         return [key for key in self._entries if not (key in _BUILT_IN or key in self.action_keys)]
 
     def with_entry(self, key: Key, spec: TensorSpec) -> FrameSpecs:
@@ -144,7 +149,7 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
 
     def _replace(self, entries: dict[Key, TensorSpec], action_keys: tuple[Key, ...]) -> FrameSpecs:
         specs = object.__new__(FrameSpecs)
-        vars(specs).update(_entries=entries, action_keys=action_keys, recorded=self.recorded)
+        vars(specs).update(vars(self), _entries=entries, action_keys=action_keys)
         return specs
 
     def _check_free(self, key: Key, allow_next: bool = False) -> None:
@@ -181,6 +186,25 @@ class FrameSpecs(Immutable, Mapping[Key, TensorSpec]):
     def __repr__(self) -> str:
         lines = "".join(f"\n    {key!r}: {self[key]!r}," for key in shown_keys(self))
         return f"FrameSpecs({lines})"
+
+
+def with_fixed_ends(specs: FrameSpecs) -> FrameSpecs:
+    """Return ``specs`` for an env whose episodes no transform can end."""
+    fixed = specs.without()
+    vars(fixed)["can_end_episodes"] = False
+    return fixed
+
+
+def with_agents(specs: FrameSpecs, names: Sequence[str]) -> FrameSpecs:
+    """Return ``specs`` for a batch whose last dimension has these agents."""
+    named = specs.without()
+    vars(named)["agent_names"] = tuple(names)
+    return named
+
+
+def chosen_actions(specs: FrameSpecs) -> list[Key]:
+    """Return the keys of the actions, without the state that a policy carries under "next"."""
+    return [key for key in specs.action_keys if not is_under(key, NEXT)]
 
 
 def shown_keys(specs: FrameSpecs) -> list[Key]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy, upload
+from pipeline.keys import Key
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int | None
@@ -56,7 +57,9 @@ class TensorSpec(Immutable):
     shape: torch.Size
     dtype: torch.dtype
     device: torch.device
-    _masked = False
+    # Two notes on an action, which play no part in equality. See ``masked`` and ``clipped_to``.
+    _mask_key: Key | None = None
+    _clipped_to: TensorSpec | None = None
 
     def __init__(self, shape: Shape | None, device: Device, dtype: torch.dtype, **more: Any):
         if not isinstance(dtype, torch.dtype):
@@ -65,6 +68,7 @@ class TensorSpec(Immutable):
 
     @property
     def ndim(self) -> int:
+        """The number of dimensions."""
         return len(self.shape)
 
     def zero(self, shape: Shape = ()) -> torch.Tensor:
@@ -96,6 +100,21 @@ class TensorSpec(Immutable):
     def to(self: S, device: Device) -> S:
         """Return this spec on another device."""
         return self._replace(device=as_device(device))
+
+    def clone(self: S) -> S:
+        """Return this spec. As it is immutable, it is as good as a copy."""
+        return self
+
+    def project(self, value: torch.Tensor) -> torch.Tensor:
+        """Return the nearest values within the bounds."""
+        for side, nearest in zip(self._bounds() or (), (torch.maximum, torch.minimum)):
+            value = nearest(value, side.to(value.device))
+        return value
+
+    @property
+    def space(self: S) -> S:
+        """This spec, for code that reads ``spec.space.low`` or ``spec.space.n`` as in TorchRL."""
+        return self
 
     def _replace(self: S, **fields: Any) -> S:
         spec = object.__new__(type(self))
@@ -196,10 +215,12 @@ class Bounded(TensorSpec):
 
     @property
     def low(self) -> torch.Tensor:
+        """The least value of each element."""
         return self._bounds()[0].contiguous().to(self.device, copy=True)
 
     @property
     def high(self) -> torch.Tensor:
+        """The greatest value of each element."""
         return self._bounds()[1].contiguous().to(self.device, copy=True)
 
     def _bounds(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -306,13 +327,28 @@ def unbatched(spec: S, dims: int) -> S:
     return spec._unbatched(dims)
 
 
-def masked(spec: S, follows_mask: bool = True) -> S:
-    """Return an action's spec, marked so that random draws follow the frame's action mask."""
-    return spec._replace(_masked=follows_mask)
+def masked(spec: S, mask_key: Key) -> S:
+    """Return an action's spec, with the note that the observation ``mask_key`` restricts it."""
+    return spec._replace(_mask_key=mask_key)
 
 
-def is_masked(spec: TensorSpec) -> bool:
-    return spec._masked
+def mask_key_of(spec: TensorSpec) -> Key | None:
+    return spec._mask_key
+
+
+def clipped_to(spec: S, limits: TensorSpec | None) -> S:
+    """Return an action's spec, with the note that a chain clips it to the bounds of ``limits``."""
+    return spec._replace(_clipped_to=limits)
+
+
+def effective(spec: TensorSpec) -> TensorSpec:
+    """Return the spec of those actions that reach the env unclipped."""
+    return spec._clipped_to or spec
+
+
+def reshaped(spec: S, shape: Sequence[int]) -> S:
+    """Return a spec whose elements are all alike in another shape, without an action's notes."""
+    return spec._replace(shape=torch.Size(shape), _mask_key=None, _clipped_to=None)
 
 
 def within(

@@ -11,24 +11,26 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import as_count
-from pipeline.arrays import as_array, as_tensor
+from pipeline.arrays import as_array, as_tensor, stack_frames
 from pipeline.engine.guard import HookError
 from pipeline.engine.host import HostExecutor
 from pipeline.engine.plan import resolve
+from pipeline.engine.protocol import UPDATE
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.envs.batches.serial import as_env
-from pipeline.keys import NEXT, RAW, Frame, Key, flatten, is_under, join, path
+from pipeline.keys import FIRST, NEXT, RAW, Frame, Key, flatten, is_under, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
-from pipeline.specs.spec import bounds_of
+from pipeline.specs.spec import bounds_of, host_zeros
 from pipeline.testing.comparisons import Mismatch, expect_equal, expect_specs
-from pipeline.testing.playback import Playback, Recording, record
+from pipeline.testing.playback import Playback, Recording, draw_alike, record
 from pipeline.testing.watched_hooks import watched, without_kernels
 from pipeline.transforms import CatFrames, Compose, ObservationNorm, Transform
 from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import Member, as_transform
 
 _ROWS = [0, 1, 2]  # Each env of the batch begins with the episode of its own number.
+_TRIED_ACTIONS = 32
 
 
 class BrokenLawError(AssertionError):
@@ -45,7 +47,8 @@ def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int =
     Episodes are recorded from ``env`` with random actions, and played back to copies of the
     transform, alone and in a batch. The transform, all statistics and torch's random stream are
     left as they were. The env is seeded, reset and stepped. Law 9 is tried once the others hold.
-    A hook that cannot be compiled breaks no law, and gives a warning.
+    A hook that cannot be compiled breaks no law, and gives a warning. Laws 2 and 3 leave out a
+    transform that has ``count_draws``, and law 9 gives it the same numbers under both executors.
 
     Args:
         env: What the transform would be put around: an env of this library, single or batched,
@@ -119,10 +122,11 @@ class _Trial:
         steps: int,
         seed: int,
     ) -> None:
-        self.specs, self.steps, self._episodes, self._seed = specs, steps, episodes, seed
+        self.specs, self.steps, self.episodes, self._seed = specs, steps, episodes, seed
         self.untouched = transform
         self.generator = torch.Generator().manual_seed(seed)
-        self.outer = resolve(TransformNode(transform), specs).after
+        plan = resolve(TransformNode(transform), specs)
+        self.outer, self.is_random = plan.after, any(step.binding.draws for step in plan.steps)
         self._actions = {key: self._draw(key) for key in self.outer.action_keys}
         self.learned = self.after_learning()
 
@@ -141,7 +145,7 @@ class _Trial:
         return env.transform.pop()
 
     def env(self, transform: Transform, rows: int | list[int] = _ROWS) -> TransformedEnv:
-        base = Playback(self.specs, self._episodes, rows)
+        base = Playback(self.specs, self.episodes, rows)
         return TransformedEnv(EnvBase(base.batch, base), Compose(transform), keep_raw=True)
 
     def act(self, data: TensorDictBase, rows: int | list[int], t: int) -> TensorDictBase:
@@ -151,6 +155,7 @@ class _Trial:
 
     def play(self, env: TransformedEnv, rows: int | list[int] = _ROWS) -> TensorDict:
         torch.default_generator.manual_seed(self._seed)
+        env.set_seed(self._seed)
         times = iter(range(self.steps))
         return env.rollout(
             self.steps, lambda data: self.act(data, rows, next(times)), break_when_any_done=False
@@ -171,7 +176,7 @@ def _specs_are_true(trial: _Trial) -> None:
 
 
 def _offline_equals_online(trial: _Trial) -> None:
-    for rows in 0, _ROWS:
+    for rows in () if trial.is_random else (0, _ROWS):
         live = trial.run(trial.learned.frozen_copy(), rows)
         recorded = trial.learned.frozen_copy()(live[RAW], specs=trial.specs)
         carried = [k for k in trial.outer.action_keys if k not in flatten(live)]
@@ -180,7 +185,7 @@ def _offline_equals_online(trial: _Trial) -> None:
 
 def _a_batch_equals_its_rows(trial: _Trial) -> None:
     together = trial.run(trial.learned.frozen_copy())
-    for row in _ROWS:
+    for row in () if trial.is_random else _ROWS:
         alone = trial.run(trial.learned.frozen_copy(), row)
         expect_equal(together[row], alone, f"in row {row} of a batch and alone")
 
@@ -205,7 +210,19 @@ def _edited_equals_fresh(trial: _Trial) -> None:
 def _actions_arrive_valid(trial: _Trial) -> None:
     executor = HostExecutor(resolve(TransformNode(trial.learned.frozen_copy()), trial.specs).bind())
     actions = {key: _far_and_wide(trial.outer[key], trial) for key in trial.outer.action_keys}
-    sent = executor.inverse({key: as_array(value) for key, value in actions.items()})[0]
+    first = stack_frames([trial.episodes[0][0]] * _TRIED_ACTIONS)
+    first |= {k: host_zeros(trial.specs[k], (_TRIED_ACTIONS,)) for k in trial.specs.action_keys}
+    states = executor.forward(first, executor.no_states(), True, {}, UPDATE)[1]
+    later = first | {FIRST: ~first[FIRST]}
+    for _ in range(trial.steps):  # An inverse that has memory gets the same actions many times.
+        sent, received = executor.inverse({k: as_array(x) for k, x in actions.items()}, states)
+        _check_arrived(trial, actions, sent)
+        if not any(step.remembered_actions for step in executor.plan.steps):
+            return
+        states = executor.forward(later | sent, states, None, received, UPDATE)[1]
+
+
+def _check_arrived(trial: _Trial, actions: Frame, sent: Frame) -> None:
     arrived: Frame = {key: as_tensor(value) for key, value in sent.items()}
     for key in trial.specs.action_keys:
         for index, action in enumerate(arrived[key]):
@@ -220,7 +237,7 @@ def _actions_arrive_valid(trial: _Trial) -> None:
 
 def _far_and_wide(spec: TensorSpec, trial: _Trial) -> torch.Tensor:
     """Return members of ``spec``: random ones, large ones, and those at its finite bounds."""
-    draws = spec.rand(32, generator=trial.generator)
+    draws = spec.rand(_TRIED_ACTIONS, generator=trial.generator)
     far = (-1000, 1000) if draws.is_floating_point() else ()
     extremes = [torch.full_like(draws[0], value) for value in far]
     extremes += [side.to(spec.device) for side in bounds_of(spec) or ()]
@@ -257,6 +274,8 @@ def _fast_equals_reference(trial: _Trial) -> None:
 def _tensor_equals_host(trial: _Trial) -> None:
     host, tensor = (trial.env(trial.learned.clone().unfreeze()) for _ in range(2))
     tensor.compile(backend="eager")  # It traces the hooks, and needs no C++ compiler.
+    for env in host, tensor:
+        draw_alike(env)
     expect_equal(trial.play(host), trial.play(tensor), "between the host and the tensor executor")
     ours, theirs = (TensorDict(dict(env.state_dict())) for env in (host, tensor))
     expect_equal(ours, theirs, "between what the host and the tensor executor have learned")

@@ -7,14 +7,19 @@ to be copied, or to reset single rows. A playback does all three.
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from pipeline.arrays import Rows, as_array, as_numpy, stack_frames
-from pipeline.envs import EnvBase
+from pipeline.engine.draws import Generators
+from pipeline.engine.plan import Step
+from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import keeping_statistics
 from pipeline.envs.core import Options, Prepared, Source
 from pipeline.envs.layout import Layout
+from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import ACTION_MASK, DONE, FIRST, FLAGS, REWARD, TRUNCATED, VALID, Frame
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import host_zeros
@@ -107,3 +112,17 @@ class Playback(Source):
 
     def close_simulators(self) -> None:
         pass
+
+
+class _FixedNumbers(Generators):
+    def draw(self, step: Step, batch: Sequence[int]) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(0)
+        numbers = torch.rand(step.binding.draws, generator=generator)
+        return numbers.to(step.before[DONE].device).repeat(*batch, 1)
+
+
+def draw_alike(env: TransformedEnv) -> None:
+    """Give each row and frame the same random numbers, since executors draw in other orders."""
+    core = chain_core_of(env)
+    core.generators = _FixedNumbers()
+    core.note_edit()

@@ -6,6 +6,7 @@ from pipeline.train.config import TrainConfig
 from pipeline.train.deploy.exporting import export_policy
 from pipeline.train.deploy.policy import Policy, load_policy
 from pipeline.train.evaluation import evaluate
+from pipeline.train.refits.own_loop import refit
 from pipeline.train.runs.metrics import read_metrics
 from pipeline.train.runs.plotting import plot_runs
 from pipeline.train.trainer import Trainer
@@ -21,4 +22,5 @@ __all__ = [
     "make_actor_critic",
     "plot_runs",
     "read_metrics",
+    "refit",
 ]

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict, deque
 from pathlib import Path
 from typing import Any, NoReturn
 
-from pipeline.transforms import Compose, Transform, from_config, to_config
-from pipeline.transforms.compose import ChainView
+from pipeline.train.runs.saved_chains import GIVEN, entry_of
+from pipeline.transforms import Compose, Transform, from_config
 
 
 def read_chain(file: Path) -> Compose:
@@ -57,16 +57,14 @@ def change_chain(chain: Compose, config: dict[str, Any]) -> str:
     return f"removed {gone}" if gone else f"added {new}" if new else "kept every transform"
 
 
-def _settings(transform: Transform) -> dict[str, Any]:
-    return to_config(ChainView(transform))["transforms"][0]
-
-
 def _identity(transform: Transform) -> str:
     """Return text that is equal for equal settings, whether a number is written as 1 or as 1.0."""
-    return json.dumps(json.loads(json.dumps(_settings(transform)), parse_int=float), sort_keys=True)
+    return json.dumps(json.loads(json.dumps(entry_of(transform)), parse_int=float), sort_keys=True)
 
 
 def _shown(transform: Transform) -> str:
-    settings = _settings(transform)
+    settings = entry_of(transform)
     name = settings.pop("type")
+    if name == GIVEN:
+        return str(settings["name"])
     return f"{name}({', '.join(f'{key}={value!r:.60}' for key, value in settings.items())})"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tyro
 
 from pipeline import limits
 from pipeline.arguments import as_count, as_number
-from pipeline.models.networks import as_hidden_sizes
+from pipeline.keys import as_keys, path
+from pipeline.models.options import NetworkOptions
+from pipeline.train.refits.refitting import MAX_KL, as_max_kl
 
 _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
@@ -22,12 +24,26 @@ _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     str_from_instance=lambda value: [json.dumps(value)],
 )
 EnvKwargs = Annotated[dict[str, Any], _AS_JSON]
+_AS_KEY = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="KEY",
+    instance_from_str=lambda words: tuple(words[0].split("/")),
+    is_instance=lambda value: isinstance(value, (str, tuple)),
+    str_from_instance=lambda value: [str(value)],
+)
+_Key = Annotated[Any, _AS_KEY]
+_AS_NO_ANNEAL = tyro.conf.arg(
+    help="Keep the learning rate constant.", help_behavior_hint="(default: it falls to zero)"
+)
 
-_COUNTS = ("steps", "envs", "rollout_steps", "minibatch_size", "epochs", "threads")
+_COUNTS: tuple[str, ...] = ("steps", "envs", "rollout_steps", "minibatch_size", "epochs", "threads")
+_COUNTS += ("eval_every", "eval_episodes")
 _LIMITS = {"envs": limits.ROWS, "threads": limits.THREADS}
 _FRACTIONS = ("gamma", "lmbda")
-_POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "initial_std")
+_POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "target_kl", "clip_value")
 _WEIGHTS = ("entropy_coeff", "critic_coeff")
+_KEPT_BY_CHECKPOINTS = ("first_rules", "separate_encoders")
+NETWORK_OPTIONS = [x.name for x in fields(NetworkOptions) if x.name not in _KEPT_BY_CHECKPOINTS]
 
 
 @dataclass(frozen=True)
@@ -39,11 +55,11 @@ class TrainConfig:
     """
 
     env_id: str
-    """A Gymnasium id, such as CartPole-v1."""
+    """An id of Gymnasium or PettingZoo, or vmas/SCENARIO. Beside an env factory, only a label."""
     steps: int | None = None
-    """Env steps in the whole run, summed over the envs."""
+    """Env steps in the whole run, summed over the envs, or worlds, of all ranks."""
     seed: int = 0
-    """Seeds the networks, the sampling and the envs."""
+    """Seeds the envs, and the global generators of torch, NumPy and Python."""
     out: Path | None = None
     """A new folder for the checkpoint and the metrics."""
     chain: Path | None = None
@@ -55,24 +71,24 @@ class TrainConfig:
     target_return: float | None = None
     """Stop once the mean return of the last 20 episodes reaches this."""
     env_kwargs: EnvKwargs = field(default_factory=dict)
-    """Arguments for gymnasium.make."""
+    """Arguments for gymnasium.make, or for the env factory."""
     envs: int | None = None
-    """Envs in the batch."""
+    """Envs, or worlds of agents, in the batch of each rank."""
     workers: int = 0
     """Processes that step the envs. With 0 they step in this process."""
     device: str = "cpu"
-    """Where the networks run."""
+    """Where the networks run. They follow an env that is not on the CPU."""
     threads: int | None = None
     """Torch's CPU threads."""
     rollout_steps: int | None = None
     """Steps of each env between updates."""
     minibatch_size: int | None = None
-    """Samples in each gradient step."""
+    """Samples in each gradient step, on each rank. Each agent's step is one."""
     epochs: int | None = None
     """Passes over each rollout."""
     learning_rate: float | None = None
     """Adam's step size at the start."""
-    anneal: bool = True
+    anneal: Annotated[bool, _AS_NO_ANNEAL] = True
     """Lower the learning rate linearly, to zero at the last step."""
     gamma: float | None = None
     """The discount."""
@@ -87,11 +103,41 @@ class TrainConfig:
     max_grad_norm: float = 0.5
     """The largest norm of a gradient."""
     hidden_sizes: tuple[int, ...] | None = None
-    """Widths of the tanh layers, in the actor and in the critic."""
+    """Widths of the layers, in the actor and in the critic."""
     initial_std: float = 0.5
-    """The standard deviation of continuous actions at the start."""
+    """The first standard deviation of continuous actions, where 1 is half their range."""
     checkpoint_seconds: float = 30.0
     """Save after the first update that ends this long after the last save."""
+    memory: Literal["gru", "lstm"] | None = None
+    """Give the actor and the critic a recurrent layer each, trained through time."""
+    memory_size: int = 64
+    """The width of the recurrent layers."""
+    actor_keys: tuple[_Key, ...] | None = None
+    """The observations that the actor reads; by default all but the group "critic"."""
+    critic_keys: tuple[_Key, ...] | None = None
+    """The observations that the critic reads; by default all. Type a nested key as a/b."""
+    squash: bool = False
+    """Pass continuous actions through tanh, so that they stay within their bounds."""
+    activation: str = "tanh"
+    """One of tanh, relu, elu, silu and gelu."""
+    target_kl: float | None = None
+    """Adapt the learning rate to keep the KL of each update near this. It replaces annealing."""
+    clip_value: float | None = None
+    """How far an update may move a value and still lower the critic's loss."""
+    eval_every: int | None = None
+    """Evaluate on separate envs after this many env steps, and keep the best checkpoint."""
+    eval_episodes: int = 10
+    """Episodes in each evaluation."""
+    log_info: tuple[str, ...] = ()
+    """Log the means of these entries of the env's info. Type a nested entry as a/b."""
+    compile: bool = False
+    """Compile the policy and the update, and on a GPU capture them in CUDA graphs."""
+    refit: bool = False
+    """Carry the networks over to their new inputs after each edit of the chain."""
+    refit_max_kl: float = MAX_KL
+    """Refuse an edit if the refitted policy has a larger KL than this from the one before."""
+    ray: bool = False
+    """Step the envs on Ray: in as many actors as workers, or else as the cluster has cores."""
 
     def __post_init__(self) -> None:
         options = vars(self)
@@ -111,11 +157,21 @@ class TrainConfig:
         as_number("checkpoint_seconds", self.checkpoint_seconds)
         if self.target_return is not None:
             as_number("target_return", self.target_return, low=-math.inf)
-        if self.hidden_sizes is not None:
-            options["hidden_sizes"] = as_hidden_sizes(self.hidden_sizes)
+        checked = network_options(self)
+        options.update({name: getattr(checked, name) for name in NETWORK_OPTIONS})
+        options["log_info"] = tuple("/".join(path(key)) for key in as_keys(self.log_info))
+        for name in (
+            name for name in ("compile", "refit", "ray") if type(options[name]) is not bool
+        ):
+            raise TypeError(f"{name} must be True or False, but got {options[name]!r}.")
+        options["refit_max_kl"] = as_max_kl("refit_max_kl", self.refit_max_kl)
         if not isinstance(self.env_kwargs, dict):
             raise TypeError(f"env_kwargs must map names to values, but got {self.env_kwargs!r}.")
         for name in (name for name in ("out", "chain") if options[name] is not None):
             options[name] = Path(options[name])
         options["chain_at"] = {step: Path(file) for step, file in self.chain_at.items()}
         options["device"] = str(self.device)
+
+
+def network_options(config: TrainConfig) -> NetworkOptions:
+    return NetworkOptions(**{name: getattr(config, name) for name in NETWORK_OPTIONS})

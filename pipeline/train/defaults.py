@@ -7,15 +7,19 @@ from typing import Any, cast
 
 import torch
 
-from pipeline.envs.backends.gym import is_atari
+from pipeline.keys import NEXT, REWARD_VECTOR, join
 from pipeline.models.encoder import is_image
+from pipeline.models.masks import is_mask
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
+from pipeline.specs.frame import chosen_actions
+from pipeline.specs.masks import is_continuous
 from pipeline.train.config import TrainConfig
 from pipeline.transforms import ActionClip, CatFrames, Compose, RewardClipping, RewardNorm, VecNorm
 
+ENVS = 16
 _DISCRETE: dict[str, Any] = {
     "steps": 100_000,
-    "envs": 16,
+    "envs": ENVS,
     "rollout_steps": 64,
     "minibatch_size": 256,
     "epochs": 10,
@@ -59,14 +63,13 @@ class ResolvedConfig(TrainConfig):
     lmbda: float
     clip_epsilon: float
     entropy_coeff: float
-    hidden_sizes: tuple[int, ...]
 
 
 def with_defaults(config: TrainConfig, specs: FrameSpecs) -> ResolvedConfig:
     """Fill in the options that were left open, given the specs of the bare env."""
     if any(is_image(specs[key]) for key in specs.observation_keys):
         defaults = _PIXELS
-    elif any(specs[key].dtype.is_floating_point for key in specs.action_keys):
+    elif _has_continuous_action(specs):
         defaults = _CONTINUOUS
     else:
         defaults = _DISCRETE
@@ -74,18 +77,23 @@ def with_defaults(config: TrainConfig, specs: FrameSpecs) -> ResolvedConfig:
     return cast(ResolvedConfig, dataclasses.replace(config, **open_options))
 
 
-def default_chain(config: ResolvedConfig, specs: FrameSpecs) -> Compose:
+def _has_continuous_action(specs: FrameSpecs) -> bool:
+    return any(is_continuous(specs[k]) for k in chosen_actions(specs))
+
+
+def default_chain(config: ResolvedConfig, specs: FrameSpecs, is_atari: bool) -> Compose:
     chain = Compose()
-    if any(specs[key].dtype.is_floating_point for key in specs.action_keys):
+    if _has_continuous_action(specs):
         chain.append(ActionClip())
-    if is_atari(config.env_id):
+    if is_atari:
         return chain.extend([CatFrames(4, -3, ["observation"]), RewardClipping(-1, 1)])
     measured = [
         key
         for key in specs.observation_keys
         if isinstance(specs[key], (Bounded, Unbounded))
         and specs[key].dtype != torch.bool
-        and not is_image(specs[key])
+        and not (is_image(specs[key]) or is_mask(specs, key) or key == REWARD_VECTOR)
+        and join(NEXT, key) not in specs.action_keys
     ]
     if measured:
         chain.append(VecNorm(measured, clip=10.0))

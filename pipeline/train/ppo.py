@@ -1,130 +1,217 @@
-"""One PPO update, and the optimiser that it keeps."""
+"""One PPO update, on the public ``GAE`` and ``ClipPPOLoss``."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
-from pipeline.models.networks import Actor, Critic, joint_log_prob
-from pipeline.objectives import (
-    GAE,
-    clipped_surrogate_loss,
-    explained_variance,
-    standardize_advantage,
-    value_loss,
-)
-from pipeline.objectives.losses import estimated_kl
+from pipeline.arrays import upload
+from pipeline.envs import EnvBase
+from pipeline.keys import NEXT, RAW, REWARD, VALID, Frame, Key, flatten, nest
+from pipeline.models.actor_critic import Actor
+from pipeline.models.fit import keys_read, writes_memory
+from pipeline.models.host_sampler import host_sampler
+from pipeline.objectives import GAE, explained_variance, policy
+from pipeline.objectives.entries import read_valid
+from pipeline.objectives.networks import overwrite_fillers
+from pipeline.objectives.reductions import mean
+from pipeline.specs import FrameSpecs
+from pipeline.specs.frame import chosen_actions
+from pipeline.train import pooled
+from pipeline.train.adam import VectorAdam
+from pipeline.train.compiled import Compiled
 from pipeline.train.defaults import ResolvedConfig
+from pipeline.train.gradients import OLD_LOG_PROB, REPORTED, Gradients
+from pipeline.train.networks import act, action_key_of
+from pipeline.train.ranks import Ranks
 
-_ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-5, "weight_decay": 0.0}
-_ADAM |= {"amsgrad": False, "maximize": False, "fused": True}
+_RATE_FACTOR, _LEAST_RATE, _GREATEST_RATE = 1.5, 1e-5, 1e-2  # For target_kl, as in rsl_rl.
+_FINITE_DATA = (
+    "the data is finite, so lower the learning rate, or normalise observations and rewards"
+)
 
 
 class PPO:
-    """Improves an actor and a critic."""
+    """Improves an actor and a critic.
 
-    def __init__(self, actor: Actor, critic: Critic, config: ResolvedConfig) -> None:
-        self.actor, self.critic, self.config = actor, critic, config
-        self.device = torch.device(config.device)
+    Attributes:
+        adapted_rate: The learning rate that ``target_kl`` has led to.
+    """
+
+    def __init__(self, actor: Any, critic: Any, config: ResolvedConfig, ranks: Ranks) -> None:
+        self.actor, self.critic, self.config, self.ranks = actor, critic, config, ranks
+        self.device = torch.empty(0, device=config.device).device
         self.networks = nn.ModuleDict({"actor": actor, "critic": critic}).to(self.device)
+        self.optimizer = VectorAdam(self.networks, config.max_grad_norm)
+        self._built_as = self._layers()
+        self.adapted_rate = torch.tensor(config.learning_rate, device=self.device)
         self.gae = GAE(config.gamma, config.lmbda, critic)
-        # Every parameter becomes a view of one vector, so that clipping and Adam take one call.
-        self.parameters = list(self.networks.parameters())
-        self.vector = nn.utils.parameters_to_vector(self.parameters).detach()
-        nn.utils.vector_to_parameters(self.vector, self.parameters)
-        # Adam's state. Its functional form spares a step the optimiser class's bookkeeping.
-        self.moments = {name: torch.zeros_like(self.vector) for name in ("exp_avg", "exp_avg_sq")}
-        self.moments["step"] = self.vector.new_zeros(())
+        self._gradients = Gradients(actor, critic, config, standardise=ranks.size == 1)
+        self._critic_remembers = writes_memory(critic)
+        self._through_time = writes_memory(actor) or self._critic_remembers
+        compiled = Compiled(self._written_by_policy, self.device) if config.compile else None
+        self._compiled_policy = compiled
+        self.copy_first_ranks_networks()
 
-    def explore(self, root: TensorDictBase) -> TensorDictBase:
-        """Sample actions. Their log-probabilities cost less later, for the whole rollout."""
-        actor = self.actor
-        features = actor.encoder([root[key].to(self.device) for key in actor.in_keys])
-        for key, distribution in zip(actor.action_keys, actor.distributions(features)):
-            root.set(key, distribution.sample())
+    def copy_first_ranks_networks(self) -> None:
+        """Equal gradients keep equal weights, but not what a callback or a layer itself changes."""
+        self.ranks.copy_from_first([self.optimizer.vector, *self.networks.buffers()])
+
+    # Collecting.
+
+    def explorer(self, env: EnvBase) -> Callable[[TensorDictBase], TensorDictBase]:
+        """Return the policy for one rollout. Log-probabilities cost less later, all at once."""
+        can_use_numpy = env.device.type == "cpu" and not self._critic_remembers
+        return (can_use_numpy and host_sampler(self.actor, env.batch_size.numel())) or self._explore
+
+    def _explore(self, root: TensorDictBase) -> TensorDictBase:
+        if self.device.type != "cpu" and root.device != self.device:
+            root = root.to(self.device)
+        if self._compiled_policy is None:
+            return self._policy(root)
+        for key, value in self._compiled_policy(flatten(root), tuple(root.batch_size)).items():
+            root.set(key, value)
         return root
 
-    def update(self, rollout: TensorDictBase, learning_rate: float) -> dict[str, float]:
-        """Learn from a rollout of ``explore``. If the loss is not finite, learn nothing."""
-        actor, config = self.actor, self.config
+    def _policy(self, root: TensorDictBase) -> TensorDictBase:
+        root = act(self.actor, root)
+        return self.critic(root) if self._critic_remembers else root
+
+    def _written_by_policy(self, root: Frame, batch: tuple[int, ...]) -> Frame:
+        return {k: x for k, x in flatten(self._policy(nest(root, batch))).items() if k not in root}
+
+    # Learning.
+
+    def update(
+        self, rollout: TensorDictBase, specs: FrameSpecs, learning_rate: float
+    ) -> dict[str, float]:
+        """Learn from a rollout of ``explorer``. If that goes wrong, learn nothing."""
+        self.optimizer.follow_networks()
+        self._gradients.follow_networks()
         earlier = self.state_dict()
+        data = self.gae(rollout.exclude(RAW).to(self.device))
+        metrics = self._judge_collection(data)
+        metrics |= self._learn(self._samples(data, specs), learning_rate)
 
-        data = self.gae(rollout.exclude("raw").to(self.device))
-        observations = [data[key].flatten(0, 1) for key in actor.in_keys]
-        actions = [data[key].flatten(0, 1) for key in actor.action_keys]
-        advantage, target = data["advantage"].flatten(), data["value_target"].flatten(0, 1)
-        with torch.no_grad():
-            before = actor.distributions(actor.encoder(observations))
-            old_log_prob = joint_log_prob(before, actions)
-            entropy = sum(distribution.entropy().mean() for distribution in before)
-
-        reports = []
-        for _ in range(config.epochs):
-            for rows in torch.randperm(len(advantage)).to(self.device).split(config.minibatch_size):
-                features = actor.encoder([x.index_select(0, rows) for x in observations])
-                now = actor.distributions(features)
-                log_prob = joint_log_prob(now, [x.index_select(0, rows) for x in actions])
-                log_ratio = log_prob - old_log_prob.index_select(0, rows)
-                gain = standardize_advantage(advantage.index_select(0, rows))
-                objective, clipped = clipped_surrogate_loss(log_ratio, gain, config.clip_epsilon)
-                value = self.critic.body(features)
-                error = value_loss(value, target.index_select(0, rows), distance="l2")
-                loss = objective.add(error, alpha=config.critic_coeff)
-                if config.entropy_coeff:
-                    bonus = sum(distribution.entropy().mean() for distribution in now)
-                    loss = loss - config.entropy_coeff * bonus
-                self._descend(loss, learning_rate)
-                reports.append((objective.detach(), error.detach(), clipped, log_ratio.detach()))
-
-        objectives, errors, clips, log_ratios = zip(*reports)
-        losses = {"loss_objective": objectives, "loss_critic": errors, "clip_fraction": clips}
-        metrics = {name: float(torch.stack(values).mean()) for name, values in losses.items()}
-        if not torch.cat([self.vector, torch.stack([*objectives, *errors])]).isfinite().all():
+        # All that the host needs to know comes in one read.
+        masks = list(self.actor.masks.values()) if isinstance(self.actor, Actor) else []
+        losses = torch.stack([metrics["loss_objective"], metrics["loss_critic"]])
+        is_finite = self.optimizer.vector.isfinite().all() & losses.isfinite().all()
+        parts = [*metrics.values(), is_finite]
+        parts += [self.ranks.sum(mask.faults(data).int()) for mask in masks]
+        numbers = torch.cat([part.float().reshape(-1) for part in parts]).tolist()
+        was_finite, *faults = numbers[len(metrics) :]
+        if any(faults) or not was_finite:
             self.load_state_dict(earlier)
-            raise FloatingPointError(f"The loss turned NaN or infinite: {_cause(data, actor)}.")
-        return metrics | {
-            "kl": float(estimated_kl(torch.cat(log_ratios))),
-            "entropy": float(entropy),
-            "explained_variance": float(
-                explained_variance(data["state_value"].flatten(0, 1), target)
-            ),
-        }
+            for index, mask in enumerate(masks):
+                mask.raise_for(faults[2 * index :])
+            causes = self.ranks.gather(_cause(data, self._keys_read(specs)))
+            cause = next(filter(None, causes), _FINITE_DATA)
+            raise FloatingPointError(f"The loss turned NaN or infinite: {cause}.")
+        self.copy_first_ranks_networks()
+        return {"learning_rate": learning_rate} | dict(zip(metrics, numbers))
 
-    def _descend(self, loss: Tensor, learning_rate: float) -> None:
-        parts = torch.autograd.grad(loss, self.parameters)
-        gradient = torch.cat([part.reshape(-1) for part in parts])
-        excess = torch.linalg.vector_norm(gradient).div_(self.config.max_grad_norm).clamp_min_(1)
-        adam(
-            params=[self.vector],
-            grads=[gradient.div_(excess)],
-            exp_avgs=[self.moments["exp_avg"]],
-            exp_avg_sqs=[self.moments["exp_avg_sq"]],
-            max_exp_avg_sqs=[],
-            state_steps=[self.moments["step"]],
-            lr=learning_rate,
-            **_ADAM,
-        )
+    @torch.no_grad()
+    def _judge_collection(self, data: TensorDictBase) -> dict[str, Tensor]:
+        """Add the actions' log-probabilities to ``data``, and measure the networks as they are."""
+        valid, roots = read_valid(data), data.exclude(NEXT)
+        if valid is not None:
+            roots = overwrite_fillers(roots, valid)
+        heads = policy.heads_of(self.actor.get_dist(roots.copy()), action_key_of(self.actor))
+        data.set(OLD_LOG_PROB, policy.log_prob(heads, roots))
+        entropy = policy.entropy(heads, data.batch_dims, samples=1).unsqueeze(-1)
+        value, target = data["state_value"], data["value_target"]
+        if self.ranks.size > 1:
+            return pooled.judged(self.ranks, entropy, value, target, valid)
+        fit = explained_variance(value, target, valid=valid)
+        return {"entropy": mean(entropy, valid), "explained_variance": fit}
+
+    def _keys_read(self, specs: FrameSpecs) -> list[Key]:
+        return [*keys_read(self.actor, specs), *keys_read(self.critic, specs)]
+
+    def _samples(self, data: TensorDictBase, specs: FrameSpecs) -> Frame:
+        """Return what the loss reads, by env if the networks have memory, and otherwise by step."""
+        keys = [*self._keys_read(specs), OLD_LOG_PROB, "advantage", "value_target"]
+        keys += chosen_actions(specs)
+        keys += [VALID] * (VALID in data) + ["state_value"] * bool(self.config.clip_value)
+        last = data.batch_dims - 1 - self._through_time
+        return {key: data[key].flatten(0, last) for key in keys}
+
+    def _learn(self, samples: Frame, learning_rate: float) -> dict[str, Tensor]:
+        reports, target = [], self.config.target_kl
+        for result in self._minibatch_gradients(samples):
+            reports.append(result["report"])
+            if target is not None:
+                self.adapted_rate = _adapted(self.adapted_rate, result["report"][-1], target)
+            rate = self.adapted_rate if target else learning_rate
+            self.optimizer.descend(result["gradient"], rate)
+        adapted = {"learning_rate": self.adapted_rate} if target else {}
+        return adapted | dict(zip(REPORTED, torch.stack(reports).mean(0)))
+
+    def _minibatch_gradients(self, samples: Frame) -> Iterator[Frame]:
+        """Yield each minibatch's ``Gradients``, for the weights that the networks have by then."""
+        count, *time = samples[OLD_LOG_PROB].shape
+        size = max(1, self.config.minibatch_size // time[0]) if time else self.config.minibatch_size
+
+        def gradient(rows: Tensor, **replaced: Tensor) -> Frame:
+            minibatch = {key: x.index_select(0, rows) for key, x in samples.items()}
+            return self._gradients.of(minibatch | replaced, (len(rows), *time))
+
+        for _ in range(self.config.epochs):
+            minibatches = list(upload(torch.randperm(count), self.device).split(size))
+            if self.ranks.size == 1:
+                yield from map(gradient, minibatches)
+                continue
+            advantages = pooled.standardised_advantages(self.ranks, samples, minibatches)
+            for rows, (advantage, share) in zip(minibatches, advantages):
+                own = gradient(rows, advantage=advantage)
+                total = self.ranks.sum(torch.cat([own["gradient"], own["report"]]) * share)
+                vector, report = total.split([len(own["gradient"]), len(REPORTED)])
+                yield {"gradient": vector.to(own["gradient"].dtype), "report": report}
+
+    # The state.
+
+    def _layers(self) -> list[Any]:
+        kinds = [(name, type(module)) for name, module in self.networks.named_modules()]
+        return [*kinds, *((name, x.shape) for name, x in self.networks.named_parameters())]
+
+    def check_layers(self) -> None:
+        """Raise if networks that are built anew could not stand in for these."""
+        if self._layers() != self._built_as:
+            raise ValueError(
+                "Layers of the networks have been replaced by others, so a checkpoint would not "
+                "load. Start a new run with networks=."
+            )
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return copies of the networks' and the optimiser's tensors."""
-        state = self.networks.state_dict() | {f"optimizer.{n}": t for n, t in self.moments.items()}
+        state = self.networks.state_dict()
+        state |= {f"optimizer.{name}": tensor for name, tensor in self.optimizer.moments.items()}
+        state["optimizer.adapted_rate"] = self.adapted_rate
         return {name: tensor.clone() for name, tensor in state.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        self.networks.load_state_dict({name: state[name] for name in self.networks.state_dict()})
-        for name, tensor in self.moments.items():
+        own = {name: x for name, x in state.items() if name.startswith(("actor.", "critic."))}
+        self.networks.load_state_dict(own)
+        for name, tensor in self.optimizer.moments.items():
             tensor.copy_(state[f"optimizer.{name}"])
+        self.adapted_rate = state.get("optimizer.adapted_rate", self.adapted_rate).to(self.device)
 
 
-def _cause(data: TensorDictBase, actor: Actor) -> str:
-    for key in (*actor.in_keys, "reward"):
+def _adapted(rate: Tensor, kl: Tensor, target: float) -> Tensor:
+    lower = (rate / _RATE_FACTOR).clamp_min(_LEAST_RATE)
+    higher = (rate * _RATE_FACTOR).clamp_max(_GREATEST_RATE)
+    return torch.where(kl > 2 * target, lower, higher.where((kl < target / 2) & (kl > 0), rate))
+
+
+def _cause(data: TensorDictBase, inputs: list[Key]) -> str | None:
+    for key in (*inputs, REWARD):
         if not (
-            data["next", key].isfinite().all() and data.get(key, torch.ones(())).isfinite().all()
+            data[NEXT, key].isfinite().all() and data.get(key, torch.ones(())).isfinite().all()
         ):
             return f"the env or the chain gave NaN or infinity for {key!r}"
-    return "the data is finite, so lower the learning rate, or normalise observations and rewards"
+    return None

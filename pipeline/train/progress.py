@@ -39,6 +39,7 @@ class Progress:
             self.say(self._unprinted)
         if self._bar is not None:
             self._bar.stop()
+        self._bar, self._enabled = None, False
 
     def say(self, line: str) -> None:
         if self._bar is not None:

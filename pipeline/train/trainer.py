@@ -4,51 +4,69 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
+import functools
 import math
+import signal
 import statistics
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from tensordict import TensorDict
 
-from pipeline import limits
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
-from pipeline.keys import path
-from pipeline.models.networks import Actor, Critic, build_networks
-from pipeline.train.chain_files import change_chain, read_chain
+from pipeline.envs.transformed import chain_core_of, layers_of
+from pipeline.models import carry_memory
+from pipeline.models.actor_critic import Actor
+from pipeline.models.fit import Fit, check_same_actions
+from pipeline.seeds import seed_globals
+from pipeline.train import setup
+from pipeline.train.chain_files import read_chain
+from pipeline.train.collector import Collector
 from pipeline.train.config import TrainConfig
-from pipeline.train.defaults import ResolvedConfig, default_chain, with_defaults
+from pipeline.train.defaults import ResolvedConfig, default_chain
+from pipeline.train.edits import Edits
+from pipeline.train.evaluation import EndlessEpisodeError, being_trained
+from pipeline.train.evaluator import Evaluator
+from pipeline.train.networks import MakeNetworks
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
-from pipeline.train.returns import EpisodeReturns
-from pipeline.train.runs import metrics
-from pipeline.train.runs.checkpoints import Checkpoint, Folder, chain_digest
+from pipeline.train.ranks import Ranks, ranks_for
+from pipeline.train.refits.of_run import Refitter
+from pipeline.train.refits.refitting import Refit, RefitError
+from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.folder import RunFolder
-from pipeline.train.runs.space_config import space_to_config
+from pipeline.train.runs.metrics import MetricsLog, as_json
+from pipeline.train.saved_parts import restore_learner, saved_env, saved_learner, saved_options
 from pipeline.train.signals import deferred_signals
-from pipeline.train.simulators import make_batch, make_env, spaces_of, without_module
+from pipeline.train.simulators import EnvMaker, MakeBatch, without_module
 from pipeline.transforms import Compose, Transform, to_config
 
 RECENT_EPISODES = 20
+_FIXED_PARTS = {"actor": "networks", "critic": "networks", "env": "env"}
 
 
 class Trainer:
-    """PPO on a batch of Gymnasium envs behind one chain. It seeds torch's global generator.
+    """PPO on a batch of envs behind one chain. It seeds the global random generators.
 
     Args:
         transform: The chain, in place of the default one or of ``config.chain``.
+        env: A function that takes ``n``, and ``config.env_kwargs``, and returns a batch of ``n``
+            envs: one of this library, a vector env or a tensor simulator.
+        networks: A function that takes the specs of one env after the chain, and returns an actor
+            and a critic as ``ClipPPOLoss`` takes them.
+        distributed: Inside a ``torch.distributed`` process group, train one policy together with
+            the other ranks. Each has to make the same calls, with the same options.
 
     Attributes:
         config: The options, with the defaults filled in.
         env: The batch of envs. ``env.transform`` may be edited between updates.
-        actor, critic: As from ``make_actor_critic``.
+        actor, critic: The networks. Their weights may be changed in place.
         step: The env steps so far.
         metrics: Those of the last update, as in ``metrics.jsonl``.
 
@@ -59,24 +77,33 @@ class Trainer:
 
     config: ResolvedConfig
     env: TransformedEnv
-    actor: Actor
-    critic: Critic
+    actor: Any
+    critic: Any
     step: int
     metrics: dict[str, Any]
-    _ppo: PPO
-    _returns: EpisodeReturns
-    _prepared: object  # What the env had prepared when the chain was last noted.
+    _ranks: Ranks
 
-    def __init__(self, config: TrainConfig, *, transform: Transform | None = None) -> None:
+    def __init__(
+        self,
+        config: TrainConfig,
+        *,
+        transform: Transform | None = None,
+        env: MakeBatch | None = None,
+        networks: MakeNetworks | None = None,
+        distributed: bool = True,
+    ) -> None:
         if not isinstance(config, TrainConfig):
             raise TypeError(f"Trainer takes a TrainConfig, but got {config!r}.")
         if transform is not None and config.chain is not None:
             raise ValueError("Give the chain as transform or as config.chain, not both.")
-        self._folder = None if config.out is None else RunFolder(config.out, None)
-        self._edits = {
-            step: to_config(read_chain(f)) for step, f in sorted(config.chain_at.items())
-        }
-        self._build(config, read_chain(config.chain) if config.chain else transform, None)
+        if networks is not None:
+            setup.refuse_network_options(config)
+        self._ranks = ranks_for(vars(config), distributed)
+        self._open_folder(config.out, None)
+        files = sorted(config.chain_at.items())
+        self._edits = Edits({step: to_config(read_chain(file)) for step, file in files})
+        chain = read_chain(config.chain) if config.chain else transform
+        self._build(config, chain, env, networks, None)
 
     @classmethod
     def resume(
@@ -87,24 +114,48 @@ class Trainer:
         env_id: str | None = None,
         workers: int | None = None,
         device: str | None = None,
+        env: MakeBatch | None = None,
+        networks: MakeNetworks | None = None,
+        transform: Transform | None = None,
+        refit: bool | None = None,
+        refit_max_kl: float | None = None,
+        ray: bool | None = None,
+        distributed: bool = True,
     ) -> Trainer:
         """Return the trainer as it was at the last checkpoint in ``run``, with new episodes.
 
         Args:
             steps: A new length for the whole run, which the learning rate's schedule follows.
             env_id: The run's id as ``"module:Name-v0"``, if a module has to register it.
+            env, networks: The functions that the run began with, if any.
+            transform: The chain again, if it holds a function or a module. Only such members are
+                taken from it, as copies.
+            refit, refit_max_kl, ray: New values for these options.
+            distributed: As for a new trainer. The number of ranks may differ from the run's.
         """
-        saved = Checkpoint.load(run)
+        ranks = ranks_for({"out": run, "steps": steps, "refit": refit}, distributed)
+        saved = ranks.from_first(lambda: Checkpoint.load(run))
         config, step = saved.config(), saved.run["step"]
+        saved.check_env_factory(env)
         if env_id is not None and without_module(env_id) != config.env_id:
             raise ValueError(f"The run in {run} is on {config.env_id}, not on {env_id}.")
         if steps is not None and steps < step:
             raise ValueError(f"steps counts the whole run, which has {step} already, not {steps}.")
-        given = {"out": run, "steps": steps, "env_id": env_id, "workers": workers, "device": device}
+        given: dict[str, Any] = {
+            "out": run,
+            "steps": steps,
+            "env_id": env_id,
+            "workers": workers,
+            "device": device,
+        }
+        given |= {"refit": refit, "refit_max_kl": refit_max_kl, "ray": ray}
         changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
         self = cls.__new__(cls)
-        self._folder, self._edits = RunFolder(Path(run), saved.digest), dict(saved.run["edits"])
-        self._build(dataclasses.replace(config, **changes), saved.chain(), saved)
+        self._ranks = ranks
+        self._open_folder(Path(run), saved.digest)
+        self._edits = Edits(dict(saved.run["edits"]), saved.run["chains"])
+        config = dataclasses.replace(config, **changes)
+        self._build(config, saved.chain(transform), env, networks, saved)
         return self
 
     def train(
@@ -115,28 +166,48 @@ class Trainer:
         Ctrl-C finishes the current update, saves, and then raises ``KeyboardInterrupt``.
 
         Args:
-            callback: Gets this trainer after each update, and may edit ``env.transform``.
+            callback: Gets this trainer after each update. It may edit ``env.transform``, and add
+                numbers to ``metrics``, which are then logged.
             progress: Show a bar on a terminal, and plain lines elsewhere.
         """
-        config = self.config
+        config, ranks = self.config, self._ranks
         with (
             deferred_signals() as interrupted,
             contextlib.nullcontext() if self._folder is None else self._folder.locked(),
             _torch_threads(config.threads),
-            Progress(self.step, config.steps, progress) as display,
+            self._marked_as_training(),
+            Progress(self.step, config.steps, progress and not ranks.rank) as self._display,
         ):
+            self._follow_edits_together()
             self.save()
-            log = config.out and metrics.MetricsLog(config.out, self.step)
-            self._edit(None, display)
-            while self.step < config.steps and not (self.reached_target or interrupted):
+            log = self._folder and MetricsLog(self._folder.path, self.step)
+            self._edit(None)
+            while self.step < config.steps and not self.reached_target:
+                if ranks.any(bool(interrupted)):
+                    interrupted.append(signal.SIGINT)  # For a rank that got no signal itself.
+                    break
+                before = self.step
                 self.update()
+                try:
+                    self._evaluate_if_due(before)
+                except Exception:
+                    self.save()
+                    raise
+                finally:
+                    if log:
+                        log.write(self.metrics)
+                self._display.show(self.metrics)
+                self._edit(callback)
+                self.metrics.update(self._refit_metrics())
                 if log:
-                    log.write(self.metrics)
-                display.show(self.metrics)
-                self._edit(callback, display)
+                    log.amend(self.metrics)
                 if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
                     self.save()
+            self._ppo.copy_first_ranks_networks()
             self.save()
+            ranks.wait()
+        if self.step > self._first_step and not ranks.rank:
+            self._collector.warn_of_unseen_info()
         return self.metrics
 
     @restoring_modes
@@ -146,28 +217,30 @@ class Trainer:
         left, started = config.steps - self.step, time.perf_counter()
         if left <= 0:
             raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
-        self.actor.check_fit(self.env.specs)
-        if core_of(self.env).prepared is not self._prepared:
-            with contextlib.suppress(TypeError):  # Saving reports a chain that cannot be saved.
-                self._note_chain()
-            self._prepared = core_of(self.env).prepared
+        self._follow_edits_together()
 
-        rollout = self._collect(min(config.rollout_steps, math.ceil(left / config.envs)))
-        returns = [value for _, value in self._returns.add(rollout)]
+        envs = config.envs * self._ranks.size
+        length = min(config.rollout_steps, math.ceil(left / envs))
+        rollout = self._collector.collect(length, self._ppo.explorer(self.env))
+        self._ranks.merge_statistics(self._chains())
         learning_rate = config.learning_rate * (left / config.steps if config.anneal else 1)
-        losses = self._ppo.update(rollout, learning_rate)
+        if self._refitter is not None:
+            self._refitter.add(rollout)
+        losses = self._ppo.update(rollout, self.env.specs, learning_rate)
+        returns, of_rollout = self._collector.outcome()
 
-        self.step += rollout.numel()
+        self.step += envs * length
         self._recent.extend(returns)
-        seconds = time.perf_counter() - started
+        seconds = max(self._ranks.gather(time.perf_counter() - started))
         self.metrics = {
             "step": self.step,
             "seconds": self.metrics.get("seconds", 0.0) + seconds,
-            "steps_per_second": rollout.numel() / seconds,
+            "steps_per_second": envs * length / seconds,
             "episodes": self.metrics.get("episodes", 0) + len(returns),
             "mean_return": statistics.fmean(self._recent) if self._recent else None,
-            "learning_rate": learning_rate,
             **losses,
+            **of_rollout,
+            **self._refit_metrics(),
             "returns": returns,
         }
         return self.metrics
@@ -180,13 +253,20 @@ class Trainer:
         return target is not None and full and statistics.fmean(recent) >= target
 
     def save(self) -> None:
-        """Write the checkpoint now, if the run has a folder."""
+        """Write the checkpoint now, if the run has a folder. Only rank 0 writes."""
+        if self._ranks.size > 1 and self._is_edited():
+            self._follow_edits_together()
         if self._folder is not None:
             self._folder.save(self._checkpoint())
         self._saved_at = time.monotonic()
 
     def close(self) -> None:
-        self.env.close()
+        """Close the envs. It does not save."""
+        try:
+            self.env.close()
+        finally:
+            if self._evaluator is not None:
+                self._evaluator.close()
 
     def __enter__(self) -> Trainer:
         return self
@@ -194,142 +274,179 @@ class Trainer:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _build(self, given: TrainConfig, chain: Transform | None, saved: Checkpoint | None) -> None:
-        _check_device(given.device)
-        with make_env(given.env_id, given.env_kwargs) as bare:
-            config = with_defaults(given, bare.specs)
-            chain = default_chain(config, bare.specs) if chain is None else chain
-            names = ("observation_space", "action_space")
-            self._spaces = dict(zip(names, map(space_to_config, spaces_of(bare))))
-        samples = config.envs * min(config.rollout_steps, math.ceil(config.steps / config.envs))
-        limits.check_limit("envs times rollout_steps", samples, limits.ROLLOUT_SAMPLES)
-        if config.workers > config.envs:
-            raise ValueError(f"{config.workers} workers are too many for {config.envs} envs.")
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED_PARTS and vars(self).get(name, value) is not value:
+            raise AttributeError(
+                f"trainer.{name} cannot be replaced, because the optimiser and the checkpoint "
+                f"belong to it. Start a run with Trainer(config, {_FIXED_PARTS[name]}=...)."
+            )
+        super().__setattr__(name, value)
+
+    def _open_folder(self, path: Path | None, digest: str | None) -> None:
+        """Only rank 0 gets it, but all ranks learn if it cannot be used."""
+        folder = self._ranks.from_first(lambda: None if path is None else RunFolder(path, digest))
+        self._folder = None if self._ranks.rank else folder
+
+    def _build(
+        self,
+        given: TrainConfig,
+        chain: Transform | None,
+        factory: MakeBatch | None,
+        networks: MakeNetworks | None,
+        saved: Checkpoint | None,
+    ) -> None:
+        given = setup.with_state_for_critic(given, factory)
+        maker = self._maker = EnvMaker(given.env_id, given.env_kwargs, factory, given.device)
+        config, batch = setup.start_envs(given, maker, self._ranks)
+        if networks is not None:  # The default would be untrue of them.
+            config = dataclasses.replace(config, hidden_sizes=None)
         self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._left_at: object = None
-        self._prepared = None
-        self._chains: list[list[Any]] = [] if saved is None else saved.run["chains"]
-        batch = make_batch(config.env_id, config.env_kwargs, config.envs, config.workers)
-        try:
+        self._refit: Refit | None = None  # The last one, until it is in the metrics.
+        self._display = Progress(0, config.steps, enabled=False)
+        self._prepared: object = None  # What the env had prepared when edits were last followed.
+        with setup.closing_on_error(batch), _torch_threads(config.threads):
+            self._origin = core_of(batch).origin()
+            chain = default_chain(config, batch.specs, maker.is_atari) if chain is None else chain
             self.env = TransformedEnv(batch, chain, keep_raw=True)
-            torch.manual_seed(config.seed)
-            with _torch_threads(config.threads):
-                self.actor, self.critic = build_networks(
-                    self.env.specs,
-                    None if saved is None else saved.in_keys(),
-                    config.hidden_sizes,
-                    config.initial_std,
-                )
-            self._ppo = PPO(self.actor, self.critic, config)
+            self._share_chains()
+            self._collector = Collector(self.env, config.log_info, self._ranks)
+            if saved is not None:
+                saved.check_spaces(self._origin)
+                saved.restore_chains_in(batch)
+            self.actor, self.critic = setup.make_networks(self.env, config, networks, saved)
+            self._has_default_networks = networks is None
+            self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
+            self._ppo = PPO(self.actor, self.critic, config, self._ranks)
             if saved is not None:
                 self._restore(saved)
-            self._rehearse_edits()
-        except BaseException:
-            batch.close()
-            raise
+            if self._ranks.rank:  # So far, its generators are like those of rank 0.
+                seed_globals(self._ranks.own_seed(config.seed, self.step))
+            self._first_step = self.step
+            self._refitter = Refitter(self.env, networks) if config.refit else None
+            same_actions = functools.partial(check_same_actions, self.env.specs)
+            check = same_actions if config.refit else self._fit.check
+            self._edits.rehearse(self.env, config.steps, check, config.refit)
+            self._best = self._folder.best_return() if self._folder else -math.inf
+            self._evaluator = Evaluator(maker, config) if config.eval_every else None
 
-    def _collect(self, length: int) -> TensorDict:
-        if not self.env.keep_raw:
-            self.env.keep_raw = True
-        # After a reset or an evaluation from outside, the sums so far belong to lost episodes.
-        simulation = core_of(self.env).simulation
-        restart = simulation.moment is not self._left_at
-        if restart:
-            # Drawn and not counted, so that no two seeds, and no two sessions, share an env.
-            self.env.set_seed(int(torch.randint(2**30, ())))
-            self._returns = EpisodeReturns(self.env.batch_size[0])
-        rollout = self.env.rollout(
-            length, self._ppo.explore, break_when_any_done=False, auto_reset=restart
-        )
-        self._left_at = simulation.moment
-        return rollout
+    @contextlib.contextmanager
+    def _marked_as_training(self) -> Iterator[None]:
+        token = being_trained.set(core_of(self.env).simulation)
+        try:
+            yield
+        finally:
+            being_trained.reset(token)
 
-    def _edit(self, callback: Callable[[Trainer], object] | None, display: Progress) -> None:
+    def _evaluate_if_due(self, before: int) -> None:
+        every = self.config.eval_every
+        if self._evaluator is None or not every or self.step // every == before // every:
+            return
+        try:
+            own = self._evaluator.mean_return(self.env, self.actor)
+        except EndlessEpisodeError:
+            own = None
+        score = self._ranks.gather(own)[0]  # Each rank evaluates, so that none waits for long.
+        if score is None:
+            warnings.warn(
+                f"The evaluation at step {self.step:,} is left out, because an episode did not "
+                "end. Give the env a time limit, such as a StepCounter(max_steps) in the chain.",
+                stacklevel=3,
+            )
+            return
+        self.metrics["eval_return"] = score
+        self._display.say(f"Evaluated at step {self.step:,}: return {score:.2f}")
+        if score > self._best and self._folder is not None:
+            self._folder.save_as_best(self._checkpoint())
+            self._best = score
+
+    def _edit(self, callback: Callable[[Trainer], object] | None) -> None:
         """Make the edits that are due. If one fails, save the run as it was before them."""
-        due = [step for step in self._edits if step <= self.step]
-        if not (due or callback):
+        if not (self._edits.are_due(self.step) or callback):
             return
         folder = self._folder
         before = None if folder is None else self._checkpoint()
         try:
-            for step in due:
-                change = change_chain(self.env.transform, self._edits.pop(step))
-                display.say(f"Edited the running chain at step {self.step:,}: {change}.")
+            for change in self._edits.make_due(self.env.transform, self.step):
+                self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
             if callback is not None:
                 callback(self)
-            self.actor.check_fit(self.env.specs)
-            self._note_chain()
+            self._follow_edits_together()
+            if folder is not None:
+                self._ppo.check_layers()
+        except RefitError:
+            self.save()  # Without the edit, which would only be refused again.
+            raise
         except BaseException:
             if before is not None and folder is not None:
                 folder.save(before)
             raise
 
-    def _note_chain(self) -> None:
-        """Add the chain to the run's record if it has changed. Raise if it cannot be saved."""
-        if self._folder is not None:
-            digest = chain_digest(to_config(self.env.transform))
-            earlier = [entry for entry in self._chains if entry[0] < self.step]
-            is_new = not earlier or earlier[-1][1] != digest
-            self._chains = [*earlier, [self.step, digest]] if is_new else earlier
+    def _follow_edits_together(self) -> None:
+        if self._ranks.any(self._is_edited()):
+            self._share_chains()
+        self._follow_edits()
 
-    def _rehearse_edits(self) -> None:
-        """Try the planned edits on a copy, so that a bad one fails now and not hours later."""
-        chain: Compose = self.env.transform.clone() if self._edits else Compose()
-        for step, config in self._edits.items():
-            try:
-                if step >= self.config.steps:
-                    raise ValueError(f"The run ends before that, after {self.config.steps} steps.")
-                change_chain(chain, config)
-                self.actor.check_fit(chain.transform_specs(self.env.base_env.specs))
-            except (KeyError, TypeError, ValueError) as error:
-                raise ValueError(f"The chain for step {step} cannot be used. {error}") from error
+    def _is_edited(self) -> bool:
+        prepared = chain_core_of(self.env).prepared
+        return prepared is None or prepared is not self._prepared
+
+    def _share_chains(self) -> None:
+        self._ranks.check_same_chains(self._chains())
+        self._ranks.copy_chains_from_first(self._chains())
+
+    def _chains(self) -> list[Compose]:
+        return [layer.transform for layer in layers_of(self.env)[1]]
+
+    def _follow_edits(self) -> None:
+        """Refit the networks, or raise if the chain no longer fits them. Then record the chain."""
+        if self._is_edited():
+            core = chain_core_of(self.env)
+            if self._refitter is not None:
+                self._refit_networks(self._refitter)
+            specs = core.specs_after_chain()
+            self._fit.check(specs)
+            if isinstance(self.actor, Actor):
+                self.actor.follow_masks(specs)
+            carry_memory(self.env, self.actor, self.critic)
+            self._edits.note(self.env.transform, self.step)
+            self._prepared = core.prepare()
+            if self._refitter is not None:
+                self._refitter.remember_chains()
+
+    def _refit_networks(self, refitter: Refitter) -> None:
+        self._ppo, refit = refitter.follow_edit(self._ppo)
+        if refit is not None:
+            vars(self).update(actor=self._ppo.actor, critic=self._ppo.critic, _refit=refit)
+            self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
+            self._display.say(f"Refitted the networks at step {self.step:,}: {refit}.")
+
+    def _refit_metrics(self) -> dict[str, float]:
+        refit, self._refit = self._refit, None
+        return {} if refit is None else {f"refit_{n}": x for n, x in refit._asdict().items()}
 
     def _checkpoint(self) -> Checkpoint:
-        self.actor.check_fit(self.env.specs)
-        self._note_chain()
-        local = ("out", "chain", "chain_at")  # Paths mean nothing once the folder has moved.
+        self._follow_edits()
+        self._edits.note(self.env.transform, self.step)  # Freezing a member is no edit.
+        batch, from_factory = self.env.base_env, self._maker.factory is not None
+        if from_factory and not batch.is_closed:  # Its chains may have changed.
+            self._origin = core_of(batch).origin()
+        learner = saved_learner(self._ppo, self._has_default_networks)
         run = {
-            "config": {n: value for n, value in vars(self.config).items() if n not in local},
+            "config": saved_options(self.config),
             "step": self.step,
-            "metrics": json.loads(json.dumps(self.metrics), parse_constant=lambda name: None),
+            "metrics": as_json(self.metrics),
             "recent_returns": list(self._recent),
-            "chain": to_config(self.env.transform),
-            "chains": self._chains,
-            "edits": list(self._edits.items()),
-            "in_keys": [path(key) for key in self.actor.in_keys],
-            **self._spaces,
+            "chains": self._edits.past,
+            "edits": list(self._edits.planned.items()),
         }
-        tensors = self._ppo.state_dict() | {"random.cpu": torch.get_rng_state()}
-        tensors |= {f"chain.{n}": t.clone() for n, t in self.env.transform.state_dict().items()}
-        if self._ppo.device.type == "cuda":
-            tensors["random.cuda"] = torch.cuda.get_rng_state(self._ppo.device)
-        try:
-            json.dumps(self.config.env_kwargs)
-        except TypeError as error:
-            raise TypeError(
-                f"A run with a folder needs env_kwargs that JSON can hold. {error}."
-            ) from None
-        return Checkpoint(run, tensors)
+        env = saved_env(self.env, self._origin, from_factory)
+        return Checkpoint(run | learner.run | env.run, learner.tensors | env.tensors)
 
     def _restore(self, saved: Checkpoint) -> None:
-        for name, space in self._spaces.items():
-            if space != saved.run[name]:
-                raise ValueError(f"The {name} of {self.config.env_id} has changed since the run.")
-        self._ppo.load_state_dict(saved.tensors)
+        restore_learner(self._ppo, saved)
         self.step, self.metrics = saved.run["step"], saved.run["metrics"]
         self._recent.extend(saved.run["recent_returns"])
-        torch.set_rng_state(saved.tensors["random.cpu"])
-        if self._ppo.device.type == "cuda" and "random.cuda" in saved.tensors:
-            torch.cuda.set_rng_state(saved.tensors["random.cuda"], self._ppo.device)
-
-
-def _check_device(name: str) -> None:
-    try:
-        torch.zeros(1, device=name).item()
-    except (AssertionError, ImportError, RuntimeError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"The device {name!r} cannot be used: {reason:.200}") from None
 
 
 @contextlib.contextmanager

@@ -16,11 +16,18 @@ from pipeline.transforms.config import (
     register_transform,
     to_config,
 )
+from pipeline.transforms.endings import (
+    RandomTruncationTransform,
+    ReplaceNonFinite,
+    TerminateTransform,
+)
 from pipeline.transforms.episodes import InitTracker, StepCounter, TensorDictPrimer
 from pipeline.transforms.history import CatFrames, LastAction, TimeMaxPool
 from pipeline.transforms.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
+from pipeline.transforms.imperfections import ActionSmoothing, AddNoise, Delay, StickyAction
 from pipeline.transforms.normalization import RewardNorm, VecNorm
-from pipeline.transforms.rewards import RewardClipping, RewardScaling, RewardSum
+from pipeline.transforms.reward_terms import LineariseRewards
+from pipeline.transforms.rewards import RewardClipping, RewardScaling, RewardSum, TargetReturn
 from pipeline.transforms.selection import (
     CatTensors,
     ExcludeTransform,
@@ -35,6 +42,7 @@ from pipeline.transforms.shapes import (
 )
 from pipeline.transforms.statistics import Statistics
 from pipeline.transforms.tensor import TensorTransform
+from pipeline.transforms.training_only import TrainingOnly
 from pipeline.transforms.values import (
     ClipTransform,
     FiniteTensorDictCheck,
@@ -51,6 +59,8 @@ __all__ = [
     "ActionDiscretizer",
     "ActionMask",
     "ActionScaling",
+    "ActionSmoothing",
+    "AddNoise",
     "CatFrames",
     "CatTensors",
     "CenterCrop",
@@ -58,6 +68,7 @@ __all__ = [
     "Compose",
     "Crop",
     "DTypeCastTransform",
+    "Delay",
     "DeviceCastTransform",
     "DoubleToFloat",
     "Embed",
@@ -68,12 +79,15 @@ __all__ = [
     "GrayScale",
     "InitTracker",
     "LastAction",
+    "LineariseRewards",
     "ModuleTransform",
     "ObservationNorm",
     "OneHotEncode",
     "PermuteTransform",
+    "RandomTruncationTransform",
     "Rename",
     "RenameTransform",
+    "ReplaceNonFinite",
     "Resize",
     "RewardClipping",
     "RewardNorm",
@@ -85,10 +99,14 @@ __all__ = [
     "SqueezeTransform",
     "Statistics",
     "StepCounter",
+    "StickyAction",
+    "TargetReturn",
     "TensorDictPrimer",
     "TensorTransform",
+    "TerminateTransform",
     "TimeMaxPool",
     "ToTensorImage",
+    "TrainingOnly",
     "Transform",
     "UnaryTransform",
     "UnsqueezeTransform",

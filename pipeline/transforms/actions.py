@@ -12,7 +12,7 @@ import torch
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.engine.protocol import Keys, State
-from pipeline.keys import ACTION, ACTION_MASK, NEXT, Frame, Key, as_key, is_under
+from pipeline.keys import ACTION, ACTION_MASK, Frame, Key, as_key
 from pipeline.specs import (
     Binary,
     Bounded,
@@ -23,7 +23,9 @@ from pipeline.specs import (
     TensorSpec,
     Unbounded,
 )
-from pipeline.specs.spec import bounds_of, masked
+from pipeline.specs.frame import chosen_actions
+from pipeline.specs.masks import MaskFormat
+from pipeline.specs.spec import bounds_of, clipped_to, masked
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform, action_spec
 from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, rounding_clamp
@@ -32,7 +34,7 @@ from pipeline.transforms.values import Clipping, check_broadcast, check_continuo
 def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
     keys = declared.in_keys_inv
     if keys is None:
-        actions = [key for key in specs.action_keys if not is_under(key, NEXT)]
+        actions = chosen_actions(specs)
         keys = tuple(key for key in actions if specs[key].dtype.is_floating_point)
         if not keys and not specs.recorded:
             raise ValueError("There is no continuous action for it to map.")
@@ -79,6 +81,9 @@ class ActionScaling(TensorTransform):
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         return _float_actions(self._declared, specs)
+
+    def _maps_unnamed_actions(self) -> bool:
+        return True
 
     def _line(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the offset and the slope of the env's action in the policy's."""
@@ -145,6 +150,12 @@ class ActionClip(Clipping):
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         return _float_actions(self._declared, specs)
 
+    def _maps_unnamed_actions(self) -> bool:
+        return True
+
+    def _guess_action(self, spec: TensorSpec) -> TensorSpec:
+        raise ValueError("It clips to the env's bounds.")
+
     def _typed_limits(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
         low, high = _bounds_or_infinity(spec)
         return low.to(spec.dtype).contiguous(), high.to(spec.dtype).contiguous()
@@ -152,7 +163,7 @@ class ActionClip(Clipping):
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         if not isinstance(spec, (Bounded, Unbounded)):
             raise ValueError(f"It needs a continuous action, but got {spec}.")
-        return Unbounded(spec.shape, spec.device, spec.dtype)
+        return clipped_to(Unbounded(spec.shape, spec.device, spec.dtype), spec)
 
 
 class ActionDiscretizer(TensorTransform):
@@ -166,6 +177,8 @@ class ActionDiscretizer(TensorTransform):
     """
 
     class SamplingStrategy(str, enum.Enum):
+        """Which point of the chosen interval the env gets."""
+
         MEDIAN, LOW, HIGH, RANDOM = "median", "low", "high", "random"
 
     def __init__(
@@ -221,10 +234,11 @@ class ActionDiscretizer(TensorTransform):
 
 
 class ActionMask(Transform):
-    """Makes the env's random actions respect the mask in the observation ``mask_key``.
+    """Names the observation ``mask_key`` as the mask of an action, non-zero for what is allowed.
 
-    The mask has one entry for each choice, non-zero where it is allowed. It applies to
-    ``rand_action``, ``rand_step`` and rollouts without a policy; a policy reads it itself.
+    Random actions and the default networks respect it; a policy of your own reads it itself. It
+    has a flag for each choice. For a ``MultiDiscrete``, those of all elements lie end to end, or
+    the mask has the shape ``nvec``, with a flag for each combination.
 
     >>> from pipeline.envs import GymEnv, TransformedEnv
     >>> env = TransformedEnv(GymEnv("Taxi-v4", info_keys=["action_mask"]), ActionMask())
@@ -247,18 +261,35 @@ class ActionMask(Transform):
         if ACTION_MASK in specs:
             raise ValueError("There is another ActionMask before it, and an env takes only one.")
         action = action_spec(specs, self.action_key)
-        if not isinstance(action, (Categorical, OneHot)):
-            raise ValueError(f"It needs a Categorical or OneHot action, but got {action}.")
-        shape = action.shape if isinstance(action, OneHot) else (*action.shape, action.n)
-        if mask.shape != shape:
-            raise ValueError(f"The mask needs shape {tuple(shape)}, but has {tuple(mask.shape)}.")
-        specs = specs.with_action(self.action_key, masked(action))
-        return specs.with_entry(ACTION_MASK, Binary(None, shape, mask.device, torch.bool))
+        MaskFormat.of(action, mask)
+        specs = specs.with_action(self.action_key, masked(action, as_key(self.mask_key)))
+        return specs.with_entry(ACTION_MASK, Binary(None, mask.shape, mask.device, torch.bool))
 
     def render(self, frame: Frame, state: State) -> Frame:
         if self.input_specs is not None and self.input_specs.recorded:
             return frame
         return frame | {ACTION_MASK: frame[self.mask_key] != 0}
+
+    def _kernel(self) -> Any:
+        return self._hooks()
+
+
+class ShownMask(Transform):
+    """Gives back as ``mask_key`` the mask of an ``ActionMask``, if the chain has since taken it."""
+
+    def __init__(self, mask_key: Key) -> None:
+        super().__init__([ACTION_MASK], [mask_key])
+        self.mask_key = mask_key
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        is_hidden = ACTION_MASK in specs and self.mask_key not in specs
+        return self._declared if is_hidden else Keys((), ())
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        return specs.with_entry(self.mask_key, specs[ACTION_MASK]) if self.in_keys else specs
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {shown: frame[hidden] for hidden, shown in self._pairs()}
 
     def _kernel(self) -> Any:
         return self._hooks()

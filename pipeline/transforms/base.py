@@ -5,21 +5,30 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from pipeline.arguments import as_count
 from pipeline.engine.protocol import HOOKS, Binding, ChainHolder, Hooks, Keys, Position, State
 from pipeline.engine.recorded import run_recorded
+from pipeline.engine.recorded_actions import run_inverse
+from pipeline.engine.sides import check_no_joined_twins, without_next, without_twins
+from pipeline.errors import MissingKeyError
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Frame, Key, as_keys, path
-from pipeline.specs import Composite, FrameSpecs
+from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.transforms import ownership, sharing, state_format
 from pipeline.transforms.moments import Moments
-from pipeline.transforms.settings import inherited_setting_names, overridden_by_user, show_settings
+from pipeline.transforms.settings import (
+    inherited_setting_names,
+    overridden_by_user,
+    show_settings,
+    takes_state,
+)
 from pipeline.transforms.statistics import Statistics, moments_of
 
 T = TypeVar("T", bound="Transform")
@@ -73,7 +82,10 @@ class Transform(nn.Module):
     _reads_only = False  # Made by shared_copy(frozen=True), so no other copy can unfreeze it.
     _revision = 0  # Counts changes of settings.
     _state_revision = 0  # Counts those after which episode state no longer applies.
+    _meaning_revision = 0  # Counts those after which later transforms' state no longer applies.
     _settings_that_keep_state: tuple[str, ...] = ()
+    _settings_that_keep_meaning: tuple[str, ...] = ()
+    _marks_start = False  # See Binding.
     _switches_in_header: tuple[str, ...] = ()  # The settings that give saved tensors their meaning.
     _original: Transform | None = None  # Set on a stand-in, while a chain resolves.
     _declared: Keys
@@ -109,7 +121,10 @@ class Transform(nn.Module):
         return specs
 
     def update(self, frame: Frame, state: State) -> State:
-        """Return the new episode state, a dict of tensors. ``state`` is None on a first frame."""
+        """Return the new episode state, a dict of tensors. ``state`` is None on a first frame.
+
+        A random transform defines ``count_draws``, and takes a further argument ``draws``.
+        """
         return None
 
     def learn(self, frame: Frame, state: State) -> None:
@@ -124,8 +139,18 @@ class Transform(nn.Module):
         return frame
 
     def inverse(self, frame: Frame) -> Frame:
-        """Map a frame of the policy's actions toward the env."""
+        """Map a frame of the policy's actions toward the env.
+
+        With a further argument ``state``, it gets the episode state, to read.
+        """
         return frame
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        """Return how many random numbers ``update`` needs for each row of a frame.
+
+        They come as ``[*batch, count]``, uniform from 0 up to 1, and repeat with the env's seed.
+        """
+        return 0
 
     # Use on recorded data.
 
@@ -144,10 +169,20 @@ class Transform(nn.Module):
         """
         return run_recorded(TransformNode(self), data, specs)
 
+    def inv(self, data: TensorDictBase, specs: FrameSpecs | None = None) -> TensorDictBase:
+        """Return a copy of recorded ``data`` with the policy's actions as the env takes them.
+
+        Args:
+            specs: Those of the base env; by default the ones last resolved. Without any, only a
+                transform that needs no bounds and has its ``in_keys_inv`` can map actions.
+        """
+        return run_inverse(TransformNode(self), data, specs)
+
     # Keys. Defaults show here once the chain has resolved.
 
     @property
     def in_keys(self) -> list[Key]:
+        """The keys that it reads. Defaults are filled in once its chain has resolved."""
         return list(self._keys.in_keys or ())
 
     @in_keys.setter
@@ -156,6 +191,7 @@ class Transform(nn.Module):
 
     @property
     def out_keys(self) -> list[Key]:
+        """The keys that it writes."""
         return self.in_keys if self._keys.out_keys is None else list(self._keys.out_keys)
 
     @out_keys.setter
@@ -164,6 +200,7 @@ class Transform(nn.Module):
 
     @property
     def in_keys_inv(self) -> list[Key]:
+        """The actions that it maps, as the env names them."""
         return list(self._keys.in_keys_inv or ())
 
     @in_keys_inv.setter
@@ -172,6 +209,7 @@ class Transform(nn.Module):
 
     @property
     def out_keys_inv(self) -> list[Key]:
+        """The actions that it maps, as the policy names them."""
         keys = self._keys.out_keys_inv
         return self.in_keys_inv if keys is None else list(keys)
 
@@ -210,9 +248,20 @@ class Transform(nn.Module):
 
     # What the code that runs a chain asks of a transform.
 
-    def _leaves(self) -> Iterator[tuple[Position, Transform]]:
-        """Yield the transforms that do the work, each with its position."""
+    def _leaves(self, running: bool = False) -> Iterator[tuple[Position, Transform]]:
+        """Yield the transforms that do the work, or only the running ones, with their positions."""
         yield (), self
+
+    def _maps_unnamed_actions(self) -> bool:
+        """Whether it may have an inverse although it declares no ``in_keys_inv``."""
+        return overridden_by_user(type(self), ("inverse",))
+
+    def _guess_action(self, spec: TensorSpec) -> TensorSpec:
+        """Return an env's action spec for which the policy's could be this one, or raise."""
+        return spec
+
+    def _inverse_takes_state(self, specs: FrameSpecs) -> bool:
+        return takes_state(type(self).inverse)
 
     def _hooks(self) -> Hooks:
         """Return the plain torch hooks that do something."""
@@ -248,6 +297,7 @@ class Transform(nn.Module):
 
     @uninterrupted
     def unfreeze(self: T) -> T:
+        """Let this copy learn again, and return it."""
         for _, leaf in self._leaves():
             leaf._frozen = leaf._reads_only = False
         return self
@@ -355,11 +405,17 @@ class Transform(nn.Module):
         else:
             uninterrupted(self._change_setting)(name, value)
 
+    def _state_form(self) -> Hashable:
+        """Return what the episode state holds, if a setting that keeps it can change that."""
+        return None
+
     def _change_setting(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         vars(self)["_revision"] = self._revision + 1
         if name not in self._settings_that_keep_state:
             vars(self)["_state_revision"] = self._revision
+        if name not in self._settings_that_keep_meaning:
+            vars(self)["_meaning_revision"] = self._revision
         ownership.note_edit(self)
 
     def extra_repr(self) -> str:
@@ -419,7 +475,8 @@ class TransformNode:
         return None if statistics is None else moments_of(statistics)
 
     def leaves(self) -> Iterator[tuple[Position, TransformNode]]:
-        return ((position, TransformNode(leaf)) for position, leaf in self.transform._leaves())
+        running = self.transform._leaves(running=True)
+        return ((position, TransformNode(leaf)) for position, leaf in running)
 
     def holder(self) -> ChainHolder | None:
         # A slice has no owner, and is in the env that its members are in.
@@ -430,7 +487,13 @@ class TransformNode:
         return ownership.has_two_owners(self.transform, depth)
 
     def resolve(self, specs: FrameSpecs) -> Binding:
-        trial = self._with_keys(self.transform._bind_keys(specs))
+        declared, binder = without_twins(self.declared_keys, specs), self.transform
+        if declared is not self.declared_keys:
+            binder = self._stand_in(_declared=declared, _keys=declared)
+        keys = binder._bind_keys(specs)
+        if binder is not self.transform and not binder._pairwise:
+            check_no_joined_twins(self.declared_keys, keys)
+        trial = self._with_keys(keys)
         trial._check_settings()
         after = trial.transform_specs(specs)
         if trial.statistics is not None:
@@ -446,17 +509,21 @@ class TransformNode:
             trial.history,
             trial._pairwise,
             trial._lagged,
-            trial._revision,
-            trial._state_revision,
+            trial._meaning_revision,
+            (trial._state_revision, trial._state_form()),
             changed,
+            trial._inverse_takes_state(specs),
+            as_count("The result of count_draws", trial.count_draws(specs), least=0),
+            trial._marks_start,
         )
 
     def _with_keys(self, keys: Keys) -> Transform:
         """Return the transform, or if it has other keys a stand-in that shares all the rest."""
-        if keys == self.transform._keys:
-            return self.transform
+        return self.transform if keys == self.transform._keys else self._stand_in(_keys=keys)
+
+    def _stand_in(self, **changes: Keys) -> Transform:
         stand_in = object.__new__(type(self.transform))
-        vars(stand_in).update(vars(self.transform), _keys=keys, _original=self.transform)
+        vars(stand_in).update(vars(self.transform), **changes, _original=self.transform)
         return stand_in
 
     def bind(self, specs: FrameSpecs, binding: Binding | None = None) -> None:
@@ -483,6 +550,33 @@ class TransformNode:
         # A snapshot if other shapes would displace statistics that have yet to be filled.
         unfilled = any(n.moments and not n.moments.learned_keys() for _, n in self.leaves())
         return TransformNode(self.transform.clone() if unfilled else self.transform.shared_copy())
+
+    def on_plain_keys(self) -> TransformNode:
+        node, declared = self.detached(), without_twins(self.declared_keys, ())
+        named = {n: key for n, key in node.settings().items() if n.endswith("_key") and key}
+        outputs = [*(declared.out_keys or ()), *(k for n, k in named.items() if "out" in n)]
+        if all(without_next(key) != key for key in declared.in_keys or ("",)):
+            for key in (key for key in outputs if without_next(key) == key):
+                raise ValueError(f'What is read under "next" stays there, so {key!r} has to be.')
+        for name, key in named.items():
+            setattr(node.transform, name, without_next(key))
+        ins, outs = (keys and tuple(map(without_next, keys)) for keys in declared[:2])
+        node.transform._declare(in_keys=ins, out_keys=outs)
+        return node
+
+    def on_actions_alone(self) -> TransformNode:
+        node = self.detached()
+        node.transform._declare(in_keys=(), out_keys=())
+        return node
+
+    def guess_actions(self, given: Mapping[Key, TensorSpec]) -> dict[Key, TensorSpec]:
+        *_, sent, received = self.declared_keys
+        if sent is None and self.transform._maps_unnamed_actions():
+            raise ValueError("It chooses its actions by their specs.")
+        for key in (key for key in received or sent or () if key not in given):
+            raise MissingKeyError(f"The data has no action {key!r}. Its keys are {list(given)}.")
+        pairs = zip(sent or (), received or sent or ())
+        return {key: self.transform._guess_action(given[out]) for key, out in pairs}
 
     def hooks(self) -> Hooks:
         return self.transform._hooks()

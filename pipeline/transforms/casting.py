@@ -12,7 +12,7 @@ from pipeline.arguments import as_count
 from pipeline.arrays import CPU, NUMPY_DTYPES, can_read
 from pipeline.engine.faults import Fault, deferred_checks
 from pipeline.engine.protocol import Keys, State
-from pipeline.keys import NEXT, REWARD, Frame, Key, is_under
+from pipeline.keys import REWARD, Frame, Key
 from pipeline.specs import (
     Binary,
     Bounded,
@@ -24,6 +24,7 @@ from pipeline.specs import (
     Unbounded,
 )
 from pipeline.specs.discrete import holds_choices
+from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import Device, as_device, bounds_of, changed, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform
@@ -62,11 +63,17 @@ class DTypeCastTransform(TensorTransform):
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         if self._declared.in_keys is not None or self._declared.in_keys_inv is not None:
             return self._declared._replace(in_keys=self._declared.in_keys or ())
-        actions = [key for key in specs.action_keys if not is_under(key, NEXT)]
+        actions = chosen_actions(specs)
         return self._declared._replace(
             in_keys=tuple(key for key in specs.observation_keys if self._fits(specs[key])),
             in_keys_inv=tuple(key for key in actions if self._fits(specs[key])),
         )
+
+    def _maps_unnamed_actions(self) -> bool:
+        return self._declared.in_keys is None
+
+    def _guess_action(self, spec: TensorSpec) -> TensorSpec:
+        return changed(spec, dtype=self.dtype_in)
 
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
         return x.to(self.dtype_out)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from pipeline.engine.plan import resolve
+from pipeline.engine.protocol import Position
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
@@ -27,7 +28,36 @@ Member = Transform | Callable[..., Any]
 Index = int | slice | Sequence[int]
 
 
-class Compose(Transform):
+class Group(Transform):
+    """A transform whose work is done by its members."""
+
+    _members: tuple[Transform, ...] = ()
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        """The members, in their order."""
+        return self._members
+
+    @property
+    def history(self) -> int | None:  # type: ignore[override]
+        lengths = [member.history for member in self._members]
+        return None if None in lengths else sum(length or 0 for length in lengths)
+
+    def _leaves(self, running: bool = False) -> Iterator[tuple[Position, Transform]]:
+        for index, member in enumerate(self._members):
+            for position, leaf in member._leaves(running):
+                yield (index, *position), leaf
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for member in set(self._members):
+            adopt(member, self)
+
+    def extra_repr(self) -> str:
+        return ""
+
+
+class Compose(Group):
     """Transforms that run in order, and actions that run through them in reverse.
 
     It is a mutable sequence, and edits take effect at the next use, also in a running env. An
@@ -41,20 +71,9 @@ class Compose(Transform):
     ('VecNorm', 1)
     """
 
-    _members: tuple[Transform, ...] = ()
-
     def __init__(self, *transforms: Member) -> None:
         super().__init__()
         self._edit(transforms)
-
-    @property
-    def transforms(self) -> tuple[Transform, ...]:
-        return self._members
-
-    @property
-    def history(self) -> int | None:  # type: ignore[override]
-        lengths = [member.history for member in self._members]
-        return None if None in lengths else sum(length or 0 for length in lengths)
 
     @property  # type: ignore[misc]
     def in_keys(self) -> list[Key]:
@@ -68,15 +87,11 @@ class Compose(Transform):
 
     @property  # type: ignore[misc]
     def out_keys(self) -> list[Key]:
+        """The keys that its members write."""
         return list(dict.fromkeys(key for member in self._members for key in member.out_keys))
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         return resolve(TransformNode(self), specs).after
-
-    def _leaves(self) -> Iterator[tuple[tuple[int, ...], Transform]]:
-        for index, member in enumerate(self._members):
-            for position, leaf in member._leaves():
-                yield (index, *position), leaf
 
     def _load_checked(self, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
         # nn.Module looks through all entries for each member, which is slow for a long chain. But
@@ -195,15 +210,18 @@ class Compose(Transform):
         return self.extend(transforms)
 
     def insert(self, index: int, transform: Member) -> Compose:
+        """Add a member before this position."""
         if not -len(self) <= operator.index(index) <= len(self):
             raise IndexError(f"index {index} is out of range for a chain of {len(self)}.")
         self._edit((*self._members[:index], transform, *self._members[index:]))
         return self
 
     def append(self, transform: Member) -> Compose:
+        """Add a transform or a callable at the end."""
         return self.insert(len(self), transform)
 
     def extend(self, transforms: Iterable[Member]) -> Compose:
+        """Add several members at the end, in one edit."""
         self._edit((*self._members, *self._as_list(transforms)))
         return self
 
@@ -215,21 +233,26 @@ class Compose(Transform):
         return member
 
     def index(self, item: Member) -> int:
+        """Return the position of a member."""
         for position, member in enumerate(self._members):
             if _matches(member, item):
                 return position
         raise ValueError(f"{item!r} is not in the chain.")
 
     def count(self, item: Member) -> int:
+        """Return how often this is a member."""
         return sum(_matches(member, item) for member in self._members)
 
     def remove(self, item: Member) -> None:
+        """Remove this member, which keeps its statistics."""
         del self[self.index(item)]
 
     def reverse(self) -> None:
+        """Reverse the order of the members."""
         self._edit(self._members[::-1])
 
     def clear(self) -> None:
+        """Remove all members."""
         self._edit(())
 
     def add_module(self, name: str, module: nn.Module | None) -> NoReturn:
@@ -244,14 +267,6 @@ class Compose(Transform):
         if name.isdigit():
             self.add_module(name, None)
         super().__delattr__(name)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        for member in set(self._members):
-            adopt(member, self)
-
-    def extra_repr(self) -> str:
-        return ""
 
 
 MutableSequence.register(Compose)
@@ -281,7 +296,7 @@ def members_before(chain: Transform, target: nn.Module) -> list[Transform] | Non
     """Return the members, at any depth, that run before ``target``; None if it is absent."""
     if chain is target:
         return []
-    members = chain.transforms if isinstance(chain, Compose) else ()
+    members = chain.transforms if isinstance(chain, Group) else ()
     for index, member in enumerate(members):
         inner = members_before(member, target)
         if inner is not None:

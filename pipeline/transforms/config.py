@@ -16,6 +16,7 @@ from pipeline.keys import as_key
 from pipeline.transforms.base import Transform, TransformNode
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.config_values import conformed, decode, encode
+from pipeline.transforms.training_only import TrainingOnly
 
 __all__ = ["from_config", "register_transform", "to_config"]
 
@@ -24,6 +25,11 @@ C = TypeVar("C", bound=type[Transform])
 
 _built_in: dict[str, type[Transform]] = {}
 _registered: dict[str, type[Transform]] = {}
+# Users have registered classes under these names before the library had them, and still may.
+LATER_NAMES = frozenset(
+    {"ActionSmoothing", "AddNoise", "Delay", "LineariseRewards", "RandomTruncationTransform"}
+    | {"ReplaceNonFinite", "StickyAction", "TargetReturn", "TerminateTransform", "TrainingOnly"}
+)
 
 
 def register_transform(cls: C) -> C:
@@ -44,7 +50,7 @@ def register_transform(cls: C) -> C:
     """
     if not (isinstance(cls, type) and issubclass(cls, Transform)):
         raise TypeError(f"register_transform takes a subclass of Transform, but got {cls!r}.")
-    taken = _known().get(cls.__name__, cls)
+    taken = (_registered if cls.__name__ in LATER_NAMES else _known()).get(cls.__name__, cls)
     # A class that is defined again, as in a notebook, replaces its earlier self.
     if (taken.__module__, taken.__qualname__) != (cls.__module__, cls.__qualname__):
         raise ValueError(f"The name {cls.__name__} is taken by {taken!r}. Rename the class.")
@@ -95,6 +101,11 @@ def register_built_ins(public: Mapping[str, object]) -> None:
             _built_in[name] = cls
 
 
+def names_taken_over() -> list[str]:
+    """Return the names of the library's transforms that now stand for a user's."""
+    return sorted(n for n in LATER_NAMES if _registered.get(n, _built_in[n]) is not _built_in[n])
+
+
 def _known() -> dict[str, type[Transform]]:
     return _built_in | _registered
 
@@ -108,6 +119,9 @@ def _entry(transform: Transform, position: Position) -> dict[str, Any]:
     if isinstance(transform, Compose):
         members = [_entry(member, (*position, i)) for i, member in enumerate(transform)]
         return {"type": "Compose", "transforms": members}
+    if type(transform) is TrainingOnly is _known()["TrainingOnly"]:
+        entry = {"type": "TrainingOnly", "transform": _entry(transform.transform, (*position, 0))}
+        return entry | {"frozen": True} if transform.frozen else entry
     name = type(transform).__name__
     try:
         if _known().get(name) is not type(transform):
@@ -168,7 +182,7 @@ def _build(entry: Any, position: Position) -> Transform:
     if name not in known:
         raise ValueError(
             f"Unknown transform {name!r} at {place}. {_nearest(name, known)} A class of your own "
-            "needs register_transform before loading."
+            "needs register_transform before loading, which on the command line takes --import."
         )
     parameters = _parameters(known[name])
     _check_names(entry, ["type", "frozen", *parameters], f"The {name} at {place} has no argument")
@@ -182,6 +196,8 @@ def _build(entry: Any, position: Position) -> Transform:
     frozen = values.pop("frozen", False)
     if known[name] is Compose:
         transform: Transform = _chain(entry.get("transforms"), position)
+    elif known[name] is TrainingOnly:
+        transform = TrainingOnly(_build(entry.get("transform"), (*position, 0)))
     else:
         # Arguments up to a starred one can only be passed by position.
         star = next((n for n, p in parameters.items() if p.kind == p.VAR_POSITIONAL), None)
@@ -198,7 +214,7 @@ def _build(entry: Any, position: Position) -> Transform:
 
 
 def _read(cls: type, name: str, value: Any) -> Any:
-    if cls is Compose and name == "transforms":
+    if (cls, name) in ((Compose, "transforms"), (TrainingOnly, "transform")):
         return value
     value = decode(value)
     if name == "frozen":

@@ -18,6 +18,7 @@ from pipeline.keys import (
     NEXT,
     REWARD,
     Frame,
+    Key,
     flatten,
     is_under,
     nest,
@@ -35,7 +36,12 @@ class FunctionTransform(Transform):
 
     It counts as reading and writing every key. Its specs are inferred from calls on made-up
     frames when the chain resolves.
+
+    Attributes:
+        needs_reward: Whether in those calls it failed, or gave other results, without the reward.
     """
+
+    needs_reward = True
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if type(function).__module__.startswith("torch.nn."):
@@ -48,12 +54,13 @@ class FunctionTransform(Transform):
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         def trial(batch: tuple[int, ...], generator: torch.Generator) -> FrameSpecs:
-            after, looks_back = specs, False
+            after, looks_back, needs_reward = specs, False, False
             for _ in range(_TRIALS):
                 frame = {key: spec.rand(batch, generator=generator) for key, spec in specs.items()}
                 after = self._with_changes(after, frame)
                 looks_back = looks_back or self._observes_transition(specs, frame, generator)
-            vars(self)["history"] = int(looks_back)
+                needs_reward = needs_reward or self._needs_reward(frame)
+            vars(self).update(history=int(looks_back), needs_reward=needs_reward)
             return after
 
         return probe(trial)
@@ -88,14 +95,24 @@ class FunctionTransform(Transform):
             varied[key] = drawn[drawn.reshape(16, -1).double().sum(1).argmax()].to(
                 specs[key].device
             )
+        return self._observes_a_difference(zeroed, varied, ignored=inputs)
+
+    def _needs_reward(self, frame: Frame) -> bool:
+        lacking = {key: value for key, value in frame.items() if key != REWARD}
+        try:
+            return self._observes_a_difference(frame, lacking, ignored=[REWARD])
+        except Exception:
+            return True
+
+    def _observes_a_difference(self, *frames: Frame, ignored: list[Key]) -> bool:
         outputs = []
-        for variant in zeroed, varied:
+        for frame in frames:
             with torch.random.fork_rng(devices=[]):
-                outputs.append(self.render({key: v.clone() for key, v in variant.items()}, None))
+                outputs.append(self.render({key: v.clone() for key, v in frame.items()}, None))
         return any(
             not _equal(value.nan_to_num(), outputs[1][key].nan_to_num())
             for key, value in outputs[0].items()
-            if key not in inputs and key not in FLAGS
+            if key not in ignored and key not in FLAGS
         )
 
     def render(self, frame: Frame, state: State) -> Frame:

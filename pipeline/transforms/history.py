@@ -11,10 +11,10 @@ from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
-from pipeline.keys import NEXT, Frame, Key, is_under, join, path
+from pipeline.keys import Frame, Key, join, path
 from pipeline.specs import Binary, Categorical, FrameSpecs, OneHot, TensorSpec
-from pipeline.specs.frame import check_size
-from pipeline.specs.spec import bounds_of, changed, compact, including, masked, within
+from pipeline.specs.frame import check_size, chosen_actions
+from pipeline.specs.spec import bounds_of, compact, including, reshaped, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.tensor import (
     action_spec,
@@ -93,7 +93,7 @@ class CatFrames(Transform):
         limits.check_limit(f"The stacked length of {key!r}", shape[self.dim], limits.STACKED_LENGTH)
         check_size(key, shape)
         if bounds is None or isinstance(spec, (Binary, Categorical)):
-            return masked(changed(spec, shape=torch.Size(shape)), False)
+            return reshaped(spec, shape)
         return within([self._repeated(side) for side in bounds], shape, spec.device, spec.dtype)
 
     def _repeated(self, bound: torch.Tensor) -> torch.Tensor:
@@ -244,7 +244,7 @@ class LastAction(Transform):
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         keys = self._declared.in_keys
         if keys is None:
-            keys = tuple(key for key in specs.action_keys if not is_under(key, NEXT))
+            keys = tuple(chosen_actions(specs))
         if not keys:
             raise ValueError("There is no action to copy.")
         defaults: tuple[Key, ...] = tuple(join("last_action", path(key)[1:]) for key in keys)

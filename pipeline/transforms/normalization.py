@@ -47,6 +47,7 @@ class _RunningNorm(Transform):
 
     @property
     def decay(self) -> float:
+        """The factor by which earlier samples lose weight at each update."""
         return moments_of(self.statistics).decay
 
     @property

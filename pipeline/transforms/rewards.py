@@ -1,16 +1,18 @@
-"""Transforms that scale, clip or sum the reward."""
+"""Transforms that scale, clip or sum the reward, or count it off a target."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 
+from pipeline.arguments import as_number
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
-from pipeline.keys import REWARD, Frame, Key, join, path
+from pipeline.keys import FIRST, REWARD, Frame, Key, join, path
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.values import Clipping, ObservationNorm
@@ -92,6 +94,62 @@ class RewardSum(Transform):
             return frame
 
         return Hooks(update=sum_kernel(self, 1.0), render=render)
+
+
+class TargetReturn(Transform):
+    """Adds the return that the policy is to aim for, as the observation ``"target_return"``.
+
+    Args:
+        mode: ``"reduce"`` subtracts the episode's rewards so far, and ``"constant"`` does not.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> TransformedEnv(GymEnv("CartPole-v1"), TargetReturn(10)).rollout(3)["target_return"][:, 0]
+    tensor([10.,  9.,  8.])
+    """
+
+    _settings_that_keep_state = ("target_return",)
+
+    def __init__(
+        self,
+        target_return: float,
+        mode: Literal["reduce", "constant"] = "reduce",
+        in_keys: KeyList = None,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.target_return, self.mode = target_return, mode
+        self._check_settings()
+
+    @property
+    def history(self) -> int | None:  # type: ignore[override]
+        return None if self.mode == "reduce" else 0
+
+    def _check_settings(self) -> None:
+        as_number("target_return", self.target_return, low=-math.inf)
+        if self.mode not in ("reduce", "constant"):
+            raise ValueError(f'mode must be "reduce" or "constant", but got {self.mode!r}.')
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        in_keys = self._declared.in_keys or (REWARD,)
+        defaults = tuple(join(path(key)[:-1], "target_return") for key in in_keys)
+        keys = Keys(in_keys, self._declared.out_keys or defaults)
+        self._check_pairs(keys)
+        return keys if self.mode == "reduce" else keys._replace(in_keys=())
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after, sources = specs, dict(zip(self.out_keys, self.in_keys))
+        for out in self.out_keys:
+            spec = specs[sources.get(out, REWARD)]
+            after = after.with_entry(out, Unbounded(spec.shape, spec.device))
+        return after
+
+    def update(self, frame: Frame, state: State) -> State:
+        return discounted_sums(self.in_keys, frame, state, 1.0)
+
+    def render(self, frame: Frame, state: Any) -> Frame:
+        sums = {out: state[key] for key, out in self._pairs()}
+        zeros = torch.zeros_like(frame[FIRST], dtype=torch.float64)
+        return frame | {k: (self.target_return - sums.get(k, zeros)).float() for k in self.out_keys}
 
 
 def discounted_sums(keys: list[Key], frame: Frame, state: State, gamma: float) -> State:

@@ -102,6 +102,7 @@ class _Removal(Transform):
 
     @property
     def keys(self) -> list[Key]:
+        """The keys that it was given."""
         return list(self._declared.in_keys or ())
 
     def extra_repr(self) -> str:

@@ -24,6 +24,14 @@ def inherited_setting_names(cls: type, root: type) -> frozenset[str]:
     return frozenset(name for base in bases for name in setting_names(base))
 
 
+@_cached
+def takes_state(inverse: Any) -> bool:
+    """Whether an ``inverse`` has a second argument, which is named ``state`` or has no default."""
+    more = list(inspect.signature(inverse).parameters.values())[2:3]
+    named = [p for p in more if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.name == "state" or p.default is p.empty for p in named)
+
+
 def show_settings(transform: object) -> str:
     shown = []
     for name in setting_names(type(transform)):

@@ -7,12 +7,14 @@ nothing with it but the step that it never delivered.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
+from pipeline.collectives import gather_objects, gather_tensors, in_process_group
 from pipeline.interrupts import uninterrupted
 from pipeline.jit import compiled
 from pipeline.keys import Key
@@ -80,12 +82,10 @@ def replace(moments: Moments, rows: PackedMoments) -> None:
 
 def all_reduce(every: Iterable[Moments], group: Any) -> None:
     """Give each rank what all ranks have learned since the last call."""
-    distributed = torch.distributed
-    if not (distributed.is_available() and distributed.is_initialized()):
+    if not in_process_group():
         raise RuntimeError("all_reduce needs torch.distributed.init_process_group() to have run.")
     ours = list(dict.fromkeys(every))
-    gathered: list[Any] = [None] * distributed.get_world_size(group)
-    distributed.all_gather_object(gathered, [read(each, UNSENT) for each in ours], group)
+    gathered = _unsent_by_rank(ours, group)
     if any(len(rows) != len(ours) for rows in gathered):
         counts = [len(rows) for rows in gathered]
         raise ValueError(f"The ranks need the same chain, but have {counts} sets of statistics.")
@@ -98,6 +98,29 @@ def all_reduce(every: Iterable[Moments], group: Any) -> None:
             add(total, rows)
         results.append(read(total, TOTAL))
     _replace_each(ours, results)
+
+
+def _unsent_by_rank(ours: list[Moments], group: Any) -> list[list[PackedMoments]]:
+    """They travel as one tensor, unless a rank has tables that another has not made yet."""
+    shapes = [list(each.shapes.items()) for each in ours]
+    digests = gather_tensors(torch.tensor(zlib.crc32(repr(shapes).encode())), group)
+    if (digests != digests[0]).any():
+        return gather_objects([read(each, UNSENT) for each in ours], group)
+    own = [_table(each, key)[UNSENT] for each in ours for key in each.shapes]
+
+    def unpacked(joined: torch.Tensor) -> Iterator[PackedMoments]:
+        rows = (part.numpy() for part in joined.split([len(row) for row in own]))
+        for each in shapes:
+            pairs = zip(each, rows)
+            yield {key: (tuple(shape), row.tobytes()) for (key, shape), row in pairs if row[COUNT]}
+
+    joined = torch.from_numpy(np.concatenate([np.zeros(0), *own]))
+    return [list(unpacked(each)) for each in gather_tensors(joined, group)]
+
+
+def mark_as_agreed(moments: Moments) -> None:
+    """Say that all ranks have learned the same from the same samples, which then count once."""
+    replace(moments, read(moments, TOTAL))
 
 
 @uninterrupted

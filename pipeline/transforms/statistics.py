@@ -59,11 +59,13 @@ class Statistics:
         return float(self._moments.tables[self._known(key)][TOTAL, COUNT])
 
     def mean(self, key: Key) -> torch.Tensor:
+        """Return the mean of each element of an entry, in float64."""
         key = self._known(key)
         means = self._moments.tables[key][TOTAL, MEAN:].chunk(2)[0]
         return means.reshape(self._moments.shapes[key]).clone()
 
     def var(self, key: Key) -> torch.Tensor:
+        """Return the population variance of each element of an entry, in float64."""
         key = self._known(key)
         row = self._moments.tables[key][TOTAL]
         var = torch.where(row[COUNT] > 0, row[MEAN:].chunk(2)[1] / row[COUNT], 1.0)

@@ -14,7 +14,7 @@ from pipeline.engine.modes import plain_torch
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
-from pipeline.specs.spec import bounds_of, changed, masked, within
+from pipeline.specs.spec import bounds_of, clipped_to, effective, reshaped, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.probe import probe
 from pipeline.transforms.settings import overridden_by_user
@@ -89,7 +89,7 @@ class TensorTransform(Transform):
         if self.in_keys_inv and not specs.recorded:
             if not self._has_inverse():
                 raise TypeError("It has in_keys_inv, but no inverse function.")
-            actions = [self._policy_spec(action_spec(specs, key)) for key in self.in_keys_inv]
+            actions = [self._policy_action(action_spec(specs, key)) for key in self.in_keys_inv]
             after = after.without(*(k for k in self.in_keys_inv if k not in self.out_keys_inv))
             for key, spec in zip(self.out_keys_inv, actions):
                 after = after.with_action(key, spec)
@@ -126,6 +126,16 @@ class TensorTransform(Transform):
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         return self.transform_spec(spec)
+
+    def _policy_action(self, spec: TensorSpec) -> TensorSpec:
+        """Return ``_policy_spec``, and map the note of an earlier clip along with it."""
+        mapped = self._policy_spec(spec)
+        if effective(spec) is spec:
+            return mapped
+        try:
+            return clipped_to(mapped, effective(self._policy_spec(effective(spec))))
+        except ValueError:  # It takes the unclipped action only.
+            return clipped_to(mapped, None)
 
     def _array_map(self, spec: Any) -> ArrayFunction | None:
         """Return ``_map`` for NumPy arrays of this spec, if there is a faster way than torch."""
@@ -233,7 +243,7 @@ def _on_arrays(function: TensorFunction) -> ArrayFunction:
     def call(x: np.ndarray) -> np.ndarray:
         with plain_torch():
             out = function(torch.from_numpy(x.copy()))
-        return np.array(as_array(out), order="C")
+        return as_array(out).copy()  # The function may hold on to its result.
 
     return call
 
@@ -258,7 +268,7 @@ def rearranged(spec: TensorSpec, function: Callable[[torch.Tensor], torch.Tensor
     bounds = bounds_of(spec)
     if bounds is None or isinstance(spec, (Categorical, Binary)):
         layout = torch.empty((), dtype=torch.bool).expand(spec.shape)
-        return masked(changed(spec, shape=function(layout).shape), False)
+        return reshaped(spec, function(layout).shape)
     low, high = map(function, bounds)
     return within((low, high), low.shape, spec.device, spec.dtype)
 

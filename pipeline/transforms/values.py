@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,15 +11,18 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
+from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES, all_true, as_tensor, can_read, first_non_finite_row
 from pipeline.engine.faults import Fault, deferred_checks
+from pipeline.engine.modes import evaluating
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.errors import NonFiniteError
 from pipeline.jit import compiled
-from pipeline.keys import Frame, as_keys, nest
+from pipeline.keys import Frame, Key, as_key, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import allows, bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.ownership import holder_of
 from pipeline.transforms.probe import probe
 from pipeline.transforms.tensor import (
     ArrayFunction,
@@ -35,6 +38,7 @@ class ObservationNorm(TensorTransform):
     The arithmetic is in float64. ``VecNorm.to_observation_norm()`` builds one from statistics.
 
     Args:
+        loc, scale: If both are left out, call ``init_stats`` once it is in an env.
         clip: Limit the result to ``[-clip, clip]``.
         dtype: Of the result. By default a float keeps its own, and an integer gives float32.
 
@@ -49,8 +53,8 @@ class ObservationNorm(TensorTransform):
 
     def __init__(
         self,
-        loc: Any,
-        scale: Any,
+        loc: Any = None,
+        scale: Any = None,
         in_keys: KeyList = None,
         out_keys: KeyList = None,
         in_keys_inv: KeyList = None,
@@ -62,18 +66,62 @@ class ObservationNorm(TensorTransform):
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         for name, value in ("loc", loc), ("scale", scale):
-            self.register_buffer(name, _float64(value))
+            self.register_buffer(name, None)
+            setattr(self, name, value)
         self.standard_normal, self.clip, self.dtype = standard_normal, clip, dtype
         self._check_settings()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, _float64(value) if name in ("loc", "scale") else value)
+        is_numbers = name in ("loc", "scale") and value is not None
+        super().__setattr__(name, _float64(value) if is_numbers else value)
+
+    def init_stats(
+        self,
+        num_iter: int,
+        reduce_dim: int | Sequence[int] = 0,
+        cat_dim: int | None = None,
+        key: Key | None = None,
+        keep_dims: Sequence[int] | None = None,
+    ) -> None:
+        """Set ``loc`` and ``scale`` to standardise ``num_iter`` frames of random steps in its env.
+
+        An element that was constant is only shifted. Afterwards the env needs a reset.
+
+        Args:
+            reduce_dim: Further dimensions that share their moments, counted as in a rollout. Those
+                of the batch and of time always do.
+            key: The entry to measure, if there are several ``in_keys``.
+            cat_dim, keep_dims: TorchRL's, which make no difference here.
+        """
+        holder = holder_of(self)
+        if holder is None:
+            raise RuntimeError("init_stats steps an env, so put the transform in a TransformedEnv.")
+        keys = self._bind_keys(self.parent.specs).in_keys or () if key is None else [as_key(key)]
+        if len(keys) != 1:
+            raise ValueError(f"Pass key, to say which of {list(keys)} is to be measured.")
+        ndim, leading = self.parent.specs[keys[0]].ndim, len(self.parent.batch_size) + 1
+        dims = [reduce_dim] if isinstance(reduce_dim, int) else reduce_dim
+        if not all(-leading - ndim <= dim < leading + ndim for dim in dims):
+            raise ValueError(
+                f"reduce_dim is {reduce_dim}, but a rollout has {leading + ndim} dims."
+            )
+        shared = {dim % (leading + ndim) - leading + 1 for dim in dims}
+        samples = holder.sample_before(self, as_count("num_iter", num_iter, least=2))[keys[0]]
+        std, mean = torch.std_mean(
+            samples.double(), [0, *(d for d in shared if d > 0)], keepdim=True
+        )
+        if not std.isfinite().all():
+            raise ValueError(f"{keys[0]!r} held NaN or infinity, so it has no moments.")
+        std, mean = std[0].where(std[0] > 0, 1.0), mean[0]
+        self.loc, self.scale = (mean, std) if self.standard_normal else (-mean / std, 1 / std)
 
     def _check_settings(self) -> None:
         super()._check_settings()
         check_clip(self.clip)
         divides = self.standard_normal or self.in_keys_inv
-        if self.loc.is_meta:
+        if (self.loc is None) != (self.scale is None):
+            raise TypeError("Give both loc and scale, or neither and then call init_stats.")
+        if self.loc is None or self.loc.is_meta:
             return
         if not (self.loc.isfinite().all() and self.scale.isfinite().all()) or (
             divides and not self.scale.all()
@@ -117,6 +165,8 @@ class ObservationNorm(TensorTransform):
         return unmap
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        if self.loc is None:
+            raise ValueError("It has no loc and scale. Give them, call init_stats, or use VecNorm.")
         for name in "loc", "scale":
             check_broadcast(name, getattr(self, name), spec)
         bounds, dtype = None if self.loc.is_meta else bounds_of(spec), self._dtype(spec.dtype)
@@ -352,14 +402,8 @@ class ModuleTransform(Transform):
 
     def _run(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         # A learner may share the module, and need it in training mode between calls.
-        training = [part for part in self.module.modules() if part.training]
-        try:
-            for part in training:
-                part.training = False
+        with evaluating([self.module]):
             return self._outputs([x.clone() for x in inputs])  # A layer may work in place.
-        finally:
-            for part in training:
-                part.training = True
 
     def _outputs(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if isinstance(self.module, TensorDictModuleBase):
@@ -436,8 +480,6 @@ def rounding_clamp(
 
 
 def _float64(value: Any, default: float | None = None) -> torch.Tensor:
-    if value is None and default is None:
-        raise TypeError("loc and scale are needed. To learn them from an env, use VecNorm.")
     return (
         torch.as_tensor(default if value is None else value, dtype=torch.float64).detach().clone()
     )

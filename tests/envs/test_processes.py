@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -150,12 +151,12 @@ for _ in range(2):
 
 
 OTHER_RAY_SCRIPT = """
-from pipeline.envs import RayEnv
-from tests.toys import Counting
+from pipeline.envs.batches import cluster
 
-with RayEnv(1, Counting):
-    print("running", flush=True)
-    input()
+cluster.join()
+print("running", flush=True)
+input()
+cluster.leave()
 """
 
 
@@ -172,6 +173,15 @@ def test_ray_env_starts_its_own_cluster_on_loopback_and_leaves_nothing(tmp_path)
         finally:
             other.communicate(b"\n", timeout=60)
     assert not list(tmp_path.iterdir())
+
+
+def test_ray_env_spans_two_nodes_and_outlives_the_loss_of_one(tmp_path):
+    environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    # In a folder of its own, where no other RayEnv finds the address. Sockets need a short path.
+    with tempfile.TemporaryDirectory() as private:
+        command = [sys.executable, "-m", "tests.envs.on_two_nodes", tmp_path]
+        environment |= {"RAY_TMPDIR": private}
+        subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=400)
 
 
 def test_a_worker_that_dies_between_learning_and_replying_leaves_the_statistics_exact():

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode
 
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, to_gymnasium
 from pipeline.transforms import CatFrames, Compose, InitTracker, Rename, StepCounter, VecNorm
-from tests.toys import Sampling
+from tests.toys import Counting, Sampling
 
 NESTED = spaces.Dict(
     a=spaces.MultiDiscrete([2, 3]), b=spaces.Dict(c=spaces.MultiBinary(2), d=spaces.Discrete(3))
@@ -78,3 +78,54 @@ def test_stable_baselines3_learns_cartpole_through_it():
     )
     mean, _ = evaluate_policy(model.learn(6000), env, 3, warn=False)
     assert mean > 100  # A random policy gets about 22.
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_writing_into_an_observation_changes_no_history(compiled):
+    env = TransformedEnv(Counting(length=9), CatFrames(2, -1))
+    wrapped = to_gymnasium(env.compile(backend="eager") if compiled else env)
+    wrapped.reset()[0][:] = -1
+    observation, reward, terminated, truncated, _ = wrapped.step(0)
+    assert observation.tolist() == [1, 2]
+    assert [type(each) for each in (reward, terminated, truncated)] == [float, bool, bool]
+    observation[:] = -1
+    assert wrapped.step(0)[0].tolist() == [2, 3]
+
+
+def test_a_bad_action_and_a_step_after_the_end_are_refused():
+    wrapped = to_gymnasium(GymEnv("CartPole-v1", max_episode_steps=1))
+    wrapped.reset(seed=0)
+    with pytest.raises(ValueError, match="'action' is 2, which is outside"):
+        wrapped.step(2)
+    assert wrapped.step(1)[3]
+    with pytest.raises(RuntimeError, match="The episode has ended"):
+        wrapped.step(1)
+
+
+class Overriding(TransformedEnv):
+    def reset(self, *args, **kwargs):
+        return super().reset(*args, **kwargs).apply(lambda x: x.fill_(1))
+
+    def step(self, data):
+        return super().step(data).set_(("next", "reward"), data["action"][..., None] + 5.0)
+
+    def step_and_maybe_reset(self, data):
+        data, root = super().step_and_maybe_reset(data)
+        data["next", "reward"] += 10
+        return data, root.set("observation", -root["observation"].abs())
+
+
+def test_a_subclass_is_driven_through_its_own_methods():
+    env = to_gymnasium(Overriding(GymEnv("CartPole-v1")))
+    assert env.reset()[0].tolist() == env.reset(seed=0)[0].tolist() == [1] * 4
+    assert [env.step(action)[1] for action in (0, 1)] == [5, 6]
+
+
+def test_a_subclass_with_a_batch_is_driven_through_its_own_methods():
+    env = to_gymnasium(Overriding(SerialEnv(2, lambda: GymEnv("CartPole-v1", max_episode_steps=1))))
+    assert (env.reset(seed=0)[0] == 1).all()
+    for _ in range(2):
+        observation, reward, _, truncated, info = env.step(np.array([0, 1]))
+        assert (observation < 0).all() and reward.tolist() == [11, 11] and truncated.all()
+        assert [np.sign(final[1]) for final in info["final_obs"]] == [-1, 1]
+        assert info["final_info"] == {}

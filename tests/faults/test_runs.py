@@ -108,7 +108,7 @@ def test_runs_are_seeds_of_each_other_only_if_all_their_chains_agree(tmp_path):
             [("a", swap, 1.0), ("b", swap, 1.0), ("c", None, 5.0), ("d", swap, 5.0)]
         )
     ]
-    assert [label for label, _ in group_runs(runs)] == [
+    assert [group.label for group in group_runs(runs)] == [
         "CartPole-v1, a (2 runs)",
         "CartPole-v1, c (2 runs)",
     ]

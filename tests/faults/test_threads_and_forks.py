@@ -93,7 +93,9 @@ def test_dataloader_workers_draw_batches_of_their_own_that_a_seed_repeats(start)
             samples.buffer = pickle.loads(pickle.dumps(buffer))
 
         initialise = unpickle if start == "pickle" else None
-        loader = DataLoader(samples, None, num_workers=2, worker_init_fn=initialise)
+        loader = DataLoader(
+            samples, None, num_workers=2, worker_init_fn=initialise, multiprocessing_context="fork"
+        )
         return [tuple(batch) for _ in range(2) for batch in loader]
 
     assert len(set(first := draws())) == 4 and draws() == first

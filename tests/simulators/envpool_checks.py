@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from pipeline.envs import GymWrapper, TransformedEnv, check_env_specs
+from pipeline.train import TrainConfig, Trainer, load_policy
 from pipeline.transforms import StepCounter
 
 
@@ -59,3 +60,13 @@ def test_a_seed_is_not_ignored_silently():
 def test_an_asynchronous_pool_is_refused():
     with pytest.raises(ValueError, match="without batch_size"):
         GymWrapper(pool(batch_size=2))
+
+
+def test_the_trainer_learns_on_a_pool_and_the_policy_deploys(tmp_path):
+    def make(n):
+        return envpool.make_gymnasium("CartPole-v1", num_envs=n, seed=7)
+
+    config = TrainConfig("pool", steps=20_000, eval_every=20_000, out=tmp_path)
+    with Trainer(config, env=make) as trainer:
+        assert trainer.train()["eval_return"] > 150
+    assert load_policy(tmp_path).act([0, 0, 0.1, 1]) == 1

@@ -10,15 +10,16 @@ from mjlab.rl import RslRlVecEnvWrapper
 from mjlab.tasks.registry import load_env_cfg
 
 from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
+from pipeline.train import TrainConfig, Trainer, export_policy
 from pipeline.transforms import CatFrames
 from tests.simulators.by_hand import assert_equals_by_hand
 from tests.tensor_toys import on_tensors, play
 from tests.toys import assert_same
 
 
-def cartpoles(auto_reset):
+def cartpoles(auto_reset, n=3):
     config = load_env_cfg("Mjlab-Cartpole-Balance")
-    config.scene.num_envs, config.auto_reset = 3, auto_reset
+    config.scene.num_envs, config.auto_reset = n, auto_reset
     config.episode_length_s = 5 * config.decimation * config.sim.mujoco.timestep
     return ManagerBasedRlEnv(config, device="cpu")
 
@@ -60,3 +61,14 @@ def test_its_rsl_rl_wrapper_gives_what_the_env_inside_gives():
 def test_gymwrapper_points_to_tensor_env():
     with pytest.raises(TypeError, match="TensorEnv"):
         GymWrapper(cartpoles(True))
+
+
+def test_the_trainer_logs_its_extras_and_deploys_without_the_critics_group(tmp_path):
+    options = {"steps": 40, "envs": 4, "eval_every": 40, "eval_episodes": 2, "log_info": ["log"]}
+    config = TrainConfig("mjlab", out=tmp_path, **options)
+    with Trainer(config, env=lambda n: cartpoles(False, n)) as trainer:
+        metrics = trainer.train()
+    assert metrics["episodes"] == 8 and metrics["eval_return"] > 0
+    assert any(name.startswith("info/log/Episode_Reward/") for name in metrics)
+    inputs = export_policy(tmp_path, tmp_path / "policy.pt2")["inputs"]
+    assert list(inputs) == ["observation.actor", "is_first"]

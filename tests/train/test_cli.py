@@ -28,7 +28,9 @@ def run(capsys, *words):
 
 
 def test_training_prints_plain_lines_and_says_when_it_swaps_a_transform(tmp_path, capsys):
-    first, second = (ROOT / "examples" / f"cartpole_chain{n}.json" for n in ("", "_zero_padded"))
+    first, second = ROOT / "examples" / "cartpole_chain.json", tmp_path / "padded.json"
+    second.write_text(first.read_text().replace('"N": 4', '"N": 4, "padding": "constant"'))
+    tmp_path = tmp_path / "run"
     words = ["--steps", 64, "--out", tmp_path, "--chain", first, "--chain-at", 32, second]
     code, out, err = run(capsys, "train", "CartPole-v1", *SMALL, *words)
     assert (code, err) == (0, "")
@@ -212,3 +214,13 @@ def test_the_curriculum_example_runs_through_its_stages(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["curriculum.py", "--steps", "4096"])
     runpy.run_path(str(ROOT / "examples" / "curriculum.py"), run_name="__main__")
     assert "episodes now last up to 50 steps" in capsys.readouterr().out
+
+
+def test_a_bad_value_is_named_by_its_option(capsys):
+    assert main(["train", "CartPole-v1", "--gamma", "2"]) == 2
+    assert capsys.readouterr().err == "pipeline: gamma must be from 0 to 1, but got 2.0.\n"
+
+
+def test_the_help_says_what_no_anneal_does(capsys):
+    assert main(["train", "--help"]) == 0
+    assert re.search(r"--no-anneal\s+Keep the learning rate constant", capsys.readouterr().out)

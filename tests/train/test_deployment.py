@@ -7,16 +7,18 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
 
 import pipeline.transforms as T
-from pipeline.envs import GymWrapper, TransformedEnv
+from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
+from pipeline.models import make_actor_critic
 from pipeline.train import export_policy, load_policy
+from tests.train import parts
+from tests.train.replays import acts, assert_same_actions, columns, save_inputs, sharpen, taped
 from tests.train.worlds import train
 
 HERE = Path(__file__).parent
 KEY = ("some", "obs")
-CASES = {
+CHAINS = {
     "CartPole-v1": lambda: [
         T.Rename(["observation"], [KEY]),
         T.RewardSum(),
@@ -39,87 +41,42 @@ CASES = {
     "Mixed-v0": lambda: [T.ActionClip(), T.VecNorm(), T.TimeMaxPool(["position"], T=2)],
     "Camera-v0": lambda: [T.CatFrames(2, -1)],
 }
+TAXI = {"info_keys": ["action_mask"], "categorical_action_encoding": False}
+OPTIONS = {
+    "Masked-v0": {"memory": "lstm", "env_kwargs": {"counts": (2, 3), "joint": True}},
+    "Groups-v0": {"memory": "gru", "squash": True, "activation": "elu"},
+    "Taxi-v4": {"env_kwargs": TAXI},
+    "Acrobot-v1": {"networks": parts.recurrent_networks},
+}
+CASES = [*CHAINS, *OPTIONS]
 
 
-class Tape(gym.Wrapper):
-    """Notes what a simulator showed before each action, and the action that it got."""
-
-    def __init__(self, env):
-        super().__init__(env)
-        self.steps = []
-
-    def reset(self, **arguments):
-        observation, info = self.env.reset(**arguments)
-        self.shown = (observation, True)
-        return observation, info
-
-    def step(self, action):
-        self.steps.append((*self.shown, action))
-        result = self.env.step(action)
-        self.shown = (result[0], False)
-        return result
-
-
-def named(name, value):
-    if not isinstance(value, (dict, tuple)):
-        return {name: value}
-    parts = value.items() if isinstance(value, dict) else enumerate(value)
-    return {n: v for label, part in parts for n, v in named(f"{name}.{label}", part).items()}
-
-
-def columns(name, values):
-    rows = [named(name, value) for value in values]
-    return {key: np.array([row[key] for row in rows]) for key in rows[0]}
-
-
-def assert_same_actions(actual, actions):
-    for name, expected in columns("action", actions).items():
-        assert actual[name].dtype == expected.dtype
-        np.testing.assert_allclose(actual[name], expected, rtol=0, atol=2e-5)
+def given(env_id):
+    return {"networks": OPTIONS.get(env_id, {}).get("networks")}
 
 
 @pytest.fixture(scope="module")
 def live(tmp_path_factory):
     """For each case, a run's folder and whole episodes of its actor behind the live chain."""
-
-    def sharpen(trainer):
-        # A barely trained actor would choose the same action whatever the chain gave it.
-        actor, data = trainer.actor, trainer.env.rollout(50, break_when_any_done=False)
-        with torch.no_grad():
-            for parameter in actor.parameters():
-                parameter.mul_(3)
-            hidden = actor.body(actor.encoder([data[key] for key in actor.in_keys]))
-            for head in actor.heads:
-                head.linear.bias.sub_(head.linear(hidden).mean((0, 1)))
-
     results = {}
-    for env_id, members in CASES.items():
-        folder = tmp_path_factory.mktemp(env_id)
-        trainer = train(env_id, T.Compose(*members()), sharpen, out=folder, steps=32)
-        tape = Tape(gym.make(env_id))
-        env = TransformedEnv(GymWrapper(tape), trainer.env.transform.frozen_copy())
-        env.set_seed(0)
-        with set_interaction_type(InteractionType.DETERMINISTIC):
-            for _ in range(4):
-                env.rollout(500, trainer.actor)
-        observations, firsts, actions = zip(*tape.steps)
-        assert len(set(map(repr, actions))) > 1
-        inputs = columns("observation", observations)
-        np.savez(folder / "inputs.npz", is_first=firsts, **inputs)
-        results[env_id] = folder, observations, firsts, actions
+    for env_id in CASES:
+        folder, options = tmp_path_factory.mktemp(env_id), OPTIONS.get(env_id, {})
+        chain = T.Compose(*CHAINS[env_id]()) if env_id in CHAINS else None
+        trainer = train(env_id, chain, sharpen, out=folder, steps=32, **options)
+        wrapping = TAXI if env_id == "Taxi-v4" else {}
+        simulator = gym.make(env_id, **({} if wrapping else options.get("env_kwargs", {})))
+        episodes = taped(simulator, trainer.env.transform, trainer.actor, 40, **wrapping)
+        results[env_id] = folder, *episodes
     return results
 
 
 @pytest.mark.parametrize("env_id", CASES)
 def test_a_loaded_policy_acts_as_the_live_chain_did(live, env_id):
-    folder, observations, firsts, actions = live[env_id]
-    policy, chosen = load_policy(folder), []
-    for observation, first in zip(observations, firsts):
-        if first:
-            policy.reset()
-        chosen.append(policy.act(observation))
+    folder, *inputs, actions = live[env_id]
+    policy = load_policy(folder, **given(env_id))
+    chosen = acts(policy, *inputs)
     assert_same_actions(columns("action", chosen), actions)
-    env = gym.make(env_id)
+    env = gym.make(env_id, **(OPTIONS[env_id]["env_kwargs"] if env_id == "Masked-v0" else {}))
     assert (policy.observation_space, policy.action_space) == (
         env.observation_space,
         env.action_space,
@@ -127,12 +84,26 @@ def test_a_loaded_policy_acts_as_the_live_chain_did(live, env_id):
     assert all(map(env.action_space.contains, chosen))
 
 
+def export_from_a_loop_of_ones_own(file):
+    """Return the actions that the file is to give."""
+    torch.manual_seed(0)
+    chain = T.Compose(T.ActionClip(), T.VecNorm(), T.CatFrames(2, -1))
+    env = TransformedEnv(SerialEnv(3, lambda: GymEnv("Pendulum-v1")), chain)
+    actor = make_actor_critic(env, memory="gru")[0]
+    env.rollout(20, actor)
+    manifest = export_policy(env, file, policy=actor)
+    *inputs, actions = taped(gym.make("Pendulum-v1"), env.transform, actor, 10)
+    save_inputs(file.parent, manifest, *inputs)
+    return actions
+
+
 def test_exports_act_as_the_live_chain_did_in_a_process_without_the_library(live, tmp_path):
     files = {}
-    for folder, *_, actions in live.values():
+    for env_id, (folder, *inputs, actions) in live.items():
         for file in folder / "policy.pt2", folder / "policy.onnx":
-            export_policy(folder, file)
+            save_inputs(folder, export_policy(folder, file, **given(env_id)), *inputs)
             files[file] = actions
+    files[tmp_path / "own.onnx"] = export_from_a_loop_of_ones_own(tmp_path / "own.onnx")
     old = shutil.copytree(HERE / "fixtures" / "export_v1", tmp_path / "old")
     files[old / "policy.onnx"] = np.load(old / "actions.npy")
     subprocess.run([sys.executable, "-I", HERE / "standalone.py", *files], check=True, timeout=300)
@@ -147,13 +118,28 @@ def test_a_version_1_checkpoint_acts_as_it_did_when_it_was_written():
 
 
 def test_a_bad_observation_leaves_the_history_as_it_was(live):
-    folder, observations, _, actions = live["Pendulum-v1"]
+    folder, observations, _, _, actions = live["Pendulum-v1"]
     policy = load_policy(folder)
     policy.act(observations[0])
     for bad, message in ([0, np.nan, 0], "not finite"), ([0, 0], r"shape \(2,\)"):
         with pytest.raises(ValueError, match=message):
             policy.act(bad)
     np.testing.assert_allclose(policy.act(observations[1]), actions[1], atol=2e-5)
+
+
+def test_a_deployed_policy_needs_only_the_actors_inputs(live, tmp_path):
+    folder, observations, _, _, actions = live["Groups-v0"]
+    for others in {}, {"critic": "anything", "clock": None}:
+        action = load_policy(folder).act({"policy": observations[0]["policy"], **others})
+        np.testing.assert_allclose(action, actions[0], atol=2e-5)
+    inputs = export_policy(folder, tmp_path / "policy.pt2")["inputs"]
+    assert [name for name in inputs if "observation" in name] == ["observation.policy"]
+
+
+def test_a_policy_that_reads_info_asks_for_it(live):
+    folder, observations, *_ = live["Taxi-v4"]
+    with pytest.raises(TypeError, match=r"reads \['action_mask'\].*act\(observation, info\)"):
+        load_policy(folder).act(observations[0])
 
 
 def test_loading_a_policy_leaves_the_random_stream_alone(live):

@@ -9,6 +9,7 @@ from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, mujoco
 from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss
 from pipeline.train import make_actor_critic
 from pipeline.train.ppo import PPO
+from pipeline.train.ranks import Ranks
 from pipeline.transforms import ActionClip
 from tests.toys import Sampling
 from tests.train.worlds import MIXED_ACTIONS, MIXED_OBSERVATIONS, small
@@ -99,7 +100,8 @@ def test_an_update_equals_the_clipped_loss_with_torchs_clipping_and_adam():
     (actor, critic), ours = pairs
     data = env.rollout(16, actor)
     settings = {"gamma": 0.9, "lmbda": 0.8, "clip_epsilon": 0.05, "entropy_coeff": 0.1}
-    metrics = PPO(*ours, small(minibatch_size=32, epochs=4, **settings)).update(data.clone(), 0.01)
+    config = small(minibatch_size=32, epochs=4, learning_rate=0.01, **settings)
+    metrics = PPO(*ours, config, Ranks()).update(data.clone(), env.specs, 0.01)
 
     flat = GAE(0.9, 0.8, critic)(data).reshape(-1)
     weights = {"entropy_coeff": 0.1, "critic_coeff": 0.5, "loss_critic_type": "l2"}

@@ -2,6 +2,7 @@ import json
 import math
 import shutil
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import pipeline.transforms as T
 from pipeline.envs import GymWrapper, SerialEnv, TransformedEnv
 from pipeline.train import TrainConfig, Trainer, evaluate, load_policy, read_metrics
+from pipeline.train.runs import plotting
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.plotting import aligned, group_runs
 from tests.toys import Counting, Opaque
@@ -92,7 +94,7 @@ def test_resuming_restores_everything_with_the_chain_as_last_edited(tmp_path):
         equal(second.env.state_dict(), first.env.state_dict())
         equal(second.actor.state_dict(), first.actor.state_dict())
         equal(second.critic.state_dict(), first.critic.state_dict())
-        equal(*(t._ppo.moments for t in (second, first)))
+        equal(*(t._ppo.optimizer.moments for t in (second, first)))
         second.train()
     assert [row["learning_rate"] for row in read_metrics(tmp_path)] == [0.5, 0.25, 0.25, 0.125]
     assert not second.actor.body[0].weight.equal(first.actor.body[0].weight)
@@ -142,7 +144,6 @@ def test_a_planned_edit_that_cannot_fit_fails_before_training(tmp_path):
         (T.CatFrames(2, -1), r"no longer fits the networks.*\(3,\).*\(6,\)"),
         (T.Rename(["observation"], ["x"]), "no longer fits the networks.*nothing there"),
         (T.ActionDiscretizer(3), "no longer fits the networks: they write"),
-        (T.UnaryTransform(fn=abs), "cannot be saved"),
     ],
 )
 def test_a_bad_edit_is_named_and_loses_no_work(tmp_path, member, message):
@@ -184,7 +185,7 @@ def test_a_run_is_never_overwritten(tmp_path):
         (lambda b: b[:-9], "is damaged"),
         (lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], "checksum"),
         (lambda b: b.replace(b"CartPole", b"CartPale"), "checksum"),
-        (lambda b: b.replace(b'"version":"1"', b'"version":"3"'), "version 3.*Upgrade"),
+        (lambda b: b.replace(b'"version":"1"', b'"version":"4"'), "version 4.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, damage, message):
@@ -222,10 +223,23 @@ def test_a_bad_option_is_refused_by_name(options):
 def test_runs_that_differ_in_seed_alone_share_a_curve(tmp_path):
     for name, seed, length in ("a", 0, 2), ("b", 1, 2), ("c", 0, 3):
         train("Counting-v0", out=tmp_path / name, seed=seed, env_kwargs={"length": length})
-    groups = dict(group_runs(sorted(tmp_path.iterdir())))
+    groups = {group.label: group.runs for group in group_runs(sorted(tmp_path.iterdir()))}
     assert list(groups) == ["Counting-v0, a (2 runs)", "Counting-v0, c"]
     steps, values = aligned([rows for group in groups.values() for rows in group], "mean_return")
     assert (steps.tolist(), values.tolist()) == ([32, 64], [[3, 3], [3, 3], [6, 6]])
+
+
+@pytest.mark.parametrize("last", [200_000, 400_000, 800_000, 2_000_000])
+def test_the_step_labels_of_a_curve_do_not_overlap(tmp_path, monkeypatch, last):
+    rows = [{"step": step, "mean_return": -30, "explained_variance": 0} for step in (0, last)]
+    figures = []
+    monkeypatch.setattr(plotting, "group_runs", lambda runs: [plotting.Group("a", [rows], [])])
+    monkeypatch.setattr(plotting, "save_figure", lambda figure, out: figures.append(figure))
+    plotting.plot_runs(tmp_path, "curves.png")
+    figures[0].draw_without_rendering()
+    for axes in figures[0].axes:
+        boxes = [label.get_window_extent() for label in axes.get_xticklabels()]
+        assert len(boxes) > 3 and all(a.x1 + 4 < b.x0 for a, b in pairwise(boxes))
 
 
 def stay(root):

@@ -22,6 +22,8 @@ MIXED_ACTIONS = spaces.Dict(
         "lamps": spaces.MultiBinary(2),
     }
 )
+GROUPS = spaces.Dict(policy=spaces.Box(-1, 1, (2,)), critic=spaces.Box(-1, 1, (3,)))
+FLAGS = spaces.Box(0, 1, (3,), np.int8)
 
 
 class Bandit(gym.Env):
@@ -46,6 +48,59 @@ class Bandit(gym.Env):
         return np.zeros(1, np.float32), reward, True, False, {}
 
 
+class Masked(gym.Env):
+    """Allows a random half of its choices, and counts the actions that were not allowed.
+
+    A joint mask has a flag for each combination. Any other has the flags of each element in turn.
+    """
+
+    def __init__(self, counts=(4,), joint=False, key="action_mask"):
+        self.counts, self.joint, self.key = counts, joint, key
+        is_single = len(counts) == 1
+        self.action_space = spaces.Discrete(*counts) if is_single else spaces.MultiDiscrete(counts)
+        flags = spaces.Box(0, 1, counts if joint else (sum(counts),), np.int8)
+        self.observation_space = spaces.Dict({**GROUPS, key: flags})
+        self.actions, self.forbidden = [], 0
+
+    def places(self, action):
+        """Return the index of the flags that have to be set for an action."""
+        choices = np.atleast_1d(action)
+        return tuple(choices) if self.joint else choices + np.cumsum([0, *self.counts[:-1]])
+
+    def observe(self):
+        draw = self.np_random
+        self.mask = draw.integers(2, size=self.observation_space[self.key].shape, dtype=np.int8)
+        self.mask[self.places(draw.integers(self.counts))] = 1
+        groups = {name: draw.uniform(-1, 1, x.shape).astype(x.dtype) for name, x in GROUPS.items()}
+        return {**groups, self.key: self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe(), {}
+
+    def step(self, action):
+        self.actions.append(action)
+        self.forbidden += not self.mask[self.places(action)].all()
+        return self.observe(), self.np_random.normal(), self.np_random.random() < 0.2, False, {}
+
+
+class Range(gym.Env):
+    """One step, with an action from 15 to 30. The best is 22."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Box(15, 30, (1,))
+
+    def __init__(self):
+        self.actions = []
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.uniform(-1, 1, 1).astype(np.float32), {}
+
+    def step(self, action):
+        self.actions.append(action)
+        return np.zeros(1, np.float32), -abs(float(action[0]) - 22), True, False, {}
+
+
 def register(name, make):
     if name not in gym.registry:
         gym.register(name, make, disable_env_checker=True)
@@ -53,8 +108,13 @@ def register(name, make):
 
 register("Counting-v0", Counting)
 register("Bandit-v0", Bandit)
+register("Masked-v0", Masked)
+register("Range-v0", Range)
 register("Mixed-v0", lambda: Sampling(MIXED_OBSERVATIONS, MIXED_ACTIONS))
 register("Camera-v0", lambda: Sampling(spaces.Box(0, 255, (36, 40, 3), np.uint8)))
+register("Stack-v0", lambda: Sampling(spaces.Box(0, 255, (1, 3, 36, 36), np.uint8)))
+register("Groups-v0", lambda: Sampling(GROUPS, spaces.Box(15, 30, (1,))))
+register("Flags-v0", lambda: Sampling(spaces.Dict(action_mask=FLAGS), spaces.Discrete(3)))
 
 
 def small(env_id="CartPole-v1", **options):
@@ -63,7 +123,8 @@ def small(env_id="CartPole-v1", **options):
     return TrainConfig(env_id, **sizes | options)
 
 
-def train(env_id="CartPole-v1", transform=None, callback=None, **options):
-    with Trainer(small(env_id, **options), transform=transform) as trainer:
+def train(env_id="CartPole-v1", transform=None, callback=None, env=None, networks=None, **options):
+    config = small(env_id, **options)
+    with Trainer(config, transform=transform, env=env, networks=networks) as trainer:
         trainer.train(callback)
     return trainer

@@ -24,12 +24,15 @@ TABLE = {
     T.ActionDiscretizer: lambda p: T.ActionDiscretizer(3, *p.action(boxed), *p.new(), p.of("median", "low", "high")),
     T.ActionMask: lambda p: T.ActionMask(*p.action(maskable), p.named("mask", Sampler.mask)),
     T.ActionScaling: lambda p: T.ActionScaling(p.action(boxed), p.maybe_new(), standard_normal=p.flag()),
+    T.ActionSmoothing: lambda p: T.ActionSmoothing(p.of(0.3, 1.0), p.action(real)),
+    T.AddNoise: lambda p: T.AddNoise(0.4, [p.key(real)], p.of(None, p.action(real)), out_keys=p.maybe_new(), distribution=p.of("gaussian", "uniform"), bias_std=p.of(0.0, 0.2)),
     T.CatFrames: lambda p: T.CatFrames(p.of(1, 2, 3), -1, *p.pair(vector), p.of("same", "constant")),
     T.CatTensors: lambda p: T.CatTensors([p.key(flat), p.key(flat)], p.new()[0], del_keys=p.flag()),
     T.CenterCrop: lambda p: T.CenterCrop(3, 2, *p.pair(image)),
     T.ClipTransform: lambda p: T.ClipTransform(*p.pair(number), low=p.of(None, -0.5), high=1.5),
     T.Compose: lambda p: T.Compose(*p.chain(2)),
     T.Crop: lambda p: T.Crop(2, 3, 1, 0, *p.pair(image)),
+    T.Delay: lambda p: T.Delay(p.of(0, 2, (0, 2)), [p.key()], p.of(None, p.action()), out_keys=p.maybe_new()),
     T.DeviceCastTransform: lambda p: T.DeviceCastTransform(p.device),
     T.DoubleToFloat: lambda p: T.DoubleToFloat(),
     T.DTypeCastTransform: lambda p: T.DTypeCastTransform(torch.float32, p.of(torch.bfloat16, torch.float16, torch.float64), *p.pair(single)),
@@ -40,11 +43,14 @@ TABLE = {
     T.GrayScale: lambda p: T.GrayScale(*p.pair(rgb)),
     T.InitTracker: lambda p: T.InitTracker(*p.new()),
     T.LastAction: lambda p: T.LastAction(p.action(), p.new()),
+    T.LineariseRewards: lambda p: T.LineariseRewards({"reward": 0.5, p.key(): -0.25}, del_keys=p.flag()),
     T.ModuleTransform: lambda p: T.ModuleTransform(nn.Tanh(), *p.pair(real)),
     T.ObservationNorm: lambda p: T.ObservationNorm(0.5, p.of(2, -3), *p.pair(number), standard_normal=p.flag()),
     T.OneHotEncode: lambda p: T.OneHotEncode(*p.pair(choices)),
     T.PermuteTransform: lambda p: T.PermuteTransform((-1, -2), *p.pair(matrix)),
+    T.RandomTruncationTransform: lambda p: T.RandomTruncationTransform(2, 4, 0.5) if p.may_truncate else T.Compose(),
     T.RenameTransform: lambda p: T.Rename([p.key()], p.new(), p.action(), p.new(), p.flag()),
+    T.ReplaceNonFinite: lambda p: T.ReplaceNonFinite(p.of(None, [p.key()])),
     T.Resize: lambda p: T.Resize(5, 3, p.of("bilinear", "bicubic", "nearest", "area"), *p.pair(image)),
     T.RewardClipping: lambda p: T.RewardClipping(p.of(-0.5, 0.25), 0.5),
     T.RewardNorm: lambda p: T.RewardNorm(0.9, clip=p.of(None, 2.0)),
@@ -54,10 +60,14 @@ TABLE = {
     T.SignTransform: lambda p: T.SignTransform(*p.pair(number)),
     T.SqueezeTransform: lambda p: T.SqueezeTransform(-1, in_keys=[p.key(column)]),
     T.StepCounter: lambda p: T.StepCounter(p.of(None, 3) if p.may_truncate else None, step_count_key=p.new()[0]),
+    T.StickyAction: lambda p: T.StickyAction(p.of(0.25, 0.9), p.action()),
+    T.TargetReturn: lambda p: T.TargetReturn(3.0, p.of("reduce", "constant"), out_keys=p.new()),
     T.TensorDictPrimer: lambda p: T.TensorDictPrimer({p.new()[0]: Unbounded(2)}, default_value=0.5),
     T.TensorTransform: lambda p: Halve(*p.pair(number)),
+    T.TerminateTransform: lambda p: T.TerminateTransform(is_well_paid) if p.may_truncate else T.Compose(),
     T.TimeMaxPool: lambda p: T.TimeMaxPool(*p.pair(), T=p.of(1, 3)),
     T.ToTensorImage: lambda p: T.ToTensorImage(None, p.flag(), p.of(None, torch.uint8), in_keys=[p.key(photo)]),
+    T.TrainingOnly: lambda p: T.TrainingOnly(T.Delay(1, [p.key()], p.action())),
     T.Transform: lambda p: Difference([p.key(real)], p.new()),
     T.UnaryTransform: lambda p: T.UnaryTransform(*p.pair(real), fn=torch.tanh),
     T.UnsqueezeTransform: lambda p: T.UnsqueezeTransform(-1, in_keys=[p.key()]),
@@ -102,6 +112,10 @@ class Difference(T.Transform):
 
     def render(self, frame, state):
         return frame | {self.out_keys[0]: state["now"] - state["before"]}
+
+
+def is_well_paid(data):
+    return data["reward"] > 0.5
 
 
 def add_reward(key, out, data):

@@ -314,7 +314,7 @@ def test_a_module_is_not_trained_by_the_chain():
         (lambda: T.VecNorm(clip=0), ValueError, "clip"),
         (lambda: T.RewardNorm(1.5), ValueError, "gamma"),
         (lambda: T.ObservationNorm(0, 0, standard_normal=True), ValueError, "not be zero"),
-        (lambda: T.ObservationNorm(None, None), TypeError, "use VecNorm"),
+        (lambda: T.ObservationNorm(0, None), TypeError, "both loc and scale"),
         (T.ClipTransform, TypeError, "needs a lower limit"),
         (lambda: T.RewardClipping(1, -1), ValueError, "must not exceed"),
         (lambda: T.StepCounter(0), ValueError, "max_steps"),

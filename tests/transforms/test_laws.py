@@ -13,8 +13,10 @@ from pipeline import transforms
 from pipeline.engine.recorded import run_recorded
 from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
 from pipeline.envs.checks import check_transition
+from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
+from pipeline.testing.playback import draw_alike
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
 from pipeline.transforms.base import TransformNode
 from tests.tensor_toys import DISABLED, MODES, Scripted, on_tensors
@@ -25,6 +27,7 @@ STEPS = 8
 # Set LAW_ROUNDS to search further than the suite has time for.
 ROUNDS = int(os.environ.get("LAW_ROUNDS", "1"))
 LINES = list(TABLE)
+RANDOM = (transforms.AddNoise, transforms.RandomTruncationTransform, transforms.StickyAction)
 
 
 def name(line):
@@ -48,11 +51,24 @@ class Case:
         chain = self.chain.clone() if chain is None else chain
         return TransformedEnv(BASES[self.kind](), chain, keep_raw=True)
 
+    def without_randomness(self):
+        """Draw chains until one has no random member, which laws 2 and 3 leave out."""
+        while any(step.binding.draws for step in plan_of(self.env()).steps):
+            self.picker = self.pick(self.picker.random.getrandbits(32))
+            is_random = isinstance(self.chain[0], RANDOM)
+            first = [] if is_random else [self.picker.make(LINES[self.seed % len(LINES)])]
+            self.chain = Compose(*first, *self.picker.chain(5))
+        return self
+
     def learned(self):
         env = self.env()
         play(env, self.seed + 1000)
         chain, env.transform = env.transform, None
         return chain
+
+
+def plan_of(env):
+    return chain_core_of(env).prepare().plan
 
 
 def policy_for(env, seed):
@@ -81,6 +97,7 @@ def play(env, seed, policy=None):
 
 
 def offline(chain, live, **options):
+    torch.manual_seed(0)
     data = run_recorded(TransformNode(chain), live["raw"], None, **options)
     carried = [key for key in flatten(data) if is_under(key, NEXT) and key not in flatten(live)]
     return data.exclude(*carried)
@@ -112,7 +129,7 @@ def test_specs_are_true(seed):
 
 @cases(2)
 def test_offline_equals_online(seed):
-    case = Case(seed)
+    case = Case(seed).without_randomness()
     env = case.env(case.learned().frozen_copy())
     live = play(env, seed)
     assert_same(offline(env.transform, live), live.exclude("raw"))
@@ -120,7 +137,7 @@ def test_offline_equals_online(seed):
 
 @cases(3)
 def test_a_batch_equals_its_rows(seed):
-    case = Case(seed)
+    case = Case(seed).without_randomness()
     case.kind = "nested" if case.kind == "single" else case.kind
     chain = case.learned().freeze()
     env = case.env(chain.clone())
@@ -214,6 +231,7 @@ def test_fast_equals_reference(seed):
 
 def assert_alike_across_edits(host, tensor, seed, may_truncate, device="cpu"):
     """Both envs learn, and after each run get the same new tail for their chains."""
+    draw_alike(host), draw_alike(tensor)
     for round_ in range(2):
         runs = []
         for env in host, tensor:

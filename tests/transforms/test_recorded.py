@@ -160,7 +160,6 @@ def test_a_lone_observation_passes_through_reward_transforms():
 @pytest.mark.parametrize(
     ("make", "data"),
     [
-        (lambda: RewardClipping(-1, 1), TensorDict(reward=torch.tensor([5.0]))),
         (RewardSum, in_time(x=torch.ones(3, 1))),
         (RewardSum, recording().exclude(("next", "reward"))),
     ],

@@ -19,6 +19,7 @@ from pipeline.engine.plan import Plan, Step, describe
 from pipeline.engine.protocol import States
 from pipeline.engine.recorded_specs import plan_for
 from pipeline.engine.replay import Replay
+from pipeline.engine.sides import is_one_sided
 from pipeline.keys import ACTION, NEXT, RAW, REWARD, VALID, Frame, flatten, is_under, join, nest
 from pipeline.transforms import Transform
 from pipeline.transforms.base import TransformNode, leaves_of
@@ -66,7 +67,7 @@ class ChainReader(Reader):
         # The plan may be of a snapshot, which would not follow the statistics.
         self._linked = all(
             getattr(step.node.transform, "statistics", None) is leaf.statistics
-            for step, leaf in zip(plan.steps, leaves_of(chain))
+            for step, leaf in zip(plan.steps, _running(chain))
         )
 
     def is_current(self) -> bool:
@@ -100,15 +101,15 @@ class ChainReader(Reader):
         return root, states
 
 
-class EncodingReader(Reader):
-    """Runs a chain that overwrites the action, which it can do only to lone transitions."""
+class LoneReader(Reader):
+    """Runs a chain that can take only lone transitions, because of what it ``does``."""
 
-    def __init__(self, chain: Transform, fields: Fields) -> None:
+    def __init__(self, chain: Transform, fields: Fields, does: str) -> None:
         self._chain, self._stamp = chain, _stamp(chain)
         for position, leaf in TransformNode(chain).leaves():
             if leaf.transform.history != 0:
                 raise ValueError(
-                    "A chain that overwrites the action cannot have history, but the "
+                    f"A chain that {does} cannot have history, but the "
                     f"{describe(position, leaf.transform)} has."
                 )
         chain(nest(_example(fields), (0,)))
@@ -135,17 +136,27 @@ def reader_for(chain: Transform | None, fields: Fields) -> Reader:
             "to a buffer with a transform."
         )
     written = (key for leaf in leaves_of(chain) for key in leaf.out_keys)
-    encodes = any(is_under(key, ACTION) and key in fields for key in written)
-    return (EncodingReader if encodes else ChainReader)(chain, fields)
+    if any(is_under(key, ACTION) and key in fields for key in written):
+        return LoneReader(chain, fields, "overwrites the action")
+    try:
+        return ChainReader(chain, fields)
+    except (KeyError, ValueError):
+        if not is_one_sided(TransformNode(chain), _example(fields)):
+            raise
+    return LoneReader(chain, fields, 'reads an entry at the root alone, or under "next" alone,')
 
 
 def _example(fields: Fields) -> Frame:
     return {key: torch.empty((0, *shape), dtype=dtype) for key, (shape, dtype) in fields.items()}
 
 
+def _running(chain: Transform) -> list[Transform]:
+    return [node.transform for _, node in TransformNode(chain).leaves()]
+
+
 def _stamp(chain: Transform) -> list[Any]:
     """Return something that compares equal until the chain is edited or resolved otherwise."""
-    return [(leaf, TransformNode(leaf).revision, leaf.input_specs) for leaf in leaves_of(chain)]
+    return [(leaf, TransformNode(leaf).revision, leaf.input_specs) for leaf in _running(chain)]
 
 
 def _history(plan: Plan) -> int:

@@ -114,6 +114,7 @@ class ReplayBuffer:
 
     @property
     def capacity(self) -> int:
+        """The most steps that it holds, after which new ones overwrite the oldest."""
         return self._capacity
 
     @property
@@ -142,6 +143,7 @@ class ReplayBuffer:
 
     @property
     def alpha(self) -> float | None:
+        """The exponent of the priorities, or ``None`` if steps are drawn uniformly."""
         return None if self._priorities is None else self._priorities.alpha
 
     @property
@@ -156,13 +158,16 @@ class ReplayBuffer:
 
     @property
     def n_step(self) -> int | None:
+        """How many steps a sampled transition spans at most."""
         return None if self._gamma is None else self._n_step
 
     @property
     def gamma(self) -> float | None:
+        """The discount of n-step samples."""
         return self._gamma
 
     def set_seed(self, seed: int) -> None:
+        """Seed the draws of samples, slices and minibatches."""
         if isinstance(seed, bool) or not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer, but got {seed!r}.")
         if seed < 0:

@@ -49,7 +49,7 @@ class Extras:
                 frame[key] = host_zeros(spec, self._batch)
                 continue
             shape, dtype = (*self._batch, *spec.shape), NUMPY_DTYPES[spec.dtype]
-            value = _as_numbers(value)
+            value = as_numbers(value)
             if np.shape(value) == self._batch and spec.shape == (1,):
                 value = np.reshape(value, shape)
             frame[key] = checked_array(key, value, shape, dtype)
@@ -86,7 +86,7 @@ def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> Ten
             f"The info of a reset has no {key!r}, only {shown}. For an entry that comes "
             f"later, give its spec: info_keys={{{key!r}: Unbounded(())}}."
         )
-    array = value if isinstance(value, torch.Tensor) else np.asarray(_as_numbers(value))
+    array = value if isinstance(value, torch.Tensor) else np.asarray(as_numbers(value))
     dtype = array.dtype if isinstance(array, torch.Tensor) else TORCH_DTYPES.get(array.dtype)
     if dtype is None:
         raise TypeError(f"The info entry {key!r} is {value!r}, which no tensor can hold.")
@@ -96,7 +96,7 @@ def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> Ten
     return Unbounded(shape, None, torch.float64 if is_number else dtype)
 
 
-def _as_numbers(value: Any) -> Any:
+def as_numbers(value: Any) -> Any:
     """Gymnasium batches what it does not know, np.bool_ among it, as objects with None for gaps."""
     if not (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
         return value

@@ -20,14 +20,15 @@ from pipeline.arguments import as_count
 from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.old_api import THE_WAY_OVER, refuse_step
-from pipeline.envs.backends.simulators import Backend, Reading, Simulator, column, is_from
+from pipeline.envs.backends.simulators import Backend, Reading, Simulator, is_from
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.backends.vector import USE_TENSOR_ENV, VectorSimulator
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Episode, Options, Prepared, Source
 from pipeline.envs.layout import Layout
+from pipeline.envs.origin import Origin
 from pipeline.errors import import_extra, missing_extra
-from pipeline.keys import REWARD, Frame, Key
+from pipeline.keys import Frame, Key
 from pipeline.specs.spec import Device, as_device
 
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
@@ -47,7 +48,8 @@ class GymCore(Source):
     def describe(self) -> Prepared:
         specs = self.backend.specs
         specs = specs if self._device is None else specs.to(self._device)
-        return Prepared(Layout(specs, self.batch, self._device, self.backend.fillers))
+        fillers, agents = self.backend.fillers, specs.agent_names
+        return Prepared(Layout(specs, self.batch, self._device, fillers, agents=agents))
 
     def step(self, actions: Frame, then_reset: bool) -> Episode:
         assert self.episode is not None
@@ -55,6 +57,8 @@ class GymCore(Source):
             actions = {key: as_numpy(value) for key, value in actions.items()}
         moment = self.simulation.moment = object()
         episode = self.episode = Episode(self.backend.step(actions), self.episode.prepared, moment)
+        if self.tally is not None:
+            self.tally.add(self.backend.info, episode.frame)
         return episode
 
     def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
@@ -72,6 +76,9 @@ class GymCore(Source):
 
     def last_info(self) -> Any:
         return self.backend.info
+
+    def origin(self) -> Origin:
+        return Origin(*self.backend.spaces, self.backend.specs)
 
     def copies_episodes(self) -> bool:
         # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
@@ -101,6 +108,8 @@ class GymWrapper(EnvBase):
             Gymnasium's ``SyncVectorEnv`` and ``AsyncVectorEnv`` and for ALE's and EnvPool's.
         autoreset_mode: How a vector env resets ended episodes, if its ``metadata`` does not say.
         observation_keys: Keep only these entries, or branches, of a Dict observation space.
+        reward_vector_size: For an env whose reward is a vector of this length. That becomes the
+            observation ``"reward_vector"``, and the reward its sum; see ``LineariseRewards``.
     """
 
     _core: GymCore
@@ -117,11 +126,13 @@ class GymWrapper(EnvBase):
         can_reset_rows: bool | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
         observation_keys: Key | Iterable[Key] | None = None,
+        reward_vector_size: int | None = None,
     ) -> None:
         as_count("frame_skip", frame_skip)
         if is_tensor_batch(env):
             raise TypeError(f"The {type(env).__name__} takes and gives tensors. {USE_TENSOR_ENV}")
-        reading = Reading(not categorical_action_encoding, info_keys, from_pixels, observation_keys)
+        one_hot = not categorical_action_encoding
+        reading = Reading(one_hot, info_keys, from_pixels, observation_keys, reward_vector_size)
         backend: Backend
         with _naming_extras(f"The env {env}"):
             if isinstance(env, gym.vector.VectorEnv):
@@ -133,6 +144,8 @@ class GymWrapper(EnvBase):
                 backend = VectorSimulator(env, reading, can_reset_rows, autoreset_mode)
             elif isinstance(env, gym.Env):
                 backend = Simulator(_FrameSkip(env, frame_skip) if frame_skip > 1 else env, reading)
+            elif is_from("pettingzoo", env):
+                raise TypeError(f"{env} has several agents. Use PettingZooEnv(n, make_env).")
             elif is_from("gym", env):
                 raise TypeError(f"{env} is an env of the old Gym API. {THE_WAY_OVER}")
             else:
@@ -174,6 +187,7 @@ class GymEnv(GymWrapper):
         from_pixels: bool = False,
         frame_skip: int | None = None,
         observation_keys: Key | Iterable[Key] | None = None,
+        reward_vector_size: int | None = None,
         **make_kwargs: Any,
     ) -> None:
         if from_pixels:
@@ -204,6 +218,7 @@ class GymEnv(GymWrapper):
                 from_pixels=from_pixels,
                 frame_skip=frame_skip or 1,
                 observation_keys=observation_keys,
+                reward_vector_size=reward_vector_size,
             )
         except BaseException:
             env.close()
@@ -264,13 +279,13 @@ class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
         self._count = count
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        total = 0.0
+        total: Any = 0.0
         for _ in range(self._count):
             results = self.env.step(action)
             if len(results) != 5:
                 refuse_step(results)
             observation, reward, terminated, truncated, info = results
-            total += column(REWARD, reward, np.float64, ()).item()
+            total = total + np.asarray(reward, np.float64)[()]
             if terminated or truncated:
                 break
         return observation, total, terminated, truncated, info

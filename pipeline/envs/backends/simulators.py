@@ -8,12 +8,31 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
+from pipeline import limits
+from pipeline.arguments import as_count
 from pipeline.arrays import Rows, stack_frames
 from pipeline.envs.backends.extras import Extras, InfoKeys
 from pipeline.envs.backends.old_api import checked_reset, refuse_step
-from pipeline.envs.backends.spaces import chosen_entries, codec_for
-from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
-from pipeline.specs import FrameSpecs
+from pipeline.envs.backends.spaces import (
+    check_not_observed,
+    checked_array,
+    chosen_entries,
+    codec_for,
+    observation_key,
+)
+from pipeline.keys import (
+    ACTION,
+    DONE,
+    FIRST,
+    FLAGS,
+    REWARD,
+    REWARD_VECTOR,
+    TERMINATED,
+    TRUNCATED,
+    Frame,
+    Key,
+)
+from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import host_zeros
 
 _NO, _YES = np.array([False]), np.array([True])
@@ -27,6 +46,7 @@ class Reading(NamedTuple):
     info_keys: InfoKeys
     pixels: bool
     observation_keys: Key | Iterable[Key] | None
+    reward_vector_size: int | None
 
 
 class Backend:
@@ -42,18 +62,16 @@ class Backend:
         spaces: tuple[gym.Space[Any], gym.Space[Any]],
         reading: Reading,
     ) -> None:
-        one_hot, info_keys, pixels, observation_keys = reading
+        one_hot, info_keys, pixels, observation_keys, self.reward_vector_size = reading
         spaces = self.spaces = chosen_entries(spaces[0], observation_keys), spaces[1]
         self.env, self.batch = env, batch
         self.info: Any = {}  # Of the last step or reset.
         self._first_entries: dict[tuple[int, ...], Frame] = {}
-        top = () if isinstance(spaces[0], gym.spaces.Dict) else "observation"
-        self.observations = codec_for(spaces[0], top, one_hot)
+        self.observations = codec_for(spaces[0], observation_key(spaces[0]), one_hot)
         self.actions = codec_for(spaces[1], ACTION, one_hot)
         self.extras = Extras(env, batch, info_keys, pixels) if info_keys or pixels else None
-        added = self.extras.specs if self.extras else {}
-        for key in added.keys() & self.observations.specs.keys():
-            raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
+        added = (self.extras.specs if self.extras else {}) | reward_vector(self.reward_vector_size)
+        check_not_observed(added, self.observations.specs)
         self.specs = FrameSpecs({**self.observations.specs, **added}, self.actions.specs)
 
     def observed(self, observation: Any, info: dict[str, Any]) -> Frame:
@@ -70,7 +88,8 @@ class Backend:
             entries: Frame = {
                 key: host_zeros(spec, batch) for key, spec in self.actions.specs.items()
             }
-            entries |= {FIRST: ~unset, REWARD: np.zeros((*batch, 1), np.float32)}
+            rewards = (REWARD, *reward_vector(self.reward_vector_size))
+            entries |= {FIRST: ~unset} | {k: host_zeros(self.specs[k], batch) for k in rewards}
             self._first_entries[batch] = entries | dict.fromkeys(FLAGS, unset)
         return frame | self._first_entries[batch]
 
@@ -102,11 +121,11 @@ class Simulator(Backend):
             refuse_step(results)
         observation, reward, terminated, truncated, info = results
         frame = {**self.observed(observation, info), **actions, **_GOING_ON}
-        if isinstance(reward, float):
+        if isinstance(reward, float) and not self.reward_vector_size:
             rewards = frame[REWARD] = np.empty(1, np.float32)
             rewards[0] = reward
         else:
-            frame[REWARD] = column(REWARD, reward, np.float32, ())
+            frame |= rewards_of(reward, (), self.reward_vector_size)
         if terminated or truncated:
             frame[TERMINATED] = _YES if terminated else _NO
             frame[TRUNCATED] = _YES if truncated else _NO
@@ -141,7 +160,8 @@ def step_each(simulators: Sequence[Simulator], actions: Frame, results: list[Any
         results.append(result)
     observations, rewards, terminated, truncated, infos = zip(*results)
     frame = _observed_each(simulators, observations, infos) | actions
-    return with_outcome(frame, rewards, terminated, truncated, (len(simulators),))
+    frame |= rewards_of(rewards, (len(simulators),), simulators[0].reward_vector_size)
+    return with_flags(frame, terminated, truncated, (len(simulators),))
 
 
 def reset_each(
@@ -166,10 +186,21 @@ def _observed_each(
     return frame
 
 
-def with_outcome(
-    frame: Frame, reward: Any, terminated: Any, truncated: Any, batch: tuple[int, ...]
-) -> Frame:
-    frame[REWARD] = column(REWARD, reward, np.float32, batch)
+def reward_vector(size: int | None) -> dict[Key, TensorSpec]:
+    """Return the spec of the entry for several rewards, if the simulator gives several."""
+    if size is None:
+        return {}
+    return {REWARD_VECTOR: Unbounded(as_count("reward_vector_size", size, limit=limits.ELEMENTS))}
+
+
+def rewards_of(reward: Any, batch: tuple[int, ...], vector_size: int | None) -> Frame:
+    if vector_size is None:
+        return {REWARD: column(REWARD, reward, np.float32, batch)}
+    vector = checked_array(REWARD_VECTOR, reward, (*batch, vector_size), np.dtype(np.float32))
+    return {REWARD_VECTOR: vector, REWARD: vector.sum(-1, keepdims=True)}
+
+
+def with_flags(frame: Frame, terminated: Any, truncated: Any, batch: tuple[int, ...]) -> Frame:
     frame[TERMINATED] = column(TERMINATED, terminated, bool, batch)
     frame[TRUNCATED] = column(TRUNCATED, truncated, bool, batch)
     frame[DONE] = frame[TERMINATED] | frame[TRUNCATED]
@@ -186,8 +217,9 @@ def column(key: str, values: Any, dtype: Any, batch: tuple[int, ...]) -> np.ndar
             array = np.concatenate([np.ravel(np.asarray(value, dtype)) for value in values])
         return array.reshape((*batch, 1))
     except ValueError:
+        advice = " For several, pass reward_vector_size." * (key == REWARD)
         raise ValueError(
-            f"The simulator must give one {key} for each env, but gave {values!r:.200}."
+            f"The simulator must give one {key} for each env, but gave {values!r:.200}.{advice}"
         ) from None
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.arrays import TORCH_DTYPES, all_true
+from pipeline.arrays import NUMPY_DTYPES, TORCH_DTYPES, all_true
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, join, path
 from pipeline.specs import (
@@ -58,6 +58,62 @@ def codec_for(space: spaces.Space[Any], key: Key | tuple[()], one_hot: bool) -> 
         "observation_keys=, or use a Gymnasium wrapper to turn it into a Box, Discrete, "
         "MultiDiscrete or MultiBinary."
     )
+
+
+def widest_box(shape: Sequence[int], dtype: torch.dtype) -> spaces.Box:
+    """Return the space of all values of this dtype, or of float32 if NumPy lacks it."""
+    kind = NUMPY_DTYPES.get(dtype, np.dtype(np.float32))
+    if kind.kind == "f":
+        return spaces.Box(-np.inf, np.inf, tuple(shape), kind.type)
+    limits = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
+    return spaces.Box(*limits, tuple(shape), kind.type)
+
+
+def check_not_observed(added: Iterable[Key], observed: Container[Key]) -> None:
+    for key in added:
+        if key in observed:
+            raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
+
+
+def observation_key(space: spaces.Space[Any]) -> Key | tuple[()]:
+    """Return the key under which an observation goes. The entries of a Dict go at the top."""
+    return () if isinstance(space, spaces.Dict) else "observation"
+
+
+class Leaf(NamedTuple):
+    """A part of a space that is one entry of a frame. ``steps`` are the indices that lead to it."""
+
+    key: Key
+    steps: tuple[Any, ...]
+    space: spaces.Space[Any]
+
+    @property
+    def start(self) -> np.ndarray:
+        """What the simulator counts its choices from."""
+        return np.array(getattr(self.space, "start", 0), np.int64)
+
+    def within(self, value: Any) -> Any:
+        """Return this part of a value of the whole space."""
+        for step in self.steps:
+            names = range(len(value)) if isinstance(value, (tuple, list)) else ()
+            if step not in (value.keys() if hasattr(value, "keys") else names):
+                raise ValueError(f"The observation lacks the entry {self.key!r} of its space.")
+            value = value[step]
+        return value
+
+
+def parts_of(space: spaces.Space[Any]) -> list[tuple[Any, spaces.Space[Any]]]:
+    if isinstance(space, spaces.Dict):
+        return list(space.spaces.items())
+    return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else []
+
+
+def leaves_of(space: spaces.Space[Any], key: Any, steps: tuple[Any, ...] = ()) -> list[Leaf]:
+    return [
+        leaf
+        for name, part in parts_of(space)
+        for leaf in leaves_of(part, join(key, str(name)), (*steps, name))
+    ] or [Leaf(key, steps, space)]
 
 
 def chosen_entries(space: Any, keys: Key | Iterable[Key] | None) -> spaces.Space[Any]:

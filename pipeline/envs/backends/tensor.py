@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,13 @@ from gymnasium.vector import AutoresetMode
 from pipeline.arrays import CPU, Rows, as_array, as_tensor, take
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import reach
-from pipeline.envs.backends.tensor_adapters import adapter_for
+from pipeline.envs.backends.tensor_adapters import adapter_for, unwrapped
 from pipeline.envs.backends.tensor_driver import TensorDriver
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Episode, Options, Prepared, Simulation, Source
 from pipeline.envs.layout import Layout, as_tensors
+from pipeline.envs.origin import Origin
+from pipeline.envs.tally import InfoTally, Totals
 from pipeline.keys import DONE, Frame, Key
 
 
@@ -35,6 +37,7 @@ class TensorEnv(EnvBase):
             ``reset(options={"reset_mask": mask})``, where the mask may be all false.
         info_keys: Entries of ``info`` to add as observations, as for ``GymWrapper``.
         observation_keys: Keep only these entries, or branches, of a Dict observation space.
+        reward_vector_size: For a simulator that gives several rewards, as for ``GymWrapper``.
 
     >>> import gymnasium as gym
     >>> simulator = gym.wrappers.vector.NumpyToTorch(gym.make_vec("CartPole-v1", 8))
@@ -51,15 +54,15 @@ class TensorEnv(EnvBase):
         autoreset_mode: AutoresetMode | str | None = None,
         info_keys: InfoKeys = None,
         observation_keys: Key | Iterable[Key] | None = None,
+        reward_vector_size: int | None = None,
     ) -> None:
-        core = TensorCore(
-            TensorDriver(adapter_for(simulator, autoreset_mode), info_keys, observation_keys)
-        )
+        adapter = adapter_for(simulator, autoreset_mode)
+        core = TensorCore(TensorDriver(adapter, info_keys, observation_keys, reward_vector_size))
         super().__init__(core.batch, core)
 
     def __repr__(self) -> str:
         adapter = self._core.driver.adapter
-        name = type(getattr(adapter.simulator, "unwrapped", adapter.simulator)).__name__
+        name = type(unwrapped(adapter.simulator)).__name__
         return f"TensorEnv({name}, batch_size={tuple(self.batch_size)}, device={adapter.device})"
 
 
@@ -71,7 +74,7 @@ class TensorCore(Source):
     def __init__(self, driver: TensorDriver) -> None:
         # What a simulator makes in inference mode it cannot write into outside of that mode.
         simulation = Simulation(inference=torch.is_inference_mode_enabled())
-        super().__init__((driver.adapter.num_envs,), simulation)
+        super().__init__(driver.adapter.batch, simulation)
         self.driver = driver
 
     @property
@@ -82,9 +85,8 @@ class TensorCore(Source):
         adapter = self.driver.adapter
         on_tensors = adapter.device != CPU or self.simulation.compiler is not None
         fillers = adapter.mode is AutoresetMode.NEXT_STEP
-        return Prepared(
-            Layout(self.driver.specs, self.batch, adapter.device, fillers, {}, on_tensors)
-        )
+        specs, agents = self.driver.specs, adapter.agent_names
+        return Prepared(Layout(specs, self.batch, adapter.device, fillers, {}, on_tensors, agents))
 
     def follow_edit(self, episode: Episode) -> Episode:
         frame = self._tensors(episode.frame) if self.layout.on_tensors else episode.frame
@@ -130,6 +132,13 @@ class TensorCore(Source):
 
     def last_info(self) -> Any:
         return self.driver.info
+
+    def tally_info(self, names: Sequence[str]) -> Totals:
+        earlier, self.driver.tally = self.driver.tally, InfoTally(names)
+        return {} if earlier is None else earlier.totals()
+
+    def origin(self) -> Origin:
+        return Origin(*self.driver.spaces, self.driver.specs.to(CPU))
 
     def copies_episodes(self) -> bool:
         return True

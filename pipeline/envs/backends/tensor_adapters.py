@@ -16,10 +16,12 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from pipeline.arguments import as_count
-from pipeline.arrays import NUMPY_DTYPES
 from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.backends.simulators import is_from
+from pipeline.envs.backends.spaces import widest_box
 from pipeline.envs.core import Options
+from pipeline.keys import Key
+from pipeline.specs import TensorSpec
 from pipeline.specs.spec import as_device
 
 Reset = tuple[Any, Any]  # The observations of all rows, and the info.
@@ -29,6 +31,7 @@ class Adapter:
     """A simulator that follows Gymnasium's vector calls.
 
     Attributes:
+        added: The specs of observations that the adapter supplies, in ``info``.
         resets_rows: Whether ``reset_rows`` may be called.
         last_observation_switch: How to make it give the last observation of an episode.
     """
@@ -36,17 +39,19 @@ class Adapter:
     last_observation_switch = (
         'Give the whole batch\'s observations from before the reset as info["final_obs"].'
     )
+    agent_names: tuple[str, ...] = ()
 
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
         self.simulator = simulator
-        self.num_envs = as_count("num_envs", self._attribute("num_envs"))
+        self.batch: tuple[int, ...] = (as_count("num_envs", self._attribute("num_envs")),)
+        self.added: dict[Key, TensorSpec] = {}
         self.device = as_device(self._attribute("device"))
         self.observation_space, self.action_space = self._spaces()
         self.mode = mode or self._own_mode()
         self.resets_rows = self.mode is AutoresetMode.DISABLED
 
     def _attribute(self, name: str) -> Any:
-        for holder in self.simulator, _unwrapped(self.simulator):
+        for holder in self.simulator, unwrapped(self.simulator):
             if hasattr(holder, name):
                 return getattr(holder, name)
         raise TypeError(
@@ -85,29 +90,29 @@ class Adapter:
         return not torch.compiler.is_compiling() and mask.is_cpu and not mask.any()
 
 
-class _Indexed(Adapter):
+class IndexedAdapter(Adapter):
     """A simulator that takes no empty reset, so that resetting rows waits for the device."""
 
     def is_known_empty(self, mask: Tensor) -> bool:
         return not mask.is_meta and not mask.any()
 
 
-class _IsaacLab(_Indexed):
+class _IsaacLab(IndexedAdapter):
     last_observation_switch = "Set compute_final_obs=True in the config of the Isaac Lab env."
 
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
         super().__init__(simulator, mode)
-        self.resets_rows = hasattr(_unwrapped(simulator), "observation_manager")  # Not if direct.
+        self.resets_rows = hasattr(unwrapped(simulator), "observation_manager")  # Not if direct.
 
     def _own_mode(self) -> AutoresetMode:
         return AutoresetMode.SAME_STEP
 
     def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
         # Gymnasium's wrappers do not pass env_ids on.
-        return _unwrapped(self.simulator).reset(seed=seed, env_ids=_indices(mask), options=options)
+        return unwrapped(self.simulator).reset(seed=seed, env_ids=_indices(mask), options=options)
 
 
-class _Mjlab(_Indexed):
+class _Mjlab(IndexedAdapter):
     last_observation_switch = "Set auto_reset=False in the config of the mjlab env."
 
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
@@ -134,7 +139,7 @@ def _from_mjlab(space: Any) -> spaces.Space[Any]:
     return spaces.Box(low, high, dtype=low.dtype.type)
 
 
-class _ManiSkill(_Indexed):
+class _ManiSkill(IndexedAdapter):
     last_observation_switch = "Make the ManiSkillVectorEnv with auto_reset=False."
 
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
@@ -192,11 +197,7 @@ class _RslRl(Adapter):
 def _space_like(value: Any) -> spaces.Space[Any]:
     if not isinstance(value, Tensor):
         return spaces.Dict([(name, _space_like(part)) for name, part in value.items()])
-    dtype = NUMPY_DTYPES.get(value.dtype, np.dtype(np.float32))
-    if dtype.kind == "f":
-        return spaces.Box(-np.inf, np.inf, value.shape[1:], dtype.type)
-    limits = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return spaces.Box(*limits, value.shape[1:], dtype.type)
+    return widest_box(value.shape[1:], value.dtype)
 
 
 _BY_PACKAGE: dict[str, type[Adapter]] = {
@@ -208,22 +209,24 @@ _BY_PACKAGE: dict[str, type[Adapter]] = {
 
 def adapter_for(simulator: Any, mode: AutoresetMode | str | None) -> Adapter:
     """Return the adapter for a simulator. Subclasses and wrappers of a known one count as it."""
-    inner = _unwrapped(simulator)
+    inner = unwrapped(simulator)
+    if is_from("vmas", inner):
+        raise TypeError("A VMAS env has several agents. Use VmasEnv(scenario, num_envs).")
     cls = next(
         (known for package, known in _BY_PACKAGE.items() if is_from(package, inner)), Adapter
     )
     if _is_rsl_rl(simulator):
         cls = _RslRl
     elif isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)):  # Inside NumpyToTorch.
-        cls = _Indexed
+        cls = IndexedAdapter
     return cls(simulator, None if mode is None else as_mode(mode))
 
 
 def is_tensor_batch(simulator: Any) -> bool:
     """Whether this is a batched tensor simulator that could not run on NumPy arrays."""
     if isinstance(simulator, VectorEnv):
-        return is_from("mani_skill", _unwrapped(simulator))
-    inner = _unwrapped(simulator)
+        return is_from("mani_skill", unwrapped(simulator))
+    inner = unwrapped(simulator)
     is_batch = hasattr(inner, "num_envs") and hasattr(inner, "device")
     if isinstance(simulator, gym.Env):  # ManiSkill has a wrapper for one env of NumPy arrays.
         return is_batch and (inner.num_envs > 1 or is_from("isaaclab", inner))
@@ -249,7 +252,7 @@ def _same_step_if(resets_itself: bool) -> AutoresetMode:
     return AutoresetMode.SAME_STEP if resets_itself else AutoresetMode.DISABLED
 
 
-def _unwrapped(simulator: Any) -> Any:
+def unwrapped(simulator: Any) -> Any:
     return getattr(simulator, "unwrapped", simulator)
 
 

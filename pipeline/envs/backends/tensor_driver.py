@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
@@ -14,12 +13,26 @@ from pipeline.engine.faults import Fault, running_checks, without
 from pipeline.engine.tensor_stage import choose, zeroed
 from pipeline.envs.backends.extras import InfoKeys, info_spec, lookup, wanted_specs
 from pipeline.envs.backends.old_api import refuse_step
-from pipeline.envs.backends.spaces import chosen_entries
-from pipeline.envs.backends.tensor_adapters import Adapter
+from pipeline.envs.backends.simulators import reward_vector
+from pipeline.envs.backends.spaces import check_not_observed, chosen_entries, observation_key
+from pipeline.envs.backends.tensor_adapters import Adapter, unwrapped
 from pipeline.envs.backends.tensor_spaces import TensorCodec, checked_tensor
 from pipeline.envs.core import Options
-from pipeline.keys import ACTION, DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key
+from pipeline.envs.tally import InfoTally
+from pipeline.keys import (
+    ACTION,
+    DONE,
+    FIRST,
+    FLAGS,
+    REWARD,
+    REWARD_VECTOR,
+    TERMINATED,
+    TRUNCATED,
+    Frame,
+    Key,
+)
 from pipeline.specs import Categorical, FrameSpecs, MultiCategorical, TensorSpec
+from pipeline.specs.frame import with_agents
 from pipeline.specs.spec import bounds_of
 
 
@@ -27,32 +40,40 @@ class TensorDriver:
     """Turns a simulator's results into frames, which are copies of any buffers that it reuses."""
 
     def __init__(
-        self, adapter: Adapter, info_keys: InfoKeys, observation_keys: Key | Iterable[Key] | None
+        self,
+        adapter: Adapter,
+        info_keys: InfoKeys,
+        observation_keys: Key | Iterable[Key] | None,
+        reward_vector_size: int | None,
     ) -> None:
-        self.adapter, self._rows, device = adapter, adapter.num_envs, adapter.device
+        self.adapter, self._batch, device = adapter, adapter.batch, adapter.device
         space = chosen_entries(adapter.observation_space, observation_keys)
-        top = () if isinstance(space, spaces.Dict) else "observation"
-        self._observations = TensorCodec(space, top, self._rows, device)
-        self._actions = TensorCodec(adapter.action_space, ACTION, self._rows, device)
+        self.spaces = space, adapter.action_space
+        self._observations = TensorCodec(space, observation_key(space), self._batch, device)
+        self._actions = TensorCodec(adapter.action_space, ACTION, self._batch, device)
         wanted = wanted_specs(info_keys)
         # What has no spec is learned from a reset, which the first real reset then replaces.
         info = adapter.reset(None, None)[1] if None in wanted.values() else {}
-        self._info = {key: info_spec(key, spec, info, 1).to(device) for key, spec in wanted.items()}
-        for key in self._info.keys() & self._observations.specs.keys():
-            raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
-        observed = self._observations.specs | self._info
-        self.specs = FrameSpecs(observed, self._actions.specs, device=device)
+        specs = {key: info_spec(key, spec, info, len(self._batch)) for key, spec in wanted.items()}
+        self._info = {key: spec.to(device) for key, spec in (specs | adapter.added).items()}
+        check_not_observed(self._info, self._observations.specs)
+        vector = {key: spec.to(device) for key, spec in reward_vector(reward_vector_size).items()}
+        observed, self._rewards = self._observations.specs | self._info | vector, (REWARD, *vector)
+        self.specs = with_agents(
+            FrameSpecs(observed, self._actions.specs, device=device), adapter.agent_names
+        )
         self._choices = {
             key: (bounds[1].to(device), Fault(ValueError, f"{key!r} is outside the space, {spec}."))
             for key, spec in observed.items()
             if isinstance(spec, (Categorical, MultiCategorical)) and (bounds := bounds_of(spec))
         }
         self.info: Any = {}  # Of the last step or reset.
-        self._unset = self.specs[DONE].zero(self._rows)
-        zeros = {key: self.specs[key].zero(self._rows) for key in (REWARD, *self.specs.action_keys)}
+        self._unset = self.specs[DONE].zero(self._batch)
+        zeros = {k: self.specs[k].zero(self._batch) for k in (*self._rewards, *self._actions.specs)}
         self._first_entries = zeros | dict.fromkeys(FLAGS, self._unset) | {FIRST: ~self._unset}
         self._restarted: Frame = {}  # In SAME_STEP mode, the observations after its own resets.
         self.next_seed: int | None = None
+        self.tally: InfoTally | None = None
 
     def step(self, actions: Frame, before: Frame) -> Frame:
         results = self.adapter.step(self._actions.write(actions))
@@ -60,19 +81,23 @@ class TensorDriver:
             refuse_step(results)
         observation, *outcome = results[:4]
         info = results[4] or {}
-        keys = (REWARD, TERMINATED, TRUNCATED)
+        keys = (self._rewards[-1], TERMINATED, TRUNCATED)
         frame: Frame = {key: self._column(key, value) for key, value in zip(keys, outcome)}
+        if REWARD not in frame:
+            frame[REWARD] = frame[REWARD_VECTOR].sum(-1, keepdim=True)
         frame |= actions | {DONE: frame[TERMINATED] | frame[TRUNCATED], FIRST: self._unset}
         observed = self._observed(observation, info)
         if self.adapter.mode is AutoresetMode.NEXT_STEP:
             fillers = frame[FIRST] = before[DONE]
-            frame |= {key: zeroed(fillers, frame[key]) for key in (REWARD, *actions)}
+            frame |= {key: zeroed(fillers, frame[key]) for key in (*self._rewards, *actions)}
         elif self.adapter.mode is AutoresetMode.SAME_STEP:
             self._restarted = observed
             observed = observed | choose(
                 frame[DONE], *self._last_and_new(info, before, frame[DONE])
             )
             self._check_choices(observed)
+        if self.tally is not None:
+            self.tally.add(info, frame)
         return observed | frame
 
     def _check_choices(self, observed: Frame) -> None:
@@ -117,10 +142,14 @@ class TensorDriver:
 
     def _reset_rows(self, rows: Tensor, options: Options) -> Frame:
         """Return the observations after resetting these rows, or nothing if there are none."""
-        mask = rows.reshape(-1)
+        mask = rows[..., 0]
         if self.adapter.is_known_empty(mask):
             return {}
-        return self._observed(*self.adapter.reset_rows(mask, self._take_seed(), options))
+        observation, info = self.adapter.reset_rows(mask, self._take_seed(), options)
+        if self.tally is not None and info and "log" in info:
+            # mjlab and Isaac Lab sum up the episodes that they reset.
+            self.tally.add_summaries({"log": info["log"]})
+        return self._observed(observation, info)
 
     def awaits_seed(self) -> bool:
         return self.next_seed is not None and self.adapter.mode is AutoresetMode.DISABLED
@@ -132,11 +161,11 @@ class TensorDriver:
         return seed
 
     def _column(self, key: Key, value: Any) -> Tensor:
-        if isinstance(value, Tensor) and value.shape == (self._rows,):
+        if isinstance(value, Tensor) and value.shape == self._batch:
             value = value.unsqueeze(-1)
-        if isinstance(value, Tensor) and key != REWARD:
+        if isinstance(value, Tensor) and key in FLAGS:
             value = value.bool()
-        return checked_tensor(key, value, self.specs[key], self._rows)
+        return checked_tensor(key, value, self.specs[key], self._batch)
 
     def _observed(self, observation: Any, info: Any) -> Frame:
         self.info = info
@@ -150,17 +179,17 @@ class TensorDriver:
     def _info_entry(self, info: Any, key: Key, spec: TensorSpec) -> Tensor:
         value, present = lookup(info, key)
         if value is None:
-            return spec.zero(self._rows)
+            return spec.zero(self._batch)
         if isinstance(value, (int, float)):
             value = torch.full((), value, dtype=torch.float64, device=spec.device)
         if isinstance(value, Tensor) and spec.shape.numel() == 1 and value.ndim <= 1:
             # One number, such as a mean for the log, holds for every row.
             value = value.reshape(-1, *spec.shape)
-            value = value.expand(self._rows, *spec.shape) if len(value) == 1 else value
-        entry = checked_tensor(key, value, spec, self._rows)
+            value = value.expand(*self._batch, *spec.shape) if len(value) == 1 else value
+        entry = checked_tensor(key, value, spec, self._batch)
         return entry if present is None else zeroed(~present.reshape(-1, 1), entry)
 
     def holders(self) -> list[object]:
         """Return the objects in whose attributes a step may leave tensors."""
         simulator = self.adapter.simulator
-        return [self, simulator, getattr(simulator, "unwrapped", simulator)]
+        return [self, self.tally, simulator, unwrapped(simulator)]

@@ -18,10 +18,11 @@ from pipeline.envs.backends.simulators import (
     is_from,
     one_each,
     reach,
-    with_outcome,
+    rewards_of,
+    with_flags,
 )
 from pipeline.envs.backends.tensor_adapters import as_mode
-from pipeline.keys import DONE, FIRST, REWARD, Frame
+from pipeline.keys import DONE, FIRST, Frame
 
 USE_TENSOR_ENV = "GymWrapper passes NumPy arrays. Wrap a batched tensor simulator in TensorEnv."
 
@@ -40,7 +41,7 @@ class VectorSimulator(Backend):
                 "A SAME_STEP vector env cannot render an episode's last frame. For from_pixels, "
                 "use another autoreset mode or a SerialEnv."
             )
-        self._is_ale = type(env.unwrapped).__module__.startswith("ale_py.")
+        self._is_ale = is_from("ale_py", env.unwrapped)
         if info_keys and self._is_ale and self._mode == AutoresetMode.SAME_STEP:
             raise ValueError(
                 "In SAME_STEP mode, ALE gives no info for an episode's last step. For info_keys, "
@@ -80,11 +81,13 @@ class VectorSimulator(Backend):
             refuse_step(results)
         observation, reward, terminated, truncated, info = results
         frame = self.observed(observation, info)
-        outcome = with_outcome(dict(actions), reward, terminated, truncated, self.batch)
+        rewards = rewards_of(reward, self.batch, self.reward_vector_size)
+        outcome = with_flags(actions | rewards, terminated, truncated, self.batch)
         if self.fillers and any_true(self._ended):
             rows = true_rows(self._ended)
             outcome[FIRST] = self._ended
-            outcome[REWARD].put(rows[0], 0)
+            for value in rewards.values():
+                value[rows] = 0
             outcome.update({key: put(value, rows, 0) for key, value in actions.items()})
         self._ended = outcome[DONE]
         if self._mode == AutoresetMode.SAME_STEP and any_true(self._ended):

@@ -34,6 +34,9 @@ class Actors:
         self._ray, self._is_local = cluster.join()
         # Actors reserve no core by default, so that a second env never waits for the first's.
         self._options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", **options}
+        # Ray's own spreading may put all actors that reserve nothing on one node.
+        self._chooses_nodes = not options
+        self._nodes: dict[int, str] = {}
         self._actors: dict[int, Any] = {}
         self._pids: dict[int, int] = {}
         self._stop = weakref.finalize(self, _stop, self._ray, self._actors)
@@ -43,11 +46,24 @@ class Actors:
         return max(int(self._ray.cluster_resources().get("CPU", 1)), 1)
 
     def start(self, worker: int) -> None:
+        options = self._options
         if worker in self._actors:
             self._ray.kill(self._actors.pop(worker))
+        if self._chooses_nodes:
+            options = options | {"scheduling_strategy": self._place(worker)}
         paths = [os.path.abspath(entry) for entry in sys.path]
         home = os.environ.get("HOME") if self._is_local else None
-        self._actors[worker] = self._ray.remote(_Actor).options(**self._options).remote(paths, home)
+        self._actors[worker] = self._ray.remote(_Actor).options(**options).remote(paths, home)
+
+    def _place(self, worker: int) -> Any:
+        """A successor goes to another node, because Ray takes seconds to notice a lost one."""
+        cores = _node_of_each_core(self._ray)
+        cores = [node for node in cores if node != self._nodes.get(worker)] or cores
+        if not cores:
+            return "SPREAD"
+        node = self._nodes[worker] = cores[worker % len(cores)]
+        # Given a soft affinity, Ray may put an actor that reserves nothing on any node.
+        return self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
 
     def pid(self, worker: int) -> int:
         return self._pids[worker]
@@ -86,6 +102,13 @@ class Actors:
             with contextlib.suppress(Exception):
                 self.exchange(dict.fromkeys(self._actors, CLOSE), CLOSE_SECONDS, True)
         self._stop()
+
+
+def _node_of_each_core(ray: Any) -> list[str]:
+    """List the cluster's cores with the nodes taking turns."""
+    cores = {x["NodeID"]: int(x["Resources"].get("CPU", 0)) for x in ray.nodes() if x["Alive"]}
+    turns = sorted((core / count, node) for node, count in cores.items() for core in range(count))
+    return [node for _, node in turns]
 
 
 def _stop(ray: Any, actors: dict[int, Any]) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from pipeline.envs.core import Episode, Prepared, Source
 from pipeline.envs.layout import Layout
-from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TRUNCATED, Frame, join
+from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TRUNCATED, VALID, Frame, join
 from pipeline.specs.spec import host_zeros
 
 
@@ -16,7 +16,9 @@ def last_step(layout: Layout, frame: Frame, raw_root: Frame, actions: Frame) -> 
     end: Frame = {REWARD: np.zeros_like(frame[REWARD]), DONE: yes, TERMINATED: ~yes, TRUNCATED: yes}
     zeros = {key: host_zeros(spec, yes.shape[:-1]) for key, spec in layout.raw.items()}
     following = {join(NEXT, key): value for key, value in (raw_root | end).items()}
-    return frame | actions | end | {FIRST: ~yes}, zeros | raw_root | actions | following
+    absent = frame[DONE]  # Only an agent can be done and still take a step.
+    valid = {VALID: ~absent} if VALID in layout.raw else {}
+    return frame | actions | end | {FIRST: absent}, zeros | raw_root | valid | actions | following
 
 
 class LostEnvs(Source):

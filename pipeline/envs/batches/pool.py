@@ -15,6 +15,7 @@ from pipeline.envs.batches.serial import MakeEnv
 from pipeline.envs.batches.worker import Description, Failure
 from pipeline.errors import WorkerError
 from pipeline.interrupts import uninterrupted
+from pipeline.seeds import seed_for_workers
 
 # Starting a worker imports torch, which a short timeout for steps must not cut off.
 _START_SECONDS = 300.0
@@ -96,7 +97,7 @@ class Pool:
                 -(-worker * len(makers) // workers), -(-(worker + 1) * len(makers) // workers)
             )
             self.slots.append(WorkerSlot(rows, *self.links.dumps(list(makers[rows]))))
-        self._registry = dump_registry()
+        self._registry, self._seed = dump_registry(), seed_for_workers()
 
     def start(self) -> list[Description]:
         for worker in range(len(self.slots)):
@@ -114,6 +115,7 @@ class Pool:
                 self._registry,
                 self.restart,
                 slot.chains,
+                self._seed,
             )
         replies = self.ask("build", requests, max(self.timeout, _START_SECONDS), recover=False)
         return self.note(replies)

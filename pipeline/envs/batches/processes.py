@@ -24,10 +24,16 @@ from pipeline.envs.batches.pool import CHECK_SECONDS, CLOSE, CLOSE_SECONDS, Lost
 from pipeline.envs.batches.worker import Worker
 from pipeline.interrupts import allow_interrupts, uninterrupted
 
-_BOOT = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from pipeline.envs.batches.processes import serve; serve(*map(int, sys.argv[2:]))"
-)
+# Importing torch is quicker without the garbage collector, which would find little to free.
+_BOOT = """
+import gc, json, sys
+sys.path[:] = json.loads(sys.argv[1])
+gc.disable()
+from pipeline.envs.batches.processes import serve
+gc.freeze()
+gc.enable()
+serve(*map(int, sys.argv[2:]))
+"""
 _THREAD_LIMITS = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
 _THREAD_LIMITS["OPENCV_FOR_THREADS_NUM"] = "1"
 _AWAKE_SECONDS = 200e-6

@@ -23,6 +23,7 @@ class RemoteBatch(EnvBase):
 
     @property
     def worker_pids(self) -> list[int]:
+        """The process id of each worker, on the machine that it runs on."""
         pool = self._core.pool
         return [pool.transport.pid(worker) for worker in range(len(pool.slots))]
 

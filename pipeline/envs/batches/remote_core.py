@@ -28,7 +28,9 @@ from pipeline.envs.batches.serial import MakeEnv, common_layout, factories
 from pipeline.envs.batches.worker import Description
 from pipeline.envs.core import Episode, Options, Prepared, Source, StateHolder
 from pipeline.envs.layout import Layout
+from pipeline.envs.origin import Origin, common_origin
 from pipeline.envs.rollout import Policy
+from pipeline.envs.tally import Totals, summed
 from pipeline.errors import EnvStateError
 from pipeline.forks import ForkAware
 from pipeline.interrupts import uninterrupted
@@ -197,7 +199,7 @@ class RemoteCore(Source, ForkAware):
         for worker, frames in replies.items():
             if "current" in frames:
                 rows = pool.slots[worker].rows
-                self._fresh[rows] = frame[DONE][rows, ..., 0]
+                self._fresh[rows] = self._remote_layout.ended(frame[DONE][rows])[..., 0]
         return frame
 
     def _truncate(self, worker: int, actions: Frame) -> None:
@@ -237,12 +239,23 @@ class RemoteCore(Source, ForkAware):
         replies = self.pool.ask_all("last_info").values()
         return [info for reply in replies for info in pickle.loads(reply)]
 
+    def tally_info(self, names: Sequence[str]) -> Totals:
+        return summed(self.pool.ask_all("tally_info", names).values())
+
+    def origin(self) -> Origin:
+        self.check_open()
+        return common_origin([pickle.loads(each) for each in self.pool.ask_all("origin").values()])
+
     def last_raw(self) -> Frame:
         return blocks.read(self._blocks["raw"])
 
     def why_evaluation_would_be_wrong(self) -> str | None:
         self.check_open()
         return next(filter(None, self.pool.ask_all("why_evaluation_would_be_wrong").values()), None)
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        if self._has_chains and not self.is_closed:
+            self.pool.ask_all("set_evaluating", evaluating)
 
     @uninterrupted
     def seed(self, seed: int) -> None:

@@ -14,6 +14,7 @@ from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, cat_frames, stack_frames, take
 from pipeline.envs.backends.gym import GymCore, GymWrapper
+from pipeline.envs.backends.pettingzoo import PettingZooWorld
 from pipeline.envs.backends.simulators import Simulator, is_from, one_each, reset_each, step_each
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.base import EnvBase, core_of
@@ -21,6 +22,7 @@ from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core, Episode, Options, Prepared, Source, StateHolder
 from pipeline.envs.layout import Layout
+from pipeline.envs.origin import Origin
 from pipeline.errors import NonFiniteError
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, Frame
@@ -89,7 +91,7 @@ class SerialCore(Source):
         self.check_open()
         if not callable(fn):
             raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
-        undo = Undo(self)
+        undo = Undo(self.walk())
         try:
             self._each(lambda _, env: [fn(chain) for chain in _outermost_chains(env)], self.envs)
             self.catch_up()
@@ -206,6 +208,9 @@ class SerialCore(Source):
     def last_info(self) -> list[Any]:
         return [core.last_info() for core in self._cores]
 
+    def origin(self) -> Origin:
+        return self._cores[0].origin() if self._simulators else super().origin()
+
     def inner_cores(self) -> Sequence[Core]:
         return self._cores
 
@@ -244,6 +249,8 @@ def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
 
 
 def as_env(env: Any) -> EnvBase:
+    if is_from("pettingzoo", env):
+        return PettingZooWorld(env)
     if (
         isinstance(env, (gym.Env, gym.vector.VectorEnv))
         or is_tensor_batch(env)

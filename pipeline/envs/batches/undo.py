@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core
@@ -15,15 +16,15 @@ from pipeline.transforms.statistics import moments_of
 
 
 class Undo:
-    """An env with all the envs, transforms and statistics inside it, as they are now.
+    """Some envs with their transforms and statistics, as they are now.
 
     Envs and transforms replace their attributes and never change them in place, so a shallow
     copy of each is enough. The simulators must not move before ``restore``.
     """
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
-        self._attributes = [(part, _attributes(part)) for part in _parts(core)]
+    def __init__(self, cores: Iterable[Core]) -> None:
+        self._cores = list(cores)
+        self._attributes = [(part, attributes_of(part)) for part in _parts(self._cores)]
         transforms = [part for part, _ in self._attributes if isinstance(part, Transform)]
         statistics = {t.statistics for t in transforms if t.statistics is not None}
         self._statistics: list[Callable[[], None]] = [
@@ -35,7 +36,7 @@ class Undo:
     def restore(self) -> None:
         # Transforms that the edit brought in are free again.
         kept = {id(part) for part, _ in self._attributes}
-        for part in _parts(self._core):
+        for part in _parts(self._cores):
             if isinstance(part, Transform) and id(part) not in kept:
                 for owner in owners_of(part):
                     if id(owner) in kept:
@@ -50,14 +51,14 @@ class Undo:
                 tensor.copy_(values)
 
 
-def _parts(core: Core) -> Iterator[Any]:
-    for each in core.walk():
+def _parts(cores: list[Core]) -> Iterator[Any]:
+    for each in cores:
         yield each
         if isinstance(each, ChainCore):
             yield from (module for module in each.chain.modules() if isinstance(module, Transform))
 
 
-def _attributes(part: Any) -> dict[str, Any]:
+def attributes_of(part: Any) -> dict[str, Any]:
     # A module keeps its members and buffers in dicts, which it does change in place.
-    copies = isinstance(part, Transform)
+    copies = isinstance(part, nn.Module)
     return {k: v.copy() if copies and type(v) is dict else v for k, v in vars(part).items()}

@@ -7,7 +7,7 @@ import pickle
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,7 +31,9 @@ from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core, Options
 from pipeline.envs.layout import Layout
 from pipeline.envs.rollout import collect
+from pipeline.envs.tally import Totals
 from pipeline.keys import Frame, Key, flatten
+from pipeline.seeds import seed_globals
 from pipeline.transforms import Transform
 from pipeline.transforms.base import leaves_of
 
@@ -84,7 +86,7 @@ class Worker:
         self._links = WorkerLinks()
         self._blocks: Blocks | None = None
         self._undo: Undo | None = None
-        self._restartable = False
+        self._restartable = self._seeds_globals = False
         self._lineage: Lineage = {}
 
     def handle(self, message: bytes) -> bytes:
@@ -109,7 +111,11 @@ class Worker:
         registry: dict[str, bytes],
         restartable: bool,
         chains: bytes | None,
+        seed: int | None,
     ) -> Description:
+        self._seeds_globals = seed is not None
+        if seed is not None:
+            seed_globals(seed + first_index)
         specs = load_registry(registry)
         self._restartable = restartable
         core = self._core = SerialCore(
@@ -127,6 +133,8 @@ class Worker:
             self._blocks = blocks.rows_of(blocks.allocate(layout, self._memory), rows)
 
     def seed(self, seed: int) -> None:
+        if self._seeds_globals:
+            seed_globals(seed)
         self._core.seed(seed)
 
     def step(self, actions: Frame | None, then_reset: bool) -> dict[str, Frame | None]:
@@ -189,8 +197,17 @@ class Worker:
     def last_info(self) -> bytes:
         return cloudpickle.dumps(_picklable(self._core.last_info()))
 
+    def tally_info(self, names: Sequence[str]) -> Totals:
+        return self._core.tally_info(names)
+
+    def origin(self) -> bytes:
+        return cloudpickle.dumps(self._core.origin())
+
     def why_evaluation_would_be_wrong(self) -> str | None:
         return self._core.why_evaluation_would_be_wrong()
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        self._core.set_evaluating(evaluating)
 
     def state(self) -> bytes:
         return pickle.dumps(self._env.state_dict())

@@ -16,23 +16,27 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 import tyro
 from tyro.conf import Positional, arg
 
 from pipeline.envs import TransformedEnv
 from pipeline.errors import MissingKeyError
+from pipeline.figures import check_figure_name
 from pipeline.files import write_atomically
+from pipeline.models import carry_memory
+from pipeline.seeds import seed_globals, seeding_workers
 from pipeline.train.chain_files import read_chain
 from pipeline.train.cli.animation import Recorder
+from pipeline.train.cli.launch import with_other_ranks
+from pipeline.train.cli.parts import Parts
 from pipeline.train.config import EnvKwargs, TrainConfig
 from pipeline.train.defaults import default_chain, with_defaults
 from pipeline.train.deploy.exporting import export_policy
-from pipeline.train.deploy.policy import load_actor
 from pipeline.train.evaluation import evaluate
+from pipeline.train.ranks import Ranks
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.plotting import plot_runs
-from pipeline.train.simulators import make_env
+from pipeline.train.simulators import EnvMaker
 from pipeline.train.trainer import Trainer
 from pipeline.transforms import to_config
 
@@ -56,51 +60,70 @@ class _UsageError(Exception):
 
 
 @dataclass(frozen=True)
-class _Train(TrainConfig):
+class _Train(Parts, TrainConfig):
     """Train a policy with PPO. An option left at None gets a value that suits the env."""
 
     env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]] = ""
-    """A Gymnasium id, such as CartPole-v1."""
+    """An id of Gymnasium or PettingZoo, such as CartPole-v1, or vmas/SCENARIO."""
     resume: Path | None = None
-    """Go on with the run in this folder. Only --steps, --workers and --device may change."""
+    """Go on with the run in this folder. Only steps, workers, ray, device and refit may change."""
+
+    def __post_init__(self) -> None:
+        """``main`` checks the options, because tyro would put this class's name in the error."""
 
     def execute(self, typed: set[str]) -> int:
-        with self._trainer(typed) as trainer:
-            config = trainer.config
-            assert config.out is not None
-            print(f"Training on {config.env_id} from step {trainer.step:,}, in {config.out}")
-            print(trainer.env, flush=True)
-            try:
-                trainer.train(progress=True)
-            except KeyboardInterrupt:
-                step, folder = Checkpoint.load(config.out).run["step"], shlex.quote(str(config.out))
-                _complain(f"Saved at step {step:,}. Go on with: pipeline train --resume {folder}")
-                raise
-            except FloatingPointError as error:
-                step = Checkpoint.load(config.out).run["step"]
-                raise FloatingPointError(
-                    f"{error} The checkpoint of step {step:,} stays."
-                ) from None
-        print(f"Saved {config.out} at step {trainer.step:,}.")
-        if trainer.reached_target:
-            print(f"Reached the target return of {config.target_return:g}.")
-        elif config.target_return is not None:
-            _complain(f"The return did not reach the target of {config.target_return:g}.")
-            return TARGET_MISSED
-        return 0
+        with with_other_ranks(), self._trainer(typed) as trainer:
+            if Ranks().rank:  # Rank 0 has the folder, and reports for all.
+                trainer.train()
+                return 0
+            return _train_and_report(trainer)
 
     def _trainer(self, typed: set[str]) -> Trainer:
         options: Any = {f.name: getattr(self, f.name) for f in dataclasses.fields(TrainConfig)}
+        parts = self.load_parts()
         if self.resume is None:
-            if not self.env_id:
-                raise _UsageError("Give an ENV_ID, such as CartPole-v1, or --resume DIR.")
-            return Trainer(TrainConfig(**options | {"out": self.out or _new_folder(self.env_id)}))
-        changeable = ("steps", "env_id", "workers", "device")
+            label = _label(self.env_id, self, ", or --resume DIR")
+            chosen = {
+                "env_id": label,
+                "out": self.out or Ranks().from_first(lambda: _new_folder(label)),
+            }
+            return Trainer(TrainConfig(**options | chosen), **parts)
+        changeable = ("steps", "env_id", "workers", "ray", "device", "refit", "refit_max_kl")
         # An option that is typed at its default value still counts, as in "--device cpu".
         given = {n: v for n, v in options.items() if n in typed or v != getattr(_Train(), n)}
         for name in sorted(given.keys() - changeable):
             raise _UsageError(f"A resumed run keeps its options: drop --{name.replace('_', '-')}.")
-        return Trainer.resume(self.resume, **given)
+        return Trainer.resume(self.resume, **given, **parts)
+
+
+def _train_and_report(trainer: Trainer) -> int:
+    config, ranks = trainer.config, Ranks().size
+    assert config.out is not None
+    on_ranks = f" on {ranks} ranks" * (ranks > 1)
+    print(f"Training on {config.env_id} from step {trainer.step:,}{on_ranks}, in {config.out}")
+    print(trainer.env, flush=True)
+    try:
+        trainer.train(progress=True)
+    except KeyboardInterrupt:
+        step, folder = Checkpoint.load(config.out).run["step"], shlex.quote(str(config.out))
+        _complain(f"Saved at step {step:,}. Go on with: pipeline train --resume {folder}")
+        raise
+    except FloatingPointError as error:
+        step = Checkpoint.load(config.out).run["step"]
+        raise FloatingPointError(f"{error} The checkpoint of step {step:,} stays.") from None
+    print(f"Saved {config.out} at step {trainer.step:,}.")
+    if trainer.reached_target:
+        print(f"Reached the target return of {config.target_return:g}.")
+    elif config.target_return is not None:
+        _complain(f"The return did not reach the target of {config.target_return:g}.")
+        return TARGET_MISSED
+    return 0
+
+
+def _label(env_id: str, parts: Parts, other_ways: str = "") -> str:
+    if not (env_id or parts.env_factory):
+        raise _UsageError(f"Give an ENV_ID, such as CartPole-v1, or --env-factory{other_ways}.")
+    return env_id or str(parts.env_factory).replace(":", ".")
 
 
 def _new_folder(env_id: str) -> Path:
@@ -110,7 +133,7 @@ def _new_folder(env_id: str) -> Path:
 
 
 @dataclass(frozen=True)
-class _Eval:
+class _Eval(Parts):
     """Play whole episodes with frozen statistics, and report their raw returns."""
 
     run: Positional[Run]
@@ -125,6 +148,8 @@ class _Eval:
     """Print one JSON object."""
     gif: Path | None = None
     """Save the first 1,000 frames to this file."""
+    mp4: Path | None = None
+    """Save the episodes to this video file."""
     env_id: str | None = None
     """Another id for the env, such as module:Name-v0 if a module has to register it."""
     env_kwargs: EnvKwargs = field(default_factory=dict)
@@ -133,14 +158,21 @@ class _Eval:
     def execute(self) -> int:
         _check_at_least("episodes", self.episodes, 1)
         _check_at_least("seed", self.seed, 0)
-        saved = Checkpoint.load(self.run)
+        parts, saved = self.load_parts(), Checkpoint.load(self.run)
         config = saved.config(self.env_id)
-        rendering = {"render_mode": "rgb_array"} if self.gif else {}
-        with make_env(config.env_id, config.env_kwargs | self.env_kwargs | rendering) as bare:
-            env = TransformedEnv(bare, saved.chain())
-            actor = load_actor(saved, env.specs)
-            recorder = self.gif and Recorder(bare, actor, self.gif)
-            torch.manual_seed(self.seed)
+        saved.check_env_factory(parts["env"])
+        films = {suffix: file for suffix, file in ((".gif", self.gif), (".mp4", self.mp4)) if file}
+        maker = EnvMaker(config.env_id, config.env_kwargs | self.env_kwargs, parts["env"])
+        if films and maker.takes("render_mode"):
+            maker = dataclasses.replace(maker, kwargs={**maker.kwargs, "render_mode": "rgb_array"})
+        seed_globals(self.seed)
+        with seeding_workers(self.seed), maker.smallest() as made:
+            saved.restore_chains_in(made)
+            env = TransformedEnv(made, saved.chain(parts["transform"]))
+            actor = saved.networks(env.specs, parts["networks"])[0].to(env.device).eval()
+            carry_memory(env, actor)
+            recorder = Recorder(made, actor, films) if films else None
+            seed_globals(self.seed)
             returns = evaluate(
                 env, recorder or actor, self.episodes, seed=self.seed, deterministic=not self.sample
             )
@@ -148,13 +180,13 @@ class _Eval:
                 recorder.save()
         mean, std = statistics.fmean(returns), statistics.pstdev(returns)
         summary = {"mean_return": mean, "std_return": std, "episodes": len(returns)}
-        text = f"Return {mean:.1f} +/- {std:.1f} over {len(returns)} episodes of {config.env_id}"
+        text = f"Return {mean:.2f} +/- {std:.2f} over {len(returns)} episodes of {config.env_id}"
         print(json.dumps(summary | {"returns": returns}) if self.json else text)
         return 0
 
 
 @dataclass(frozen=True)
-class _Plot:
+class _Plot(Parts):
     """Draw return and explained variance against steps, with the mean and a band over seeds."""
 
     runs: Positional[Annotated[list[Path], arg(metavar="DIR")]]
@@ -165,13 +197,14 @@ class _Plot:
     def execute(self) -> int:
         if not self.runs:
             raise _UsageError("Give the folder of at least one run.")
+        self.load_parts()
         plot_runs(self.runs, self.out)
         print(f"Wrote {self.out}")
         return 0
 
 
 @dataclass(frozen=True)
-class _Export:
+class _Export(Parts):
     """Write the policy and its preprocessing as one file that runs without this library."""
 
     run: Positional[Run]
@@ -180,7 +213,10 @@ class _Export:
     """A .pt2 or .onnx file."""
 
     def execute(self) -> int:
-        manifest = export_policy(self.run, self.out)
+        parts = self.load_parts()
+        manifest = export_policy(
+            self.run, self.out, networks=parts["networks"], transform=parts["transform"]
+        )
         print(f"Wrote {self.out}")
         for side in "input", "output":
             for name, entry in manifest[f"{side}s"].items():
@@ -189,17 +225,21 @@ class _Export:
 
 
 @dataclass(frozen=True)
-class _Inspect:
-    """Show a chain's stages and specs, and the time that each transform takes."""
+class _Inspect(Parts):
+    """Show a chain's stages and specs, and the time that each takes or the values that it gives."""
 
-    env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]]
+    env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]] = ""
     """A Gymnasium id, such as CartPole-v1."""
     chain: Path | None = None
     """A JSON chain to show in place of the default one."""
     save_chain: Path | None = None
     """Write the chain to this new JSON file, to edit and pass to train --chain."""
     steps: int = 1000
-    """Random steps to time."""
+    """Random steps to take."""
+    values: bool = False
+    """Show the values at each stage, and likely mistakes, in place of the times."""
+    plot: Path | None = None
+    """Draw those values to this .png, .svg or .pdf file."""
     env_kwargs: EnvKwargs = field(default_factory=dict)
     """Arguments for gymnasium.make."""
 
@@ -207,17 +247,35 @@ class _Inspect:
         _check_at_least("steps", self.steps, 1)
         if self.save_chain and self.save_chain.exists():
             raise FileExistsError(f"{self.save_chain} exists already. Choose another name.")
-        with make_env(self.env_id, self.env_kwargs) as bare:
-            config = with_defaults(TrainConfig(self.env_id), bare.specs)
-            chain = read_chain(self.chain) if self.chain else default_chain(config, bare.specs)
+        if self.chain and self.transform:
+            raise _UsageError("Give the chain as --chain or as --transform, not both.")
+        if self.plot:
+            check_figure_name(self.plot)
+        parts = self.load_parts()
+        maker = EnvMaker(_label(self.env_id, self), self.env_kwargs, parts["env"])
+        with maker.smallest() as bare:
+            chain = read_chain(self.chain) if self.chain else parts["transform"]
+            if chain is None:
+                config = with_defaults(TrainConfig(maker.env_id), bare.specs)
+                chain = default_chain(config, bare.specs, maker.is_atari)
             env = TransformedEnv(bare, chain)
-            times = env.profile(self.steps)
-            print(f"{env}\n\nTime for each step:\n{times}")
+            if self.values or self.plot:
+                self._show_values(env)
+            else:
+                times = env.profile(self.steps)
+                print(f"{env}\n\nTime for each step:\n{times}")
         if self.save_chain:
             write_atomically(
                 self.save_chain, json.dumps(to_config(chain), indent=2).encode() + b"\n"
             )
         return 0
+
+    def _show_values(self, env: TransformedEnv) -> None:
+        summary = env.summarize(self.steps)
+        print(f"{env}\n\nValues in {self.steps:,} random steps:\n{summary}")
+        if self.plot:
+            summary.plot(self.plot)
+            print(f"Wrote {self.plot}")
 
 
 def _check_at_least(name: str, value: int, least: int) -> None:
@@ -241,8 +299,7 @@ def _is_foreign(error: BaseException) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code.
 
-    A script that registers its own transforms or envs can end with ``sys.exit(main())``, and so
-    get every command for them.
+    A script of your own can end with ``sys.exit(main())``, and so get every command.
     """
     words = list(sys.argv[1:] if argv is None else argv)
     shows_traceback = "--traceback" in words
@@ -257,6 +314,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             args=words,
             config=(tyro.conf.FlagCreatePairsOff,),
         )
+        if isinstance(command, _Train):
+            TrainConfig.__post_init__(command)
     except SystemExit as stop:
         return int(stop.code or 0)
     except (TypeError, ValueError) as error:

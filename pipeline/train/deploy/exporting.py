@@ -7,48 +7,70 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from tensordict.nn import InteractionType, set_interaction_type
 from torch import Tensor, nn
 
+from pipeline.envs import EnvBase
+from pipeline.envs.backends.spaces import Leaf, leaves_of
 from pipeline.errors import import_extra
 from pipeline.files import write_atomically
-from pipeline.train.deploy.policy import Policy, load_policy, program_of
-from pipeline.train.runs.checkpoints import Folder
+from pipeline.keys import ACTION, path
+from pipeline.specs import OneHot
+from pipeline.train.deploy.deployment import Deployment
+from pipeline.train.networks import MakeNetworks
+from pipeline.train.runs.checkpoints import Checkpoint, Folder
+from pipeline.transforms import Transform
 
 VERSION = 1
 MANIFEST = "policy.json"
 Named = dict[str, Tensor]
 
 
-def export_policy(run: Folder, out: Folder) -> dict[str, Any]:
-    """Write what ``load_policy(run)`` computes to a ``.pt2`` or ``.onnx`` file.
+def export_policy(
+    run: Folder | EnvBase,
+    out: Folder,
+    *,
+    networks: MakeNetworks | None = None,
+    transform: Transform | None = None,
+    policy: Callable[..., Any] | None = None,
+) -> dict[str, Any]:
+    """Write a policy and its chain, as they are now, to a ``.pt2`` or ``.onnx`` file.
 
     Returns the manifest, which the file holds as well: the name, shape and dtype of each input
     and output. For example, ``export_policy("runs/cartpole", "cartpole.onnx")["inputs"]``.
+
+    Args:
+        run: The folder of a run, or for a loop of your own the env with its chain.
+        networks, transform: For a folder, as for ``load_policy``.
+        policy: For an env, the policy that acts in it, as ``rollout`` takes it.
     """
+    if (networks or transform is not None) if isinstance(run, EnvBase) else policy is not None:
+        raise TypeError("policy goes with an env, and networks and transform with a run's folder.")
     out = Path(out)
     if out.suffix not in (".pt2", ".onnx"):
         raise ValueError(f"The file's name must end in .pt2 or .onnx, but is {out.name!r}.")
     if out.suffix == ".onnx":
         for module in "onnx", "onnxscript", "onnxruntime":
             import_extra(module, "onnx", "Export to ONNX")
-    step = _NamedStep(load_policy(run))
+    if isinstance(run, EnvBase):
+        step = _NamedStep(Deployment.of_env(run, policy))
+    else:
+        step = _NamedStep(Deployment.of_run(Checkpoint.load(run), networks, transform))
     inputs = step.example()
-    with torch.no_grad():
-        outputs = step(inputs)
-    manifest = {"version": VERSION, "inputs": _described(inputs), "outputs": _described(outputs)}
     try:
-        with _quiet():
+        with _quiet(), _deterministic():
             program = torch.export.export(step, (inputs,), strict=False)
             # Stack traces would put the paths of this machine into a file that is handed on.
             for node in program.graph.nodes:
                 node.meta.pop("stack_trace", None)
+            sides = {"inputs": _described(inputs), "outputs": _described(program.module()(inputs))}
+            manifest = {"version": VERSION, **sides}
             if out.suffix == ".onnx":
                 content = _as_onnx(program, inputs, manifest)
             else:
@@ -61,8 +83,9 @@ def export_policy(run: Folder, out: Folder) -> dict[str, Any]:
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0]
         raise ValueError(
-            f"The policy cannot be written as {out.suffix}: {reason:.300} A transform's hooks "
-            "must be torch operations that this format has, and must not branch on values."
+            f"The policy cannot be written as {out.suffix}: {reason:.300} The networks and the "
+            "transforms' hooks must be torch operations that this format has, and must not branch "
+            "on values."
         ) from error
     write_atomically(out, content)
     return manifest
@@ -84,39 +107,43 @@ def _as_onnx(program: Any, inputs: Named, manifest: dict[str, Any]) -> bytes:
 class _NamedStep(nn.Module):
     """A policy's program on the env's own values, as one flat dict in and one out."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, deployment: Deployment) -> None:
         super().__init__()
-        self.program = program_of(policy)
-        specs = self._specs = self.program.specs
-        observations = _leaves(policy.observation_space, "observation")
-        self._observations = dict(zip(specs.observation_keys, observations))
-        self._actions = dict(zip(specs.action_keys, _leaves(policy.action_space, "action")))
+        self.program, self._specs = deployment.program, deployment.origin.specs
+        self._observations = {_name("observation", x.steps): x for x in deployment.observations}
+        self._infos = {_name("info", path(key)): key for key in deployment.info_keys}
+        actions = leaves_of(deployment.origin.action_space, ACTION)
+        self._actions = {_name("action", leaf.steps): leaf for leaf in actions}
         self.eval()
 
     def example(self) -> Named:
+        specs = self._specs
         inputs = {
-            name: _shifted(self._specs[key].zero(), start)
-            for key, (name, start) in self._observations.items()
+            name: self._for_env(x, specs[x.key].zero()) for name, x in self._observations.items()
         }
+        inputs |= {name: specs[key].zero() for name, key in self._infos.items()}
         state = {f"state.{i}": value.clone() for i, value in enumerate(self.program.blank_state)}
         return inputs | {"is_first": torch.tensor(True)} | state
 
     def forward(self, inputs: Named) -> Named:
-        frame = {
-            k: _shifted(inputs[name], -start) for k, (name, start) in self._observations.items()
-        }
+        frame = {x.key: self._from_env(x, inputs[name]) for name, x in self._observations.items()}
+        frame |= {key: inputs[name] for name, key in self._infos.items()}
         state = [inputs[f"state.{i}"] for i in range(len(self.program.blank_state))]
         actions, state = self.program(frame, inputs["is_first"], state)
-        outputs = {name: _shifted(actions[k], start) for k, (name, start) in self._actions.items()}
+        outputs = {name: self._for_env(x, actions[x.key]) for name, x in self._actions.items()}
         return outputs | {f"next_state.{i}": value.clone() for i, value in enumerate(state)}
 
+    def _from_env(self, leaf: Leaf, value: Tensor) -> Tensor:
+        value, spec = _shifted(value, -leaf.start), self._specs[leaf.key]
+        return (value == torch.arange(spec.n)).long() if isinstance(spec, OneHot) else value
 
-def _leaves(space: Any, name: str) -> list[tuple[str, np.ndarray]]:
-    """Return the dotted name of each part of a space, and the value that it counts from."""
-    if not isinstance(space, (spaces.Dict, spaces.Tuple)):
-        return [(name, np.array(getattr(space, "start", 0), np.int64))]
-    parts: Any = space.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
-    return [leaf for label, part in parts for leaf in _leaves(part, f"{name}.{label}")]
+    def _for_env(self, leaf: Leaf, value: Tensor) -> Tensor:
+        is_one_hot = isinstance(self._specs[leaf.key], OneHot)
+        return _shifted(value.argmax(-1) if is_one_hot else value, leaf.start)
+
+
+def _name(top: str, steps: Sequence[Any]) -> str:
+    return ".".join([top, *map(str, steps)])
 
 
 def _shifted(value: Tensor, offset: np.ndarray) -> Tensor:
@@ -128,6 +155,21 @@ def _described(tensors: Named) -> dict[str, Any]:
         name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         for name, value in tensors.items()
     }
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    """Take the most likely action, from distributions that do not look at their arguments."""
+    was_validating = True
+    with contextlib.suppress(ValueError):  # Torch has no public way to ask.
+        torch.distributions.Bernoulli(probs=2.0)
+        was_validating = False
+    torch.distributions.Distribution.set_default_validate_args(False)
+    try:
+        with torch.no_grad(), set_interaction_type(InteractionType.DETERMINISTIC):
+            yield
+    finally:
+        torch.distributions.Distribution.set_default_validate_args(was_validating)
 
 
 @contextlib.contextmanager

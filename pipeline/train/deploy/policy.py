@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from tensordict.nn import InteractionType, set_interaction_type
 
 from pipeline.engine.modes import plain_torch, restoring_modes
+from pipeline.envs.backends.extras import Extras
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.errors import NonFiniteError
-from pipeline.keys import ACTION
-from pipeline.models.networks import Actor, build_networks
-from pipeline.specs import FrameSpecs
-from pipeline.train.deploy.program import Program
+from pipeline.keys import ACTION, Frame
+from pipeline.train.deploy.deployment import Deployment
+from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
-from pipeline.train.runs.space_config import space_from_config
+from pipeline.transforms import Transform
 
 _ATARI_ADVICE = (
     " For Atari, wrap the env as AtariPreprocessing(gym.make(id, frameskip=1)), and pass "
@@ -24,8 +26,14 @@ _ATARI_ADVICE = (
 )
 
 
-def load_policy(run: Folder) -> Policy:
+def load_policy(
+    run: Folder, *, networks: MakeNetworks | None = None, transform: Transform | None = None
+) -> Policy:
     """Return the policy of the last checkpoint in ``run``. The simulator is not needed.
+
+    Args:
+        networks: The function that made the run's networks, if they were not the default ones.
+        transform: The run's chain again, if it holds a function or a module.
 
     For example::
 
@@ -34,36 +42,33 @@ def load_policy(run: Folder) -> Policy:
         policy.reset()
         observation, reward, terminated, truncated, _ = env.step(policy.act(observation))
     """
-    return Policy(Checkpoint.load(run))
-
-
-def load_actor(saved: Checkpoint, specs: FrameSpecs) -> Actor:
-    """Return a checkpoint's actor, given the specs after its chain."""
-    config = saved.config()
-    # The first weights are thrown away, so drawing them must not move the caller's generator.
-    with torch.random.fork_rng(devices=[]):
-        actor = build_networks(specs, saved.in_keys(), config.hidden_sizes, config.initial_std)[0]
-    actor.load_state_dict(saved.under("actor."))
-    return actor.requires_grad_(False).eval()
+    return Policy(Checkpoint.load(run), networks=networks, transform=transform)
 
 
 class Policy:
     """Takes one env's own observations, and gives the most likely action as that env takes it.
 
-    It keeps the episode's history, and its statistics are frozen. ``load_policy`` makes one.
+    It keeps the episode's history and memory, and its statistics are frozen. ``load_policy`` makes
+    one.
 
     Attributes:
         observation_space, action_space: Those of the env that it was trained on.
     """
 
-    def __init__(self, saved: Checkpoint) -> None:
-        self.observation_space = space_from_config(saved.run["observation_space"])
-        self.action_space = space_from_config(saved.run["action_space"])
-        top: Any = () if isinstance(self.observation_space, gym.spaces.Dict) else "observation"
-        self._observations = codec_for(self.observation_space, top, one_hot=False)
-        self._actions = codec_for(self.action_space, ACTION, one_hot=False)
-        specs, chain = FrameSpecs(self._observations.specs, self._actions.specs), saved.chain()
-        self._program = Program(chain, specs, load_actor(saved, chain.transform_specs(specs)))
+    def __init__(
+        self,
+        saved: Checkpoint,
+        *,
+        networks: MakeNetworks | None = None,
+        transform: Transform | None = None,
+    ) -> None:
+        deployment = Deployment.of_run(saved, networks, transform)
+        origin, one_hot = deployment.origin, saved.run["one_hot"]
+        self.observation_space, self.action_space = origin.observation_space, origin.action_space
+        self._program, self._specs = deployment.program, origin.specs
+        self._parts = [(x, codec_for(x.space, x.key, one_hot)) for x in deployment.observations]
+        self._info = Extras(None, (), {k: origin.specs[k] for k in deployment.info_keys}, False)
+        self._actions = codec_for(self.action_space, ACTION, one_hot)
         from_atari = self.observation_space == gym.spaces.Box(0, 255, (1, 84, 84), np.uint8)
         self._advice = _ATARI_ADVICE if from_atari else ""
         self.reset()
@@ -73,23 +78,37 @@ class Policy:
         self._is_first, self._state = True, self._program.blank_state
 
     @restoring_modes
-    def act(self, observation: Any) -> Any:
-        """Return the action for the episode's next observation. Call it once for each."""
-        try:
-            arrays, frame = self._observations.read(observation, ()), {}
-        except ValueError as error:
-            raise ValueError(f"{error}{self._advice}") from None
-        for key, array in arrays.items():
-            frame[key], spec = torch.from_numpy(array), self._observations.specs[key]
-            if not np.isfinite(array).all():
+    def act(self, observation: Any, info: dict[str, Any] | None = None) -> Any:
+        """Return the action for the episode's next observation. Call it once for each.
+
+        Args:
+            observation: Of a Dict, only the entries that the actor reads are needed.
+            info: The one that came with it, if the policy reads entries of it.
+        """
+        frame = {}
+        for key, array in self._read(observation, info).items():
+            frame[key], spec = torch.from_numpy(array), self._specs[key]
+            if not (np.isfinite(array).all() or key in self._program.may_be_non_finite):
                 raise NonFiniteError(key, (), "The policy's history is unchanged.")
             if not spec.dtype.is_floating_point and not spec.is_in(frame[key]):
+                if key in self._info.specs:
+                    raise ValueError(f"The info lacks {key!r}, or has it outside {spec}.")
                 raise ValueError(f"{key!r} is outside the space {self.observation_space}.")
-        with plain_torch():
+        with plain_torch(), set_interaction_type(InteractionType.DETERMINISTIC):
             actions, self._state = self._program(frame, torch.tensor(self._is_first), self._state)
         self._is_first = False
         return self._actions.write({key: value.numpy() for key, value in actions.items()})
 
-
-def program_of(policy: Policy) -> Program:
-    return policy._program
+    def _read(self, observation: Any, info: dict[str, Any] | None) -> Frame:
+        if self._info.specs and not isinstance(info, Mapping):
+            raise TypeError(
+                f"The policy reads {list(self._info.specs)} from the env's info. Call "
+                "act(observation, info)."
+            )
+        arrays = self._info.read(info or {})
+        try:
+            for leaf, codec in self._parts:
+                arrays |= codec.read(leaf.within(observation), ())
+        except ValueError as error:
+            raise ValueError(f"{error}{self._advice}") from None
+        return arrays

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from pipeline.engine.plan import Plan, Step, resolve
+from pipeline.engine.protocol import State
 from pipeline.engine.tensor import TensorExecutor
-from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, is_under
-from pipeline.models.networks import Actor
+from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, flatten, is_under, nest
+from pipeline.models.fit import keys_read
+from pipeline.models.support import support_for
 from pipeline.specs import FrameSpecs
-from pipeline.transforms import Compose
+from pipeline.train.networks import act
+from pipeline.transforms import Compose, ReplaceNonFinite
 from pipeline.transforms.base import TransformNode
+from pipeline.transforms.function import FunctionTransform
 
 # Each entry of the episode state is named by its step's index, its origin and its own name.
 Slot = tuple[int, str, Any]
@@ -25,21 +30,45 @@ class Program(nn.Module):
 
     It runs only the transforms that the actor's inputs come from. The state holds theirs, and the
     last action wherever one of them reads it.
+
+    Args:
+        actor: Any policy on a TensorDict. One without ``in_keys`` gets all observations.
+        batch_dims: How many batch dimensions the actor is used to. Each has length 1 here.
+
+    Attributes:
+        input_keys: The env's observations that it needs.
+        may_be_non_finite: Those that a ``ReplaceNonFinite`` looks at.
     """
 
-    def __init__(self, chain: Compose, specs: FrameSpecs, actor: Actor) -> None:
+    def __init__(self, chain: Compose, specs: FrameSpecs, actor: Any, batch_dims: int = 1) -> None:
         super().__init__()
-        self.chain, self.actor = chain.freeze(), actor
-        plan = resolve(TransformNode(chain), specs).bind()
-        _refuse_reward(plan, actor.in_keys)
+        self.chain, self.actor, self._batch = chain.freeze().eval(), actor, (1,) * batch_dims
+        plan = resolve(TransformNode(chain), specs)
+        if isinstance(actor, nn.Module) and (support := support_for(plan.after, [actor])):
+            self.support = Compose(*support.values())
+            plan = plan.followed_by(resolve(TransformNode(self.support), plan.after))
+        plan.bind()
+        from_reward, self._after = _from_reward(plan.steps), plan.after
+        self._in_keys = keys_read(actor, plan.after)
+        if not hasattr(actor, "in_keys"):
+            self._in_keys = [key for key in self._in_keys if key not in from_reward]
+        _refuse_reward(from_reward, self._in_keys, "The policy's input")
         self.specs, self._steps = specs, plan.steps
-        self._needed = _needed_steps(plan, actor.in_keys)
+        self._needed, wanted = _needed_steps(plan, self._in_keys)
+        for index in sorted(self._needed):
+            _check_deployable(plan.steps, index)
+        self.input_keys = [key for key in specs.observation_keys if key in wanted]
+        self.may_be_non_finite = [
+            key
+            for step in plan.steps
+            if isinstance(step.node.transform, ReplaceNonFinite)
+            for key in step.reads
+        ]
         self._stages = TensorExecutor(plan).stages
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
-        self._carried = [key for key in plan.after.action_keys if is_under(key, NEXT)]
         blank = {key: specs[key].zero() for key in specs.observation_keys}
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             state = self._run(blank, torch.tensor(True), None)[1]
         self._slots = list(state)
         self.blank_state = [torch.zeros_like(value).contiguous() for value in state.values()]
@@ -54,6 +83,7 @@ class Program(nn.Module):
         self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None
     ) -> tuple[Frame, dict[Slot, Tensor]]:
         new: dict[Slot, Tensor] = {}
+        states: dict[int, State] = {}
         first = is_first.reshape(1)
         frame = observations | {FIRST: first}
         for index, step in enumerate(self._steps):
@@ -71,57 +101,101 @@ class Program(nn.Module):
                 earlier = {
                     slot[2]: v for slot, v in (old or {}).items() if slot[:2] == (index, "state")
                 }
-                state = stage.update(frame, earlier or None, first)
+                count = step.binding.draws
+                draws = torch.rand(count, dtype=torch.float32) if count else None
+                state = states[index] = stage.update(frame, earlier or None, first, draws)
             new |= {(index, "state", name): value for name, value in (state or {}).items()}
             if stage.hooks.render:
                 frame = stage.render(frame, state, first)
 
-        actor = self.actor
-        heads = actor.distributions(actor.encoder([frame[key] for key in actor.in_keys]))
-        actions = {key: head.mode for key, head in zip(actor.action_keys, heads)}
-        for key in self._carried:  # The actor has no memory, so these keep their values.
-            actions[key] = frame.get(as_key(key[1:]), self._steps[-1].after[key].zero())
+        # Made-up inputs, which only show the shapes of the state, may not suit the actor.
+        blank = {key: self._after[key].zero() for key in self._after.action_keys}
+        actions = blank if old is None else self._act(frame, blank)
 
         for index, step in reversed(list(enumerate(self._steps))):
             if index in self._needed:
                 new |= {(index, "action", key): actions[key] for key in _actions_read(step)}
             if self._stages[index].hooks.inverse:
-                actions = self._stages[index].inverse(actions)
+                actions = self._stages[index].inverse(actions, states.get(index))
         return actions, new
+
+    def _act(self, frame: Frame, blank: Frame) -> Frame:
+        specs, batch = self._after, self._batch
+        inputs = {key: frame[key] if key in frame else specs[key].zero() for key in self._in_keys}
+        root = nest({key: x.reshape(batch + x.shape) for key, x in inputs.items()}, batch)
+        written, actions = flatten(act(self.actor, root)), {}
+        for key, like in blank.items():
+            if key in written:
+                actions[key] = written[key].reshape(like.shape).to(like.dtype)
+            elif is_under(key, NEXT):  # State that the actor does not write keeps its value.
+                actions[key] = frame.get(as_key(key[1:]), like)
+            else:
+                raise ValueError(f"The policy must write {key!r}, but gave only {list(written)}.")
+        return actions
 
 
 def _actions_read(step: Step) -> list[Key]:
     return [key for key in step.reads if key in step.received]
 
 
-def _needed_steps(plan: Plan, in_keys: Sequence[Key]) -> set[int]:
+def _steering_keys(step: Step) -> list[Key]:
+    """Return the observations, and perhaps the reward, by which a step maps the actions."""
+    is_steered = step.remembered_actions and not step.binding.pairwise
+    return [key for key in step.reads if key not in step.received] if is_steered else []
+
+
+def _check_deployable(steps: list[Step], index: int) -> None:
+    step = steps[index]
+    hint = " Declare its in_keys, if only as an empty list." * (step.keys.in_keys is None)
+    subject = f"The {step.name} maps actions by its state.{hint} Its input"
+    _refuse_reward(_from_reward(steps[:index]), _steering_keys(step), subject)
+    if step.binding.draws:
+        warnings.warn(
+            f"The {step.name} is random, so the deployed policy is too. To leave it out, train "
+            "with it in a TrainingOnly.",
+            stacklevel=2,
+        )
+
+
+def _needed_steps(plan: Plan, in_keys: Sequence[Key]) -> tuple[set[int], set[Key]]:
+    """Return the steps that ``in_keys`` come from, and the keys that go into those."""
     wanted, needed = set(in_keys), set()
     for index, step in reversed(list(enumerate(plan.steps))):
         flows = {key: sources for key, sources in step.flows() if key in wanted}
-        if flows:
+        if flows or step.remembered_actions:
             needed.add(index)
-            wanted = wanted.difference(flows).union(*flows.values())
-    return needed
+            wanted = wanted.difference(flows).union(*flows.values(), _steering_keys(step))
+    return needed, wanted
 
 
-def _refuse_reward(plan: Plan, in_keys: Sequence[Key]) -> None:
-    """Raise if the actor reads anything that was computed from the reward."""
+def _from_reward(steps: list[Step]) -> dict[Key, Step | None]:
+    """Return each key that is computed from the reward, with the step that began that."""
     causes: dict[Key, Step | None] = {REWARD: None}
-    for step in plan.steps:
-        written = {}
+    for step in steps:
+        transform, written = step.node.transform, {}
+        ignores_reward = isinstance(transform, FunctionTransform) and not transform.needs_reward
         for key, sources in step.flows():
+            if ignores_reward and key != REWARD:
+                sources = tuple(source for source in sources if source != REWARD)
             tainted = [causes[source] for source in sources if source in causes]
             if tainted:
-                written[key] = None if key == REWARD else next(filter(None, tainted), step)
+                written[key] = next(filter(None, tainted), step)
         causes = {k: c for k, c in causes.items() if k in step.after and k not in step.writes}
-        causes |= written
+        causes |= written | {REWARD: None}
+    return causes
+
+
+def _refuse_reward(causes: dict[Key, Step | None], in_keys: Sequence[Key], subject: str) -> None:
     for key in in_keys:
         if key in causes:
             cause = causes[key]
             through = f", through the {cause.name}" if cause else ""
             undeclared = cause is not None and cause.keys.in_keys is None
-            hint = " That transform declares no in_keys, so it counts as reading all." * undeclared
+            hint = undeclared * (
+                " That transform declares no in_keys, unlike a UnaryTransform, so all that it "
+                "writes counts as coming from all that it reads."
+            )
             raise ValueError(
-                f"The policy's input {key!r} depends on the reward{through}, and a deployed "
+                f"{subject} {key!r} depends on the reward{through}, and a deployed "
                 f"policy gets no reward.{hint} Train with a chain that keeps it from the policy."
             )

@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +16,28 @@ import safetensors
 import safetensors.torch
 import torch
 
+from pipeline.arrays import CPU
+from pipeline.envs import EnvBase
+from pipeline.envs.origin import Origin
 from pipeline.files import check_version, write_atomically
-from pipeline.keys import Key, as_key
-from pipeline.train.config import TrainConfig
+from pipeline.models.networks import build_networks
+from pipeline.seeds import keeping_globals
+from pipeline.specs import FrameSpecs
+from pipeline.train.config import TrainConfig, network_options
+from pipeline.train.networks import MakeNetworks, given_networks
+from pipeline.train.runs.saved_chains import (
+    chains_from_configs,
+    check_same_classes,
+    take_over_chains,
+)
+from pipeline.train.runs.space_config import origin_to_config
 from pipeline.train.simulators import without_module
-from pipeline.transforms import Compose, from_config
+from pipeline.transforms import Compose
+from pipeline.transforms.compose import Member
+from pipeline.transforms.config import LATER_NAMES
 from pipeline.transforms.config_values import decode, encode
 
-VERSION = 2
+VERSION = 3
 FILE_NAME = "checkpoint.safetensors"
 _EXACT = ("config", "recent_returns")  # These come back as they were, whatever JSON lacks.
 Folder = str | os.PathLike[str]
@@ -66,30 +80,110 @@ class Checkpoint:
             run = (
                 _from_version_1(run) if version == 1 else run | {n: decode(run[n]) for n in _EXACT}
             )
-            return cls(run, tensors, header["sha256"])
+            return cls(_from_version_2(run) if version < 3 else run, tensors, header["sha256"])
 
     def config(self, env_id: str | None = None) -> TrainConfig:
         """Return the run's options. Only an ``env_id`` from the caller may name a module."""
         options = self.run["config"]
         return TrainConfig(**options | {"env_id": env_id or without_module(options["env_id"])})
 
-    def chain(self) -> Compose:
-        """Return the chain as last edited, with its statistics."""
-        chain = from_config(self.run["chain"])
-        chain.load_state_dict(self.under("chain."))
-        return chain
+    def check_env_factory(self, factory: object) -> None:
+        if self.run["has_env_factory"] and factory is None:
+            raise ValueError(
+                "The run's envs came from a factory. Give it again, as env= or as "
+                "--env-factory MODULE:NAME."
+            )
 
-    def in_keys(self) -> list[Key]:
-        return [as_key(tuple(key)) for key in self.run["in_keys"]]
+    def check_spaces(self, origin: Origin) -> None:
+        now = origin_to_config(origin)
+        for name in "observation_space", "action_space":
+            if now[name] != self.run[name]:
+                env_id = self.run["config"]["env_id"]
+                raise ValueError(f"The {name} of {env_id} has changed since the run.")
+
+    def chain(self, given: Member | None = None) -> Compose:
+        """Return the chain as last edited, with its statistics.
+
+        Args:
+            given: A chain with those members that no file can hold.
+        """
+        return self._chains(["chain"], given)[0]
+
+    def whole_chain(self, given: Member | None = None) -> Compose:
+        """Return the chains that came with the env, and then the run's own."""
+        if not self.run["env_chain"]["transforms"]:
+            return self.chain(given)
+        return Compose(*self._chains(["env_chain", "chain"], given))
+
+    def _chains(self, names: list[str], given: Member | None) -> list[Compose]:
+        configs = [self.run[name] for name in names]
+        check_same_classes(configs, self.run.get("own_types", []))
+        chains = chains_from_configs(configs, given)
+        for name, chain in zip(names, chains):
+            if len(chain):
+                chain.load_state_dict(self.under(f"{name}."))
+        return chains
+
+    def restore_chains_in(self, env: EnvBase) -> None:
+        """Give the chains of a factory's new env, of any size, what the run's had learned."""
+        saved = self.run["env_chain"]
+        if self.run["has_env_factory"] and not take_over_chains(env, saved, self.under("env.")):
+            raise ValueError(
+                "The env factory builds other transforms than the run had at its end. Make it "
+                f"build these: {json.dumps(saved['transforms']):.600}"
+            )
+
+    def networks(self, specs: FrameSpecs, make: MakeNetworks | None) -> tuple[Any, Any]:
+        """Return the actor and the critic with their weights, given the specs after the chain."""
+        saved = self.run["networks"]
+        if saved is None and make is None:
+            raise ValueError(
+                "The run's networks came from a function. Give it again, as networks= or as "
+                "--networks MODULE:NAME."
+            )
+        if saved is not None and make is not None:
+            raise ValueError("The run has the default networks, so leave out networks.")
+        # The first weights are thrown away, so drawing them must not move the caller's generator.
+        with keeping_globals(CPU):
+            if make is None:
+                keys = {n: [tuple(key) for key in saved[n]] for n in ("actor_keys", "critic_keys")}
+                options = replace(network_options(self.config()), **saved | keys)
+                networks = build_networks(specs, options)
+            else:
+                networks = given_networks(make, specs)
+        for name, network in zip(("actor", "critic"), networks):
+            try:
+                network.load_state_dict(self.under(f"{name}."))
+            except RuntimeError as error:
+                reason = " ".join(str(error).split())
+                raise ValueError(
+                    f"The {name} does not fit the run's weights. {reason:.400}"
+                ) from None
+        return networks
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
-        return {n.removeprefix(prefix): t for n, t in self.tensors.items() if n.startswith(prefix)}
+        return {n.removeprefix(prefix): x for n, x in self.tensors.items() if n.startswith(prefix)}
 
 
 def _from_version_1(run: dict[str, Any]) -> dict[str, Any]:
     """It has no record of earlier chains, and ``None`` for a return that was not finite."""
     returns = [math.nan if value is None else value for value in run["recent_returns"]]
     return run | {"recent_returns": returns, "chains": [[0, chain_digest(run["chain"])]]}
+
+
+def _from_version_2(run: dict[str, Any]) -> dict[str, Any]:
+    """Its env came from an id, and its networks were the default ones, with the same inputs."""
+    keys, options = run.pop("in_keys"), run["config"]["env_kwargs"]
+    return run | {
+        "networks": {"actor_keys": keys, "critic_keys": keys, "first_rules": True},
+        "has_env_factory": False,
+        "own_types": sorted(LATER_NAMES),  # The library had none of them.
+        "env_chain": {"version": 1, "transforms": []},
+        "envs_are_alike": True,
+        "one_hot": not options.get("categorical_action_encoding", True),
+        # They were not kept, so only the simulator can tell.
+        "info_specs": None if options.get("info_keys") or options.get("from_pixels") else [],
+    }
 
 
 def chain_digest(config: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from pipeline.train.runs import checkpoints, metrics
 from pipeline.train.runs.checkpoints import Checkpoint, saved_digest
 
 _LOCK_NAME = ".lock"
+_BEST = "best"
 
 
 class RunFolder:
@@ -57,8 +59,21 @@ class RunFolder:
         with self.locked():
             self._digest = checkpoint.save(self.path)
 
+    @uninterrupted
+    def save_as_best(self, checkpoint: Checkpoint) -> None:
+        with self.locked():
+            (self.path / _BEST).mkdir(exist_ok=True)
+            checkpoint.save(self.path / _BEST)
+
+    def best_return(self) -> float:
+        """Return the ``eval_return`` of the best checkpoint, which may be newer than the last."""
+        if not (self.path / _BEST / checkpoints.FILE_NAME).exists():
+            return -math.inf
+        best = Checkpoint.load(self.path / _BEST).run["metrics"].get("eval_return")
+        return -math.inf if best is None else best
+
     def _check_unchanged(self) -> None:
-        names = (checkpoints.FILE_NAME, metrics.FILE_NAME)
+        names = (checkpoints.FILE_NAME, metrics.FILE_NAME, Path(_BEST, checkpoints.FILE_NAME))
         if self._digest is None and any((self.path / name).exists() for name in names):
             raise FileExistsError(
                 f"{self.path} holds a run already. Resume it, or choose another folder."

@@ -66,11 +66,28 @@ class MetricsLog:
             self._add_event(step=step + 1, session_log={"status": "START"})
 
     def write(self, metrics: Mapping[str, Any]) -> None:
-        row = {n: None if _is_nan(value) else value for n, value in metrics.items()}
-        _append(self._file, _line({"version": VERSION, **row}))
+        self._row = as_json(metrics)
+        self._row_start = self._file.stat().st_size
+        _append(self._file, _line({"version": VERSION, **self._row}))
+        self._add_numbers(self._row)
+
+    def amend(self, metrics: Mapping[str, Any]) -> None:
+        """Add to the last line those of ``metrics`` that it lacks, and numbers that differ."""
+        added = {
+            name: value
+            for name, value in as_json(metrics).items()
+            if name not in self._row
+            or (name != "step" and isinstance(value, (int, float)) and value != self._row[name])
+        }
+        if added:
+            self._row |= added
+            _append(self._file, _line({"version": VERSION, **self._row}), self._row_start)
+            self._add_numbers(added)
+
+    def _add_numbers(self, row: Mapping[str, Any]) -> None:
         numbers = {n: v for n, v in row.items() if isinstance(v, (int, float)) and n != "step"}
         values = [{"tag": name, "simple_value": value} for name, value in numbers.items()]
-        self._add_event(step=row["step"], summary={"value": values})
+        self._add_event(step=self._row["step"], summary={"value": values})
 
     def _add_event(self, **fields: Any) -> None:
         # TensorBoard's own writer works on a thread, where a full disk could not be reported.
@@ -84,17 +101,27 @@ class MetricsLog:
             _append(self._events, record.getvalue())
 
 
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+def as_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Return plain values: numbers for tensors and arrays, and ``None`` for what is not finite."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            return str(value)
+        return value.item() if math.prod(value.shape) == 1 else value.tolist()
+
+    own = {str(name): value for name, value in metrics.items() if name != "version"}
+    return json.loads(json.dumps(own, default=plain), parse_constant=lambda name: None)
 
 
 def _line(row: Mapping[str, Any]) -> bytes:
     return json.dumps(row).encode() + b"\n"
 
 
-def _append(file: Path, content: bytes) -> None:
+def _append(file: Path, content: bytes, at: int | None = None) -> None:
     try:
         with file.open("ab") as stream:
+            if at is not None:
+                stream.truncate(at)
             stream.write(content)
     except OSError as error:
         reason = f"Cannot write {file}: {error.strerror}. The last checkpoint is intact."

@@ -1,0 +1,64 @@
+"""The random numbers of random transforms, which are drawn outside their hooks and any graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pipeline.engine.plan import Step
+from pipeline.keys import DONE
+
+# Returns a step's numbers for a batch shape, as [*batch, step.binding.draws], from 0 up to 1.
+Draw = Callable[[Step, Sequence[int]], Tensor]
+
+
+def draw_globally(step: Step, batch: Sequence[int]) -> Tensor:
+    """Draw from torch's global generator, for data that has no env and so no seed."""
+    return _uniform(step, batch, None, is_start=False)
+
+
+class Generators:
+    """The generators of one env's chain: one for each device that it runs on."""
+
+    def __init__(self, *seed: int) -> None:
+        self.seed(*seed)
+
+    def seed(self, *numbers: int) -> None:
+        """Start again from these numbers or, given none, from the system's entropy."""
+        self._seed = int(np.random.SeedSequence(numbers or None).generate_state(1, np.uint64)[0])
+        self._by_device: dict[torch.device, torch.Generator] = {}
+        self.note_start()
+
+    def note_start(self) -> None:
+        """All rows are about to begin their episodes together."""
+        self._have_drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_have_drawn": list(self._have_drawn)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _have_drawn=weakref.WeakSet(state["_have_drawn"]))
+
+    def draw(self, step: Step, batch: Sequence[int]) -> Tensor:
+        device, transform = step.before[DONE].device, step.node.transform
+        if device not in self._by_device and device.type != "meta":
+            self._by_device[device] = torch.Generator(device).manual_seed(self._seed)
+        is_start = step.binding.marks_start and transform not in self._have_drawn
+        if is_start:
+            self._have_drawn.add(transform)
+        return _uniform(step, batch, self._by_device.get(device), is_start)
+
+
+def _uniform(
+    step: Step, batch: Sequence[int], generator: torch.Generator | None, is_start: bool
+) -> Tensor:
+    shape, device = (*batch, step.binding.draws), step.before[DONE].device
+    numbers = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
+    if step.binding.marks_start:
+        numbers[..., 0].fill_(is_start)
+    return numbers

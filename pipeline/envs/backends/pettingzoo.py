@@ -1,0 +1,187 @@
+"""One PettingZoo parallel env, as a batch with a row for each agent that it can have."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from pipeline.arrays import Rows, put, stack_frames
+from pipeline.envs.backends.agents import AgentOptions, common_space
+from pipeline.envs.backends.extras import InfoKeys, info_spec, wanted_specs
+from pipeline.envs.backends.gym import GymCore
+from pipeline.envs.backends.simulators import Backend, Reading, column, is_from, reach, with_flags
+from pipeline.envs.backends.spaces import check_not_observed, codec_for
+from pipeline.envs.base import EnvBase
+from pipeline.envs.core import Options
+from pipeline.keys import AGENT_ID, DONE, FIRST, REWARD, STATE, Frame, Key, is_under
+from pipeline.specs.frame import with_agents
+from pipeline.specs.spec import host_zeros
+
+_MASK = "action_mask"
+_PADDING = "Pad them with SuperSuit's pad_observations_v0 and pad_action_space_v0."
+
+
+class PettingZooWorld(EnvBase):
+    """One of the envs in a ``PettingZooEnv``, which describes the arguments."""
+
+    _core: GymCore
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        info_keys: InfoKeys = None,
+        observation_keys: Key | Iterable[Key] | None = None,
+        **options: Any,
+    ) -> None:
+        if not is_from("pettingzoo", env):
+            raise TypeError(f"make_env must return a PettingZoo ParallelEnv, but gave {env!r}.")
+        if hasattr(env, "agent_iter"):
+            raise TypeError(
+                f"In {env} the agents take turns. Make it with parallel_env, or convert it with "
+                "aec_to_parallel or turn_based_aec_to_parallel of pettingzoo.utils.conversions."
+            )
+        core = GymCore(_World(env, AgentOptions(**options), info_keys, observation_keys), None)
+        super().__init__(core.batch, core)
+
+    def __repr__(self) -> str:
+        return f"{self._core.backend.env} with the agents {list(self.agent_names)}"
+
+
+class _World(Backend):
+    """An agent's step is a filler while it is absent, and in the step in which it joins."""
+
+    fillers = True
+
+    def __init__(
+        self,
+        env: Any,
+        options: AgentOptions,
+        info_keys: InfoKeys,
+        observation_keys: Key | Iterable[Key] | None,
+    ) -> None:
+        if not hasattr(env, "possible_agents"):
+            raise TypeError(f"{env} needs possible_agents, since each agent gets a row.")
+        agents = self._agents = list(env.possible_agents)
+        seen = common_space("observation", {x: env.observation_space(x) for x in agents}, _PADDING)
+        taken = common_space("action", {x: env.action_space(x) for x in agents}, _PADDING)
+        self.env, self._options = env, options
+        self._next_seed: int | None = None
+        reading = Reading(False, self._info_specs(seen, info_keys), False, observation_keys, None)
+        super().__init__(env, (), (seen, taken), reading)
+        self.batch = (len(agents),)
+        self._rows = {agent: row for row, agent in enumerate(agents)}
+        self._state = codec_for(_state_space(env), STATE, False) if options.state else None
+        added = options.id_spec(len(agents)) | (self._state.specs if self._state else {})
+        check_not_observed(added, self.specs)
+        for key, spec in added.items():
+            self.specs = self.specs.with_entry(key, spec)
+        self.specs = with_agents(self.specs, [str(agent) for agent in agents])
+        self._acting: list[Any] = []
+
+    def _info_specs(self, seen: Any, info_keys: InfoKeys) -> dict[Key, Any]:
+        """Learn them from a reset. A mask in the info is read without being asked for."""
+        observations, infos = self._start(None)
+        info = next((infos.get(agent) or {} for agent in observations), {})
+        wanted = wanted_specs(info_keys)
+        if _MASK in info and _MASK not in getattr(seen, "spaces", ()):
+            wanted.setdefault(_MASK, None)
+        return {key: info_spec(key, spec, info, 0) for key, spec in wanted.items()}
+
+    def _for_all(self, key: Key, values: np.ndarray, rows: list[int]) -> np.ndarray:
+        """Absent agents get a real observation and may do anything, so that any code runs."""
+        stand_in = np.ones_like(values[0]) if is_under(key, _MASK) else values[0]
+        return put(np.stack([stand_in] * len(self._agents)), rows, values)
+
+    def _start(self, options: Options) -> tuple[Any, Any]:
+        result = self.env.reset(seed=self._next_seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
+            raise TypeError(f"reset must give observations and infos by agent, not {result!r:.80}.")
+        self._next_seed = None
+        return result
+
+    def reset(self, rows: Rows | None, options: Options) -> Frame:
+        observations, infos = self._start(options)
+        self._acting = list(self.env.agents)
+        if not self._acting:
+            raise ValueError(f"{self.env} has no agents after a reset, so nothing can act.")
+        frame = self._observed(self._acting, observations, infos)
+        frame |= {k: host_zeros(self.specs[k], self.batch) for k in (REWARD, *self.actions.specs)}
+        absent = [agent not in self._acting for agent in self._agents]
+        with_flags(frame, absent, [False] * len(absent), self.batch)
+        return frame | {FIRST: ~frame[FIRST]}
+
+    def step(self, actions: Frame) -> Frame:
+        chosen, acted = self.actions.write_each(actions), self._acting
+        observations, rewards, terminations, truncations, infos = self.env.step(
+            {agent: chosen[self._rows[agent]] for agent in self.env.agents}
+        )
+        self._acting = [
+            agent
+            for agent in self.env.agents
+            if not (terminations.get(agent) or truncations.get(agent))
+        ]
+        joined = [agent for agent in self._acting if agent not in acted]
+        frame = self._observed([*acted, *joined], observations, infos) | actions
+
+        truncated = [agent in acted and bool(truncations.get(agent)) for agent in self._agents]
+        terminated = [
+            agent not in self._acting and (bool(terminations.get(agent)) or not is_truncated)
+            for agent, is_truncated in zip(self._agents, truncated)
+        ]
+        with_flags(frame, terminated, truncated, self.batch)
+
+        own = column(
+            REWARD, [rewards.get(agent, 0.0) for agent in acted], np.float32, (len(acted),)
+        )
+        frame[REWARD] = np.zeros(frame[DONE].shape, np.float32)
+        frame[REWARD][self._rows_of(acted), 0] = self._options.shared(own[:, 0])
+        if len(acted) < len(self._agents):
+            fillers = [row for agent, row in self._rows.items() if agent not in acted]
+            frame[FIRST][fillers] = True
+            frame |= {key: put(value, fillers, 0) for key, value in actions.items()}
+        return frame
+
+    def _rows_of(self, agents: list[Any]) -> list[int]:
+        return [self._rows[agent] for agent in agents]
+
+    def _observed(self, present: list[Any], observations: Any, infos: Any) -> Frame:
+        for agent in present:
+            if agent not in self._rows:
+                raise ValueError(f"The agent {agent!r} is not in the env's possible_agents.")
+            if agent not in observations:
+                raise ValueError(
+                    f"The env gave no observation for {agent!r}. An agent needs one when it joins, "
+                    "and after each of its steps, its last one included."
+                )
+        self.info = [infos.get(agent) or {} for agent in self._agents]
+        frame = self.observations.read_each([observations[agent] for agent in present])
+        if self.extras is not None:
+            frame |= stack_frames([self.extras.read(self.info[i]) for i in self._rows_of(present)])
+        if present != self._agents:
+            frame = {key: self._for_all(key, x, self._rows_of(present)) for key, x in frame.items()}
+        if self._options.agent_id:
+            frame[AGENT_ID] = np.eye(len(self._agents), dtype=np.int64)
+        if self._state is not None:
+            frame |= self._state.read_each([self.env.state()] * len(self._agents))
+        return frame
+
+    def seed(self, seed: int) -> None:
+        self._next_seed = seed
+
+    def reach(self, verb: str, name: str, argument: Any) -> Any:
+        holder = self.env if hasattr(self.env, name) else self.env.unwrapped
+        # PettingZoo's wrappers show their env's attributes, but would keep a new value themselves.
+        if verb == "set" and hasattr(self.env.unwrapped, name):
+            holder = self.env.unwrapped
+        return reach(holder, verb, name, argument)
+
+
+def _state_space(env: Any) -> Any:
+    if not hasattr(env, "state_space"):
+        raise ValueError(
+            f"state=True needs an env with state() and state_space, which {env} lacks."
+        )
+    return env.state_space

@@ -1,0 +1,56 @@
+"""An env's simulator and chains, as a policy that is deployed without them has to know them."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from pipeline.specs import FrameSpecs
+from pipeline.transforms import Compose, Transform
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where the data of one env comes from.
+
+    Attributes:
+        observation_space, action_space: The simulator's own, for one env.
+        specs: Those before any chain, on the CPU, with the entries that come from ``info``.
+        chains: Copies of the chains around the simulator, from the inside out.
+        is_uniform: Whether all this holds for each env of a batch.
+    """
+
+    observation_space: gym.Space[Any]
+    action_space: gym.Space[Any]
+    specs: FrameSpecs
+    chains: tuple[Transform, ...] = ()
+    is_uniform: bool = True
+
+    def behind(self, *chains: Compose) -> Origin:
+        copies = (chain.frozen_copy() for chain in chains if len(chain))
+        return dataclasses.replace(self, chains=(*self.chains, *copies))
+
+
+def common_origin(origins: Sequence[Origin]) -> Origin:
+    first = origins[0]
+    is_uniform = all(each.is_uniform and _are_alike(first, each) for each in origins)
+    return dataclasses.replace(first, is_uniform=is_uniform)
+
+
+def _are_alike(one: Origin, other: Origin) -> bool:
+    looks = [
+        (each.observation_space, each.action_space, repr(each.chains)) for each in (one, other)
+    ]
+    return looks[0] == looks[1] and all(map(have_equal_state, one.chains, other.chains))
+
+
+def have_equal_state(one: Transform, other: Transform) -> bool:
+    states = one.state_dict(), other.state_dict()
+    return states[0].keys() == states[1].keys() and all(
+        torch.equal(value, states[1][name]) for name, value in states[0].items()
+    )

@@ -1,0 +1,68 @@
+"""The choices that make up the default networks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pipeline import limits
+from pipeline.arguments import as_count, as_number
+from pipeline.keys import as_keys
+from pipeline.models.recurrent import GRUModule, LSTMModule, Recurrent
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh_,
+    "relu": torch.relu_,
+    "elu": functional.elu_,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+}
+MEMORIES: dict[str, type[Recurrent]] = {"gru": GRUModule, "lstm": LSTMModule}
+
+
+@dataclass(frozen=True)
+class NetworkOptions:
+    """The arguments of ``make_actor_critic``, checked.
+
+    Attributes:
+        first_rules: Build as for checkpoints before version 3, which follow no mask and read
+            stacked colour frames as plain numbers.
+        separate_encoders: Share no convolutions, as when a refit has made two sets of keys equal.
+    """
+
+    actor_keys: Any = None
+    critic_keys: Any = None
+    hidden_sizes: Any = None
+    initial_std: float = 0.5
+    memory: str | None = None
+    memory_size: int = 64
+    squash: bool = False
+    activation: str = "tanh"
+    first_rules: bool = False
+    separate_encoders: bool = False
+
+    def __post_init__(self) -> None:
+        options = vars(self)
+        for name in (name for name in ("actor_keys", "critic_keys") if options[name] is not None):
+            options[name] = as_keys(options[name])
+        if self.hidden_sizes is not None:
+            options["hidden_sizes"] = _as_hidden_sizes(self.hidden_sizes)
+        options["memory_size"] = as_count("memory_size", self.memory_size, limit=limits.LAYER_WIDTH)
+        options["initial_std"] = as_number("initial_std", self.initial_std)
+        if not self.initial_std:
+            raise ValueError("initial_std must be above 0.")
+        allowed: dict[str, list[Any]] = {"memory": [None, *MEMORIES], "squash": [False, True]}
+        for name, values in (allowed | {"activation": list(ACTIVATIONS)}).items():
+            if options[name] not in values:
+                raise ValueError(f"{name} must be one of {values}, but got {options[name]!r}.")
+
+
+def _as_hidden_sizes(sizes: Iterable[int]) -> tuple[int, ...]:
+    widths = tuple(as_count("hidden_sizes", size, limit=limits.LAYER_WIDTH) for size in sizes)
+    limits.check_limit("The number of hidden_sizes", len(widths), limits.LAYERS)
+    return widths

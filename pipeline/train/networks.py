@@ -1,0 +1,53 @@
+"""A run's networks, which are the default ones or the user's, and how to make any actor act."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
+from tensordict.nn.probabilistic import interaction_type
+from torch import nn
+
+from pipeline.keys import ACTION, Key
+from pipeline.models.actor_critic import Actor
+from pipeline.objectives import policy
+from pipeline.objectives.networks import check_critic
+from pipeline.specs import FrameSpecs
+
+MakeNetworks = Callable[[FrameSpecs], Any]
+
+
+def given_networks(make: MakeNetworks, specs: FrameSpecs) -> tuple[Any, Any]:
+    if isinstance(make, nn.Module) or not callable(make):
+        raise TypeError(
+            "networks must be a function that takes the env's specs and returns an actor and a "
+            f"critic, but got a {type(make).__name__}. Loading a run needs new networks."
+        )
+    made = make(specs)
+    if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[1], nn.Module)):
+        raise TypeError(f"networks must return an actor and a critic, but gave {made!r:.80}.")
+    policy.check_actor(made[0])
+    check_critic("The critic", made[1])
+    return made[0], made[1]
+
+
+def action_key_of(actor: Any) -> Key:
+    """Return the key of an actor's action, if its distribution has a single head."""
+    return (getattr(actor, "dist_sample_keys", None) or [ACTION])[0]
+
+
+def act(actor: Any, root: TensorDictBase) -> TensorDictBase:
+    """Return ``root`` with the actions. The default actor leaves out their log-probability."""
+    if type(actor) is Actor:
+        heads = dict(zip(actor.action_keys, actor.distributions(root)))
+    elif isinstance(actor, nn.Module) and type(actor).forward is nn.Module.forward:
+        heads = policy.heads_of(actor.get_dist(root), action_key_of(actor))  # type: ignore[operator]
+    else:
+        acted = actor(root)
+        return root if acted is None else acted
+    sampling = interaction_type() in (None, InteractionType.RANDOM)
+    for key, head in heads.items():
+        root.set(key, head.sample() if sampling else head.mode)
+    return root

@@ -1,0 +1,120 @@
+"""Raw steps to run a chain on: recent ones, and made-up ones in which everything varies."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor
+
+from pipeline.keys import (
+    DONE,
+    FLAGS,
+    NEXT,
+    RAW,
+    REWARD,
+    TRUNCATED,
+    VALID,
+    Frame,
+    Key,
+    flatten,
+    join,
+    nest,
+)
+from pipeline.models.masks import is_mask
+from pipeline.specs import Categorical, FrameSpecs, TensorSpec
+from pipeline.specs.masks import is_continuous
+
+_MOST_STEPS, _LEAST_STEPS, _MOST_ELEMENTS = 4096, 256, 2**22
+_SHORTEST_ROW = 64
+
+
+def raw_steps(rollout: TensorDictBase, specs: FrameSpecs) -> TensorDict:
+    """Return a rollout's ``"raw"`` as ``[rows, time]``, with the policy's actions in ``specs``."""
+    raw = rollout[RAW]
+    leaves = flatten(raw) | {key: rollout[key] for key in specs.action_keys}
+    shape = (rollout.shape[:-1].numel(), rollout.shape[-1])
+    return nest({k: x.reshape(shape + x.shape[rollout.ndim :]) for k, x in leaves.items()}, shape)
+
+
+def single_steps(data: TensorDict) -> TensorDict:
+    """Return the steps without their order, and without fillers."""
+    steps = data.reshape(-1)
+    steps = steps[steps[VALID][:, 0]] if VALID in steps else steps
+    steps.names = [None]
+    return steps
+
+
+class Window:
+    """The latest raw steps of some envs of a batch.
+
+    Attributes:
+        shape: The most rows and steps that it keeps, which are fewer for large observations.
+    """
+
+    def __init__(self, specs: FrameSpecs, envs: int) -> None:
+        self._observations = specs.observation_keys
+        elements = sum(specs[key].shape.numel() for key in self._observations)
+        count = min(max(_MOST_ELEMENTS // max(elements, 1), _LEAST_STEPS), _MOST_STEPS)
+        rows = min(envs, count // _SHORTEST_ROW)
+        self.shape = (rows, count // rows)
+        self.steps: TensorDict | None = None
+
+    def add(self, steps: TensorDict) -> None:
+        later = flatten(steps[: self.shape[0], -self.shape[1] :])
+        earlier = {} if self.steps is None else flatten(self.steps)
+        if not all(
+            key in earlier and earlier[key].shape[2:] == x.shape[2:] for key, x in later.items()
+        ):
+            earlier = {key: x[:, :0] for key, x in later.items()}
+        elif earlier:
+            self._mark_cuts(earlier, later)
+        joined = {k: torch.cat([earlier[k], x], 1)[:, -self.shape[1] :] for k, x in later.items()}
+        self.steps = nest(joined, joined[DONE].shape[:2])
+
+    def _mark_cuts(self, earlier: Frame, later: Frame) -> None:
+        """End the episodes of rows that have been reset from outside between two rollouts."""
+        for key in self._observations:
+            differs = earlier[join(NEXT, key)][:, -1] != later[key][:, 0]
+            for flag in DONE, TRUNCATED:
+                ends = earlier[NEXT, flag][:, -1]
+                ends |= differs.reshape(len(ends), -1).any(1, keepdim=True).to(ends.device)
+
+
+def made_up_steps(
+    real: TensorDict, specs: FrameSpecs, actions: FrameSpecs, length: int
+) -> TensorDict:
+    """Return episodes of ``length`` steps, in which each element of each frame is drawn anew.
+
+    Real steps cannot tell apart two inputs that were equal or constant in them, such as one-hots
+    of places that the policy never reached. These can.
+    """
+    rows = max(math.ceil(Window(specs, 1).shape[1] / length), 2)
+    leaves: Frame = {}
+    roots = single_steps(real)
+    for key in specs.observation_keys:
+        frames = _like(roots[key], specs[key], rows * (length + 1), is_mask(specs, key))
+        frames = frames.unflatten(0, (rows, length + 1))
+        leaves |= {key: frames[:, :-1], join(NEXT, key): frames[:, 1:]}
+    shape = (rows, length)
+    others: dict[Key, TensorSpec] = {key: actions[key] for key in actions.action_keys}
+    for key, spec in (others | {(NEXT, REWARD): specs[REWARD]}).items():
+        leaves[key] = spec.rand(shape)
+    unset = specs[DONE].zero(shape)
+    return nest(leaves | {k: unset for flag in FLAGS for k in (flag, (NEXT, flag))}, shape)
+
+
+def _like(real: Tensor, spec: TensorSpec, count: int, keeps_values: bool) -> Tensor:
+    if keeps_values:  # Any other mask might allow nothing.
+        return real[torch.randint(len(real), [count])]
+    if isinstance(spec, Categorical) and spec.dtype != torch.bool:  # Every choice has its turn.
+        order = torch.rand(count, *spec.shape).argsort(0)
+        return (order % spec.n).to(real)
+    if not is_continuous(spec):
+        return spec.rand(count)
+    deviation, mean = torch.std_mean(real.nan_to_num(0, 0, 0).cpu().double(), 0, correction=0)
+    # A normaliser magnifies a constant element, and may then clip all but its least changes.
+    any_size = 10 ** (-6 * torch.rand(count, *spec.shape)) * mean.abs().clamp_min(1)
+    drawn = mean + torch.randn(count, *spec.shape) * deviation.where(deviation > 0, any_size)
+    return spec.project(drawn.to(real))

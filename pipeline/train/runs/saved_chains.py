@@ -1,0 +1,117 @@
+"""A chain in a checkpoint. A member that JSON cannot hold is named, to be given on loading."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pipeline.envs import EnvBase
+from pipeline.envs.base import core_of
+from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
+from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.compose import ChainView, Member, as_transform
+from pipeline.transforms.config import LATER_NAMES, names_taken_over
+
+GIVEN = "$given"
+Entry = dict[str, Any]
+
+
+def chain_to_config(chain: Compose) -> dict[str, Any]:
+    try:
+        return to_config(chain)
+    except TypeError:
+        return {"version": 2, "transforms": [entry_of(member) for member in chain]}
+
+
+def chains_in(env: EnvBase) -> Compose:
+    """Return frozen copies of all the chains around one simulator of ``env``, as one chain."""
+    return Compose(*core_of(env).origin().chains)
+
+
+def take_over_chains(env: EnvBase, config: dict[str, Any], state: Mapping[str, Any]) -> bool:
+    """Load the state of a like env that may have more rows. Say whether its chains are the same."""
+
+    def is_in_batch(name: str) -> bool:
+        row = re.match(r"(?:base_env\.)*envs\.(\d+)\.", name)
+        return row is None or int(row[1]) < env.batch_size[0]
+
+    try:
+        env.load_state_dict({name: x for name, x in state.items() if is_in_batch(name)})
+    except ValueError:
+        return False
+    return chain_to_config(chains_in(env))["transforms"] == config["transforms"]
+
+
+def entry_of(member: Transform) -> Entry:
+    if isinstance(member, Compose):
+        return {"type": "Compose", "transforms": [entry_of(each) for each in member]}
+    try:
+        return to_config(ChainView(member))["transforms"][0]
+    except TypeError:
+        if type(member) is TrainingOnly:
+            return {"type": "TrainingOnly", "transform": entry_of(member.transform)}
+        return {"type": GIVEN, "name": _name(member), "frozen": member.frozen}
+
+
+def _name(member: Transform) -> str:
+    """Return what can be checked of a member: its class, keys, plain settings and functions."""
+    node = TransformNode(member)
+    settings = {name: keys for name, keys in node.declared_keys._asdict().items() if keys}
+    for name, value in node.settings().items():
+        if isinstance(value, (bool, int, float, str)):
+            settings[name] = value
+        elif callable(value) and hasattr(value, "__name__"):
+            settings[name] = value.__name__
+    return f"{type(member).__name__}({', '.join(f'{n}={v!r}' for n, v in settings.items())})"
+
+
+def chains_from_configs(configs: list[dict[str, Any]], given: Member | None) -> list[Compose]:
+    """Build the chains, with copies of the members of ``given`` where they have only a name."""
+    wanted = Counter(entry["name"] for entry in _entries_in(configs) if entry["type"] == GIVEN)
+    offered: dict[str, deque[Transform]] = defaultdict(deque)
+    for leaf in [] if given is None else leaves_of(as_transform(given)):
+        if entry_of(leaf)["type"] == GIVEN:
+            offered[_name(leaf)].append(leaf)
+    for name, count in wanted.items():
+        if len(offered[name]) != count:
+            found = [f"{len(each)} of {other}" for other, each in offered.items() if each]
+            raise ValueError(
+                f"The run's chain holds {count} of {name}, which no file can hold. Give it again, "
+                "as transform= or as --transform MODULE:NAME."
+                + (f" The given chain has {', '.join(found)}." if found else "")
+            )
+
+    def build(entry: Entry) -> Transform:
+        if entry["type"] == "Compose":
+            return Compose(*map(build, entry["transforms"]))
+        if entry["type"] == "TrainingOnly" and "transform" in entry:
+            return TrainingOnly(build(entry["transform"]))
+        if entry["type"] != GIVEN:
+            return from_config([entry]).pop()
+        member = offered[entry["name"]].popleft().clone()
+        return member.freeze() if entry["frozen"] else member.unfreeze()
+
+    return [Compose(*map(build, c["transforms"])) if wanted else from_config(c) for c in configs]
+
+
+def check_same_classes(configs: list[dict[str, Any]], own_types: list[str]) -> None:
+    """Raise unless each name stands for a user's class both in the run and now, or in neither."""
+    used = {entry["type"] for entry in _entries_in(configs)} & LATER_NAMES
+    for name in sorted(used & (set(own_types) ^ set(names_taken_over()))):
+        raise ValueError(
+            f"The run's {name} is a class of your own, and not the library's. Register it before "
+            "loading, which on the command line takes --import."
+            if name in own_types
+            else f"The run has the library's {name}, but you have registered another. Rename yours."
+        )
+
+
+def _entries_in(chains: list[Entry]) -> Iterator[Entry]:
+    for entry in (entry for chain in chains for entry in chain["transforms"]):
+        yield entry
+        if entry["type"] == "Compose":
+            yield from _entries_in([entry])
+        elif entry["type"] == "TrainingOnly" and "transform" in entry:
+            yield from _entries_in([{"transforms": [entry["transform"]]}])

@@ -1,0 +1,364 @@
+"""Transforms that make sensors and actuators as imperfect as real ones: noise, lag and inertia."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+
+from pipeline import limits
+from pipeline.arguments import as_count, as_number
+from pipeline.arrays import Array
+from pipeline.engine.protocol import Hooks, Keys, State
+from pipeline.keys import AGENT_ID, FIRST, REWARD_VECTOR, Frame, Key, path
+from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.frame import chosen_actions
+from pipeline.specs.spec import bounds_of
+from pipeline.transforms.array import (
+    ArrayTransform,
+    between,
+    by_row,
+    cast,
+    library_of,
+    nearest_to_zero,
+    where,
+)
+from pipeline.transforms.base import KeyList
+from pipeline.transforms.tensor import action_spec
+from pipeline.transforms.values import check_broadcast
+
+
+class _Imperfection(ArrayTransform):
+    """Changes the values of observations and of actions, and never their specs."""
+
+    _pairwise = True
+    _takes_only_floats = False
+    _defaults_to_actions = False
+
+    def _fits(self, spec: TensorSpec) -> bool:
+        is_float = isinstance(spec, (Bounded, Unbounded)) and spec.dtype.is_floating_point
+        return is_float or not self._takes_only_floats
+
+    def _bind_keys(self, specs: FrameSpecs) -> Keys:
+        keys = self._declared
+        if keys.in_keys is not None or keys.in_keys_inv is not None:
+            return keys._replace(in_keys=keys.in_keys or ())
+        if self._defaults_to_actions:
+            actions = chosen_actions(specs)
+            return Keys((), (), self._fitting(specs, actions, "action"))
+        sensed = [k for k in specs.observation_keys if path(k)[0] not in _NOT_SENSED]
+        return keys._replace(in_keys=self._fitting(specs, sensed, "observation"))
+
+    def _fitting(self, specs: FrameSpecs, keys: list[Key], kind: str) -> tuple[Key, ...]:
+        fitting = tuple(key for key in keys if self._fits(specs[key]))
+        if not fitting and not (specs.recorded and self._defaults_to_actions):
+            raise ValueError(f"There is no {'float ' * self._takes_only_floats}{kind} for it.")
+        return fitting
+
+    def _actions(self, specs: FrameSpecs | None = None) -> list[Key]:
+        """Return the actions to map. Without the env's action spec, there are none."""
+        specs = specs or self.input_specs
+        return [] if specs is None or specs.recorded else self.in_keys_inv
+
+    def _check_entry(self, key: Key, spec: TensorSpec) -> None:
+        if not self._fits(spec):
+            raise ValueError(f"It takes continuous float entries, but {key!r} is {spec}.")
+
+    def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        after = specs
+        for key in self._actions(specs):
+            self._check_entry(key, action_spec(specs, key))
+        for key, out in self._pairs():
+            if key in specs.action_keys:
+                raise ValueError(f"{key!r} is an action, so it belongs in in_keys_inv.")
+            self._check_entry(key, specs[key])
+            after = after.with_entry(out, specs[key])
+        return after
+
+    def _maps_unnamed_actions(self) -> bool:
+        return self._defaults_to_actions
+
+    def _inverse_takes_state(self, specs: FrameSpecs) -> bool:
+        return bool(self._actions(specs))
+
+    def _hooks(self) -> Hooks:
+        hooks = super()._hooks()
+        return hooks if self._actions() else hooks._replace(inverse=None)
+
+    def _make_constants(self, specs: FrameSpecs) -> dict[Any, torch.Tensor]:
+        return {key: nearest_to_zero(specs[key]) for key in self._actions()}
+
+    def _starting_action(self, frame: Frame, key: Key) -> Array:
+        """Return the last action if an edit starts this in mid-episode, and else one at rest."""
+        last = frame[key]
+        is_none = (by_row(last, frame) == 0).all(-1)[..., None]
+        return where(is_none, self._constant(key, last), last)
+
+
+_NOT_SENSED = ("action_mask", "episode_reward", AGENT_ID, REWARD_VECTOR)
+
+
+class AddNoise(_Imperfection):
+    """Adds noise to observations, or to the actions in ``in_keys_inv``.
+
+    Noise never takes a value beyond the bounds of its spec, as a sensor or a motor saturates.
+
+    Args:
+        std: The noise's standard deviation: one number, or one for each element.
+        in_keys: By default all float observations, unless ``in_keys_inv`` is given.
+        distribution: Of the noise and the bias. ``"uniform"`` reaches ``std * sqrt(3)``.
+        bias_std: The standard deviation of an offset that is drawn for each episode.
+
+    >>> from pipeline.envs import GymEnv, TransformedEnv
+    >>> env = TransformedEnv(GymEnv("CartPole-v1"), AddNoise(0.01, bias_std=0.005))
+    >>> env.reset(seed=0)["observation"].equal(env.reset(seed=0)["observation"])
+    True
+    """
+
+    history = 0
+    _takes_only_floats = True
+    _settings_that_keep_state = _settings_that_keep_meaning = ("std", "bias_std")
+
+    def __init__(
+        self,
+        std: Any,
+        in_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        *,
+        out_keys: KeyList = None,
+        distribution: Literal["gaussian", "uniform"] = "gaussian",
+        bias_std: Any = 0.0,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv)
+        self.std, self.distribution, self.bias_std = std, distribution, bias_std
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.distribution not in ("gaussian", "uniform"):
+            raise ValueError(
+                f'distribution must be "gaussian" or "uniform", but got {self.distribution!r}.'
+            )
+        self._deviations()
+
+    def _deviations(self) -> dict[str, torch.Tensor]:
+        """Return that of the noise, and that of the bias if there is one."""
+        std, bias_std = (_as_deviation(name, getattr(self, name)) for name in ("std", "bias_std"))
+        return {"std": std, "bias_std": bias_std} if bias_std.any() else {"std": std}
+
+    def _state_form(self) -> tuple[str, ...]:
+        return tuple(self._deviations())
+
+    def _check_entry(self, key: Key, spec: TensorSpec) -> None:
+        super()._check_entry(key, spec)
+        for name, deviation in self._deviations().items():
+            check_broadcast(name, deviation, spec)
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        elements = sum(specs[key].shape.numel() for key in (*self.in_keys, *self._actions(specs)))
+        return elements * len(self._deviations()) * (2 if self.distribution == "gaussian" else 1)
+
+    def _make_constants(self, specs: FrameSpecs) -> dict[Any, torch.Tensor]:
+        constants: dict[Any, torch.Tensor] = {}
+        for key in (*self.in_keys, *self._actions()):
+            values = self._deviations() | dict(zip(("low", "high"), bounds_of(specs[key]) or ()))
+            constants |= {(key, n): x.contiguous().to(specs[key].device) for n, x in values.items()}
+        return constants
+
+    def update(self, frame: Frame, state: State, draws: Any = None) -> State:
+        """The state has unit noise and bias: for this frame's observations, and the next action."""
+        new, used = {}, 0
+        unit = None if draws is None else self._unit_noise(draws)
+        for key in (*self.in_keys, *self._actions()):
+            x = frame[key]
+            size = by_row(x, frame).shape[-1]
+            for name in (name for name in ("std", "bias_std") if (key, name) in self._tensors):
+                drawn = x * 0 if unit is None else unit[..., used : used + size].reshape(x.shape)
+                new[key, name] = drawn if name == "std" or state is None else state[key, name]
+                used += size
+        return new
+
+    def _unit_noise(self, draws: Array) -> Array:
+        if self.distribution == "uniform":
+            return (draws - 0.5) * math.sqrt(12)
+        library, half = library_of(draws), draws.shape[-1] // 2
+        # Box and Muller's method, which NumPy and ONNX have all the functions for.
+        radius = library.sqrt(-2 * library.log(1 - draws[..., :half]))
+        return radius * library.cos(math.tau * draws[..., half:])
+
+    def _noisy(self, key: Key, x: Array, state: Any) -> Array:
+        noise = self._constant((key, "std"), x) * state[key, "std"]
+        if (key, "bias_std") in state:
+            noise = noise + self._constant((key, "bias_std"), x) * state[key, "bias_std"]
+        noisy, library = cast(x + noise, x), library_of(x)
+        if (key, "low") not in self._tensors:
+            return noisy
+        low, high = (self._constant((key, side), x) for side in ("low", "high"))
+        return between(noisy, library.minimum(low, x), library.maximum(high, x))
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {out: self._noisy(key, frame[key], state) for key, out in self._pairs()}
+
+    def inverse(self, frame: Frame, state: State = None) -> Frame:
+        return frame | {key: self._noisy(key, frame[key], state) for key in self.in_keys_inv}
+
+
+def _as_deviation(name: str, value: Any) -> torch.Tensor:
+    try:
+        deviation = torch.as_tensor(value, dtype=torch.float32).detach().to("cpu", copy=True)
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a number or an array, but got {value!r}.") from None
+    if not (deviation.isfinite() & (deviation >= 0)).all():
+        raise ValueError(f"{name} must be finite and at least 0, but got {value!r}.")
+    return deviation
+
+
+class Delay(_Imperfection):
+    """Makes observations, or the actions in ``in_keys_inv``, arrive some steps late.
+
+    Until then, observations are the episode's first, and actions are the valid one nearest to zero.
+
+    Args:
+        steps: The lag, or ``(low, high)`` to draw one for each episode, with both ends included.
+            All entries of a row have the same lag.
+        in_keys: By default all observations but a mask, unless ``in_keys_inv`` is given.
+
+    >>> from tensordict import TensorDict
+    >>> data = TensorDict(x=torch.tensor([1, 2, 3, 4]), batch_size=[4], names=["time"])
+    >>> Delay(2)(data)["x"].tolist()
+    [1, 1, 1, 2]
+    """
+
+    def __init__(
+        self,
+        steps: int | tuple[int, int],
+        in_keys: KeyList = None,
+        in_keys_inv: KeyList = None,
+        *,
+        out_keys: KeyList = None,
+    ) -> None:
+        super().__init__(in_keys, out_keys, in_keys_inv)
+        self.steps = steps
+        self._check_settings()
+
+    @property
+    def history(self) -> int:  # type: ignore[override]
+        return self._lags()[-1]
+
+    def _lags(self) -> range:
+        ends = self.steps if isinstance(self.steps, Sequence) else (self.steps, self.steps)
+        return range(ends[0], ends[1] + 1)
+
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        ends = self.steps if isinstance(self.steps, Sequence) else (self.steps, self.steps)
+        for end in ends:
+            as_count("steps", end, least=0, limit=limits.FRAMES)
+        if len(ends) != 2 or ends[0] > ends[1]:
+            raise ValueError(f"steps must be one lag or (low, high), but got {self.steps!r}.")
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        return int(len(self._lags()) > 1)
+
+    # The state has earlier values by (key, age), and the draw that sets the episode's lag.
+
+    def update(self, frame: Frame, state: State, draws: Any = None) -> State:
+        new: dict[Any, Array] = {}
+        if draws is not None:
+            new["draw"] = draws if state is None else state["draw"]
+        longest = self._lags()[-1]
+        for key in self.in_keys:
+            for age in range(longest + 1):
+                new[key, age] = frame[key] if state is None or age == 0 else state[key, age - 1]
+        for key in self._actions():  # The action of age 0 is the one still to come.
+            newest = self._starting_action(frame, key) if state is None else frame[key]
+            for age in range(1, longest + 1):
+                new[key, age] = newest if state is None or age == 1 else state[key, age - 1]
+        return new
+
+    def _delayed(self, key: Key, state: Any) -> Array:
+        lags = self._lags()
+        value = state[key, lags[0]]
+        for index in range(1, len(lags)):
+            value = where(state["draw"] >= index / len(lags), state[key, lags[index]], value)
+        return value
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        return frame | {out: self._delayed(key, state) for key, out in self._pairs()}
+
+    def inverse(self, frame: Frame, state: Any = None) -> Frame:
+        with_new = state | {(key, 0): frame[key] for key in self.in_keys_inv}
+        return frame | {key: self._delayed(key, with_new) for key in self.in_keys_inv}
+
+
+class ActionSmoothing(_Imperfection):
+    """A low-pass filter: the env gets ``alpha * action + (1 - alpha) * what it got last``.
+
+    An episode starts from the valid action nearest to zero.
+
+    Args:
+        alpha: Above 0 and at most 1, which is no smoothing.
+        in_keys_inv: By default, all continuous actions.
+    """
+
+    _takes_only_floats = _defaults_to_actions = True
+    _settings_that_keep_state = ("alpha",)
+
+    def __init__(self, alpha: float, in_keys_inv: KeyList = None) -> None:
+        super().__init__(in_keys_inv=in_keys_inv)
+        self.alpha = alpha
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        if not as_number("alpha", self.alpha, high=1):
+            raise ValueError("alpha must be above 0, or no action would ever reach the env.")
+
+    def update(self, frame: Frame, state: State) -> State:
+        if state is None:
+            return {key: self._starting_action(frame, key) for key in self._actions()}
+        return {key: self._smoothed(frame[key], state[key]) for key in self._actions()}
+
+    def _smoothed(self, action: Array, last: Array) -> Array:
+        mixed, library = cast(self.alpha * action + (1 - self.alpha) * last, last), library_of(last)
+        # Rounding could take it beyond both, and so out of bounds.
+        return between(mixed, library.minimum(action, last), library.maximum(action, last))
+
+    def inverse(self, frame: Frame, state: Any = None) -> Frame:
+        return frame | {key: self._smoothed(frame[key], state[key]) for key in self.in_keys_inv}
+
+
+class StickyAction(_Imperfection):
+    """With this probability, the env gets its last action again, except in an episode's first step.
+
+    Args:
+        in_keys_inv: By default, all actions. Those of a row stick together.
+    """
+
+    _defaults_to_actions = True
+    _settings_that_keep_state = ("probability",)
+
+    def __init__(self, probability: float, in_keys_inv: KeyList = None) -> None:
+        super().__init__(in_keys_inv=in_keys_inv)
+        self.probability = probability
+        self._check_settings()
+
+    def _check_settings(self) -> None:
+        as_number("probability", self.probability, high=1)
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        return 1
+
+    def update(self, frame: Frame, state: State, draws: Any = None) -> State:
+        """The state has what the env got last, and under ``None`` whether it gets that again."""
+        sticks = (draws < self.probability) & ~frame[FIRST]
+        if state is None:
+            return {None: sticks, **{k: self._starting_action(frame, k) for k in self._actions()}}
+        return {
+            None: sticks,
+            **{k: where(state[None], state[k], frame[k]) for k in self._actions()},
+        }
+
+    def inverse(self, frame: Frame, state: Any = None) -> Frame:
+        return frame | {key: where(state[None], state[key], frame[key]) for key in self.in_keys_inv}

@@ -1,0 +1,127 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from torch import distributions as D
+
+import pipeline.transforms as T
+from pipeline.envs import SerialEnv, TransformedEnv
+from pipeline.models import make_actor_critic
+from pipeline.train import load_policy, main
+from pipeline.train.runs.checkpoints import Checkpoint
+from tests.toys import Sampling
+from tests.train.worlds import GROUPS, Range, train
+
+
+@pytest.mark.parametrize(
+    ("options", "for_actor", "for_critic"),
+    [
+        ({}, {"policy"}, {"policy", "critic"}),
+        ({"critic_keys": "critic"}, {"policy"}, {"critic"}),
+        ({"actor_keys": ["policy", "critic"]}, {"policy", "critic"}, {"policy", "critic"}),
+        ({"in_keys": "critic", "critic_keys": "policy"}, {"critic"}, {"policy"}),
+    ],
+)
+def test_each_network_depends_on_its_own_keys_alone(options, for_actor, for_critic):
+    env = TransformedEnv(Sampling(GROUPS))
+    actor, critic = make_actor_critic(env, **options)
+    root = env.reset(seed=0)
+    for key in GROUPS:
+        roots = root.copy(), root.copy().set(key, root[key] + 1)
+        assert torch.equal(*(actor.get_dist(x).logits for x in roots)) != (key in for_actor)
+        assert torch.equal(*(critic(x)["state_value"] for x in roots)) != (key in for_critic)
+
+
+def test_the_command_line_takes_nested_keys(tmp_path, capsys):
+    words = ["train", "Mixed-v0", "--steps", "32", "--out", str(tmp_path), "--memory", "gru"]
+    assert main([*words, "--actor-keys", "gear", "panel/0", "--activation", "relu"]) == 0
+    assert Checkpoint.load(tmp_path).run["networks"]["actor_keys"] == [["gear"], ["panel", "0"]]
+    assert main(["train", "Mixed-v0", "--actor-keys", "gaer", "--out", str(tmp_path / "b")]) == 1
+    assert "'gaer'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 64, 64), (2, 64, 64, 3)])
+def test_stacked_colour_frames_are_images(shape):
+    env = TransformedEnv(Sampling(gym.spaces.Box(0, 255, shape, np.uint8)))
+    actor = make_actor_critic(env)[0]
+    assert next(x for x in actor.modules() if isinstance(x, torch.nn.Conv2d)).in_channels == 6
+    assert env.rollout(1, actor)["action"].shape == (1,)
+
+
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda: [T.ActionClip()],
+        lambda: [T.ActionScaling(), T.ActionClip()],
+        lambda: [T.ActionClip(), T.DoubleToFloat(), T.LastAction()],
+    ],
+)
+@pytest.mark.parametrize("squash", [False, True])
+def test_a_new_policy_explores_the_whole_range(chain, squash):
+    torch.manual_seed(0)
+    env = TransformedEnv(SerialEnv(4, Range), T.Compose(*chain()))
+    env.set_seed(0)
+    actor = make_actor_critic(env, in_keys="observation", squash=squash)[0]
+    env.rollout(100, actor, break_when_any_done=False)
+    counts = np.histogram(env.get_attr("actions"), bins=3, range=(15, 30))[0]
+    assert counts.min() > 60
+
+
+def test_a_run_finds_the_best_action_far_from_zero(tmp_path):
+    sizes = {"steps": 6144, "envs": 16, "minibatch_size": 128, "epochs": 4}
+    trainer = train("Range-v0", out=tmp_path, learning_rate=0.01, gamma=0, **sizes)
+    assert [type(each) for each in trainer.env.transform] == [T.ActionClip, T.VecNorm, T.RewardNorm]
+    assert load_policy(tmp_path).act([0.0]) == pytest.approx(22, abs=0.25)
+
+
+def squashed(mean):
+    """Return our distribution on [15, 30], torch's in float64, and the bias that holds the mean."""
+    env = TransformedEnv(Range())
+    actor = make_actor_critic(env, squash=True)[0]
+    last = actor.heads[0].linear
+    last.weight.data.zero_()
+    last.bias.data.fill_(mean)
+    steps = [D.TanhTransform(), D.AffineTransform(22.5, 7.5)]
+    theirs = D.TransformedDistribution(D.Normal(torch.tensor(mean).double(), 0.5), steps)
+    return actor.get_dist(env.reset(seed=0)), theirs, last.bias
+
+
+def test_squashed_probabilities_equal_torchs():
+    torch.manual_seed(0)
+    ours, theirs, _ = squashed(0.7)
+    draws = ours.sample((20_000,))
+    expected = theirs.log_prob(draws[:, 0].double()).float()
+    torch.testing.assert_close(ours.log_prob(draws), expected, rtol=0, atol=1e-3)
+    assert ours.entropy().item() == pytest.approx(-expected.mean().item(), abs=0.02)
+    assert ours.mode.item() == pytest.approx(22.5 + 7.5 * np.tanh(0.7))
+
+
+@pytest.mark.parametrize("mean", [-50.0, -6.0, 6.0, 50.0])
+def test_squashed_probabilities_stay_stable_at_the_bounds(mean):
+    torch.manual_seed(0)
+    ours, _, bias = squashed(mean)
+    draws = ours.sample((1000,))
+    log_probs = ours.log_prob(draws)
+    assert draws.min() >= 15 and draws.max() <= 30 and log_probs.abs().max() < 20
+    assert torch.autograd.grad(log_probs.mean() + ours.entropy(), bias)[0].abs() < 10
+
+
+def test_squash_needs_bounds():
+    env = TransformedEnv(Sampling(GROUPS, gym.spaces.Box(0, np.inf, (1,))))
+    with pytest.raises(ValueError, match="squash needs finite bounds"):
+        make_actor_critic(env, squash=True)
+
+
+@pytest.mark.parametrize("name", ["Tanh", "ReLU", "ELU", "SiLU", "GELU"])
+def test_the_activation_is_the_one_that_is_named(name):
+    env = TransformedEnv(Range())
+    critic = make_actor_critic(env, activation=name.lower(), hidden_sizes=[8])[1]
+    (first, last), root = critic.body, env.reset(seed=0)
+    expected = last(getattr(torch.nn, name)()(first.weight @ root["observation"] + first.bias))
+    torch.testing.assert_close(critic(root)["state_value"], expected)
+
+
+@pytest.mark.parametrize("options", [{"activation": "Relu"}, {"memory": "rnn"}, {"memory_size": 0}])
+def test_a_bad_option_is_refused_by_name(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        make_actor_critic(TransformedEnv(Range()), **options)

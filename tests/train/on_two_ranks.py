@@ -1,0 +1,102 @@
+"""What each of two processes does for test_ranks.py. It leaves what it found in a file."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import pipeline.transforms as T
+from pipeline.envs import GymEnv, TransformedEnv
+from pipeline.models import make_actor_critic
+from pipeline.train import TrainConfig, Trainer
+from pipeline.train.defaults import with_defaults
+from pipeline.train.ppo import PPO
+from pipeline.train.ranks import Ranks
+
+SMALL = {"envs": 2, "rollout_steps": 16, "minibatch_size": 16, "epochs": 2}
+
+
+def update(ranks, rows):
+    """Learn from these rows of one fixed rollout, in which the rows have unequal valid steps."""
+    env = TransformedEnv(GymEnv("CartPole-v1", num_envs=4, max_episode_steps=30))
+    torch.manual_seed(0)
+    networks = make_actor_critic(env)
+    env.set_seed(0)
+    data = env.rollout(40, networks[0], break_when_any_done=False)
+    data["next", "reward"][:2] *= 5
+    data["valid"][:2, :15] = False
+    config = TrainConfig("CartPole-v1", minibatch_size=999, epochs=4, target_kl=1e-4)
+    ppo = PPO(*networks, with_defaults(config, env.specs), ranks)
+    return ppo.update(data[rows], env.specs, 0.01), ppo.state_dict()
+
+
+def state_of(trainer):
+    parts = {"actor": trainer.actor, "critic": trainer.critic, "chain": trainer.env.transform}
+    return {
+        f"{n}.{k}": x.clone() for n, part in parts.items() for k, x in part.state_dict().items()
+    }
+
+
+def train(folder):
+    config = TrainConfig(
+        "Pendulum-v1",
+        steps=256,
+        out=folder,
+        env_kwargs={"max_episode_steps": 8},
+        refit=True,
+        eval_every=128,
+        eval_episodes=1,
+        **SMALL,
+    )
+    states, metrics, observations = [], [], []
+
+    def note_and_edit(trainer):
+        states.append(state_of(trainer))
+        metrics.append(trainer.metrics)
+        observations.append(trainer.env.base_env.observe()["observation"])
+        if trainer.step == 128:
+            own_weights = T.ModuleTransform(torch.nn.Linear(3, 3))
+            trainer.env.transform.extend([own_weights, T.CatFrames(2, -1), T.VecNorm()])
+            trainer.save()
+
+    warm = TransformedEnv(GymEnv("Pendulum-v1"), T.Compose(T.ActionClip(), T.VecNorm()))
+    warm.rollout(9)
+    with Trainer(config, transform=warm.transform.clone()) as trainer:
+        trainer.train(note_and_edit, progress=True)
+        chain = trainer.env.transform
+        counts = [chain[index].statistics.count("observation") for index in (1, -1)]
+    return {"states": states, "metrics": metrics, "observations": observations, "counts": counts}
+
+
+def disagree(folder, rank):
+    sweeps = {
+        "seed: rank 0 has 0, and rank 1 has 1": {"seed": rank},
+        "folders": {"out": folder / str(rank)},
+    }
+    for message, own in sweeps.items():
+        with (
+            pytest.warns(UserWarning, match=message),
+            Trainer(TrainConfig("CartPole-v1", **own, **SMALL)) as alone,
+        ):
+            assert alone.update()["step"] == 32
+    with pytest.raises(FileExistsError, match="holds a run already"):
+        Trainer(TrainConfig("CartPole-v1", out=folder))
+    with (
+        Trainer(TrainConfig("CartPole-v1", **SMALL)) as trainer,
+        pytest.raises(ValueError, match="differ in their chains"),
+    ):
+        trainer.train(lambda t: rank and t.env.transform.append(T.RewardClipping(0, 1)))
+    if rank:
+        with Trainer(TrainConfig("CartPole-v1", **SMALL), distributed=False) as alone:
+            assert alone.update()["step"] == 32
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    torch.distributed.init_process_group("gloo")
+    rank = torch.distributed.get_rank()
+    found = {"update": update(Ranks(), slice(2 * rank, 2 * rank + 2)), **train(folder / "run")}
+    disagree(folder / "run", rank)
+    torch.save(found, folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()

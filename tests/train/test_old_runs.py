@@ -1,0 +1,80 @@
+"""Runs of earlier releases keep the networks that they were built with."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import pipeline.transforms as T
+from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
+from pipeline.train.runs.checkpoints import Checkpoint
+from pipeline.transforms import config as chain_config
+from tests.train import worlds  # noqa: F401 - registers the envs
+
+FIXTURES = Path(__file__).parent / "fixtures"
+RUNS = ["images_v1", "groups_v1", "mask_v1", "run_v3"]
+
+
+def played(name):
+    """Return the observations that the run's own release was shown, and its actions."""
+    arrays = dict(np.load(FIXTURES / name / "played.npz"))
+    actions = arrays.pop("action")
+    rows = [{key: values[t] for key, values in arrays.items()} for t in range(len(actions))]
+    return [row.get("observation", row) for row in rows], actions
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_acts_as_it_did_also_after_being_saved_anew(name, tmp_path):
+    run, (observations, actions) = shutil.copytree(FIXTURES / name, tmp_path / "run"), played(name)
+    for _ in range(2):
+        policy = load_policy(run)
+        np.testing.assert_allclose([policy.act(x) for x in observations], actions, atol=1e-5)
+        with Trainer.resume(run) as trainer:
+            trainer.save()
+
+
+@pytest.mark.parametrize("name", RUNS[:3])
+def test_its_export_takes_the_inputs_that_it_took(name, tmp_path):
+    export_policy(FIXTURES / name, tmp_path / "policy.pt2")
+    step = torch.export.load(tmp_path / "policy.pt2").module()
+    for observation, action in zip(*played(name)):
+        parts = observation if isinstance(observation, dict) else {"": observation}
+        inputs = {f"observation.{n}".rstrip("."): torch.tensor(parts[n]) for n in sorted(parts)}
+        outputs = step(inputs | {"is_first": torch.tensor(True)})
+        np.testing.assert_allclose(outputs["action"], action, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_trains_on(name, tmp_path):
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    for steps in 96, 128:
+        with Trainer.resume(run, steps=steps) as trainer:
+            assert trainer.train()["step"] == steps
+
+
+def test_a_class_of_ones_own_keeps_a_name_that_the_library_took_later(tmp_path, monkeypatch):
+    monkeypatch.setattr(chain_config, "_registered", {})
+    with Trainer(
+        TrainConfig("CartPole-v1", out=tmp_path / "ours"), transform=T.Delay(1)
+    ) as trainer:
+        trainer.save()
+
+    @T.register_transform
+    class Delay(T.TensorTransform):
+        def __init__(self, steps):
+            super().__init__()
+            self.steps = steps
+
+        def transform_tensor(self, x):
+            return x * self.steps
+
+    with Trainer(TrainConfig("CartPole-v1", out=tmp_path / "own"), transform=Delay(2)) as trainer:
+        trainer.save()
+    assert type(Checkpoint.load(tmp_path / "own").chain()[0]) is Delay
+    with pytest.raises(ValueError, match="Rename yours"):
+        load_policy(tmp_path / "ours")
+    chain_config._registered.clear()
+    with pytest.raises(ValueError, match="Delay is a class of your own"):
+        load_policy(tmp_path / "own")

@@ -10,10 +10,12 @@ import torch
 
 from benchmarks import (
     advantages,
+    agents,
     batches,
     buffers,
     chains,
     memory,
+    tensor_training,
     tensors,
     timing,
     training,
@@ -26,9 +28,9 @@ def main(wanted: list[str], device: torch.device) -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     warnings.simplefilter("ignore")
-    modules = (chains, advantages, buffers, batches, workers, training)
+    modules = (chains, agents, advantages, buffers, batches, workers, training)
     jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
-    for race in tensors.RACES:
+    for race in (*tensors.RACES, *tensor_training.RACES):
         jobs[race.__name__] = (timing.run, functools.partial(race, device=device))
     jobs |= {job.__name__: (job,) for job in (startup, workers.break_even, *memory.REPORTS)}
     chosen = [name for name in jobs if not wanted or any(word in name for word in wanted)]

@@ -18,8 +18,8 @@ from benchmarks.steppers import (
     vector_stepper,
 )
 from benchmarks.timing import OURS, Race
-from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, mujoco
-from pipeline.transforms import CatFrames, Compose, GrayScale, Resize, ToTensorImage
+from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, mujoco, to_gymnasium
+from pipeline.transforms import CatFrames, Compose, GrayScale, Resize, ToTensorImage, UnaryTransform
 
 
 def one_cartpole(stack):
@@ -34,6 +34,39 @@ def one_cartpole(stack):
     }
     targets = {"TorchRL": 12, "SB3": 2, "Gymnasium": 1.5}
     return Race("Main chain, one CartPole, a step", contenders, targets)
+
+
+def back_to_gymnasium(stack):
+    actions = random_choices()
+    ours = to_gymnasium(TransformedEnv(GymEnv("CartPole-v1"), main_chain()))
+    contenders = {
+        OURS: gymnasium_stepper(ours, actions),
+        "Gymnasium": gymnasium_stepper(gymnasium_cartpole(), actions),
+    }
+    title = "Main chain through to_gymnasium, one CartPole, a step"
+    return Race(title, contenders, {"Gymnasium": 1.8})
+
+
+def own_functions(stack):
+    """The same three functions get tensors here, and arrays in Gymnasium's vector wrappers."""
+    actions = random_choices((256,))
+    scale, clip, halve = (lambda x: x * 2), (lambda x: x.clip(-5, 5)), (lambda x: x * 0.5)
+    chain = Compose(
+        UnaryTransform(["observation"], fn=scale),
+        UnaryTransform(["observation"], fn=clip),
+        UnaryTransform(["reward"], fn=halve),
+    )
+    theirs = gym.make_vec("CartPole-v1", 256)
+    for function in scale, clip:
+        theirs = wrappers.vector.TransformObservation(theirs, function)
+    contenders = {
+        OURS: tensordict_stepper(
+            TransformedEnv(GymEnv("CartPole-v1", num_envs=256), chain), actions
+        ),
+        "Gymnasium": vector_stepper(wrappers.vector.TransformReward(theirs, halve), actions),
+    }
+    title = "Three one-line UnaryTransforms on 256 native CartPoles, a step"
+    return Race(title, contenders, {"Gymnasium": 0.65})
 
 
 def rollout(stack):
@@ -132,4 +165,14 @@ def half_cheetah(stack):
     return Race("MuJoCo preset on HalfCheetah, a step", contenders, {"Gymnasium": 1.1})
 
 
-RACES = [one_cartpole, rollout, serial_cartpoles, native_cartpoles, edit, pong, half_cheetah]
+RACES = [
+    one_cartpole,
+    back_to_gymnasium,
+    own_functions,
+    rollout,
+    serial_cartpoles,
+    native_cartpoles,
+    edit,
+    pong,
+    half_cheetah,
+]

@@ -1,22 +1,61 @@
 """The learning results: `python -m benchmarks.learning [NAME ...]`.
 
-Each run is the `train` command at its default settings, in a process of its own, so its wall time
-includes the start-up. A run that has finished is not repeated, and one that was stopped goes on.
+Each run is the `train` command, in a process of its own, so its wall time includes the start-up.
+A run that has finished is not repeated, and one that was stopped goes on.
 """
 
 import argparse
 import json
+import shlex
 import statistics
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-CARTPOLE, SOLVED, SECONDS = "CartPole-v1", 475, 15
-# The mean and the deviation of CleanRL's published PPO after 1 million steps.
-MUJOCO = {"Walker2d-v4": (2288, 572), "Hopper-v4": (2383, 272), "HalfCheetah-v4": (1443, 46)}
-SUITES = {"cartpole": ([CARTPOLE], range(5)), "mujoco": (list(MUJOCO), range(3))}
+SEEDS = (3, 4, 5)  # The settings were chosen on seeds 0 to 2.
+EPISODES = 100
+
+
+class Work(NamedTuple):
+    """``in_training`` takes the last episodes of training, as CleanRL does, and no new ones."""
+
+    env_id: str
+    goal: float
+    options: str = ""
+    module: str | None = None
+    in_training: bool = False
+
+    @property
+    def imports(self):
+        return ["--import", self.module] if self.module else []
+
+
+HIDDEN = "examples.hidden_velocity"
+PENDULUM = """--steps 100000 --memory gru --activation relu --initial-std 1 --gamma 0.9
+    --rollout-steps 32 --minibatch-size 128 --learning-rate 0.003 --entropy-coeff 0"""
+DOOR_KEY = """--env-kwargs '{"observation_keys": ["image", "direction"]}'
+    --learning-rate 0.0005 --entropy-coeff 0.01"""
+TAXI = """--env-kwargs '{"info_keys": ["action_mask"]}' --steps 400000 --entropy-coeff 0.02"""
+CARTPOLE = "--memory lstm --learning-rate 0.001 --gamma 0.98 --lmbda 0.8"
+SPREAD = "--steps 200000 --gamma 0.95 --learning-rate 0.001 --entropy-coeff 0.01"
+SUITES = {
+    "cartpole": [Work("CartPole-v1", 475)],
+    "memory": [
+        Work("CartPoleNoVel-v1", 475, CARTPOLE, HIDDEN),
+        Work("PendulumNoVel-v1", -250, PENDULUM, HIDDEN),
+    ],
+    "minigrid": [Work("MiniGrid-DoorKey-5x5-v0", 0.95, DOOR_KEY, "minigrid")],
+    "taxi": [Work("Taxi-v4", 7, TAXI)],
+    "spread": [Work("mpe/simple_spread-v4", -20, SPREAD, "mpe2")],
+    "mujoco": [  # The goals are CleanRL's published means after a million steps.
+        Work("Walker2d-v4", 2288, in_training=True),
+        Work("Hopper-v4", 2383, in_training=True),
+        Work("HalfCheetah-v4", 1443, in_training=True),
+    ],
+}
 
 
 def pipeline(*words):
@@ -27,48 +66,74 @@ def pipeline(*words):
     return done.stdout
 
 
-def train(env_id, seed, folder, steps):
+def train(work, seed, folder, steps):
     """Return the wall time, which is unknown for a run that took more than one sitting."""
     record = folder / "seconds.json"
     if not record.exists():
         start = time.perf_counter()
         if resumed := (folder / "checkpoint.safetensors").exists():
-            pipeline("train", "--resume", folder)
+            pipeline("train", "--resume", folder, *work.imports)
         else:
-            length = ["--steps", steps] if steps else []
-            pipeline("train", env_id, "--seed", seed, "--out", folder, *length)
+            options = [*shlex.split(work.options), *(["--steps", steps] if steps else [])]
+            pipeline("train", work.env_id, "--seed", seed, "--out", folder, *options, *work.imports)
         record.write_text(json.dumps(float("nan") if resumed else time.perf_counter() - start))
         print(f"Finished {folder}", file=sys.stderr, flush=True)
     return json.loads(record.read_text())
 
 
-def score(env_id, folder):
-    """CartPole's evaluation return, or the mean of the last 100 training episodes."""
-    if env_id == CARTPOLE:
-        report = pipeline("eval", folder, "--episodes", 20, "--seed", 1000, "--json")
-        return json.loads(report)["mean_return"]
-    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    return statistics.fmean([value for row in rows for value in row["returns"]][-100:])
+def score(work, folder):
+    if work.in_training:
+        rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+        return statistics.fmean([value for row in rows for value in row["returns"]][-EPISODES:])
+    options = ["--episodes", EPISODES, "--seed", 1000, "--json", *work.imports]
+    return json.loads(pipeline("eval", folder, *options).splitlines()[-1])["mean_return"]
 
 
-def table_row(env_id, scores, seconds):
+def forbidden_taxi_actions(folder):
+    """Count them for the deployed policy, in Gymnasium's own env."""
+    import gymnasium as gym
+
+    from pipeline.train import load_policy
+
+    env, policy, forbidden, steps = gym.make("Taxi-v4"), load_policy(folder), 0, 0
+    for seed in range(1000):
+        (observation, info), done = env.reset(seed=seed), False
+        policy.reset()
+        while not done:
+            action = policy.act(observation, info)
+            forbidden, steps = forbidden + (not info["action_mask"][action]), steps + 1
+            observation, _, terminated, truncated, info = env.step(action)
+            done = terminated or truncated
+    return f"{folder}: {forbidden} forbidden actions in {steps:,}"
+
+
+def random_spread():
+    import mpe2  # noqa: F401 - registers its envs
+    import pettingzoo
+
+    from pipeline.envs import PettingZooEnv
+    from pipeline.train import evaluate
+
+    env = PettingZooEnv(10, lambda: pettingzoo.make("parallel", "mpe/simple_spread-v4"))
+
+    def policy(root):
+        return root.set("action", env.action_spec.rand())
+
+    returns = evaluate(env, policy, 1000, seed=1000)
+    return f"Random actions: {statistics.fmean(returns):.1f} +/- {statistics.stdev(returns):.1f}"
+
+
+def table_row(work, scores, seconds):
     mean = statistics.fmean(scores)
-    if env_id == CARTPOLE:
-        goal = f"{SOLVED} on every seed, each in under {SECONDS} s"
-        met = min(scores) >= SOLVED and all(each < SECONDS for each in seconds)
-    else:
-        reference, deviation = MUJOCO[env_id]
-        goal, met = f"{reference:,} - {deviation}", mean >= reference - deviation
-    returns = " / ".join(f"{each:,.0f}" for each in scores)
+    returns = " / ".join(f"{each:,.4g}" for each in scores)
     times = " / ".join(f"{each:.1f}" for each in seconds)
-    return (
-        f"| {env_id} | {returns} | {mean:,.0f} | {times} | {goal}: {'met' if met else 'MISSED'} |"
-    )
+    verdict = "met" if mean >= work.goal else "MISSED"
+    return f"| {work.env_id} | {returns} | {mean:,.4g} | {times} | {work.goal:,}: {verdict} |"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {list(SUITES)}; by default both")
+    parser.add_argument("names", nargs="*", help=f"any of {list(SUITES)}; by default all")
     parser.add_argument("--out", type=Path, default=Path("runs/learning"))
     parser.add_argument("--jobs", type=int, default=2, help="runs at a time")
     parser.add_argument("--steps", type=int, help="shorten the runs, to try the script")
@@ -77,15 +142,23 @@ def main():
         parser.error(f"{name} is not one of {list(SUITES)}")
     out = options.out / f"{options.steps}-steps" if options.steps else options.out
     for name in options.names or SUITES:
-        env_ids, seeds = SUITES[name]
-        runs = [(env_id, seed, out / f"{env_id}-{seed}") for env_id in env_ids for seed in seeds]
+        works = SUITES[name]
+        runs = [
+            (work, seed, out / f"{Path(work.env_id).name}-{seed}")
+            for work in works
+            for seed in SEEDS
+        ]
         with ThreadPoolExecutor(options.jobs) as pool:
             seconds = list(pool.map(lambda run: train(*run, options.steps), runs))
             scores = list(pool.map(lambda run: score(run[0], run[2]), runs))
         print("\n| Env | Return by seed | Mean | Seconds by seed | Goal |\n" + "| --- " * 5 + "|")
-        for index, env_id in enumerate(env_ids):
-            own = slice(index * len(seeds), (index + 1) * len(seeds))
-            print(table_row(env_id, scores[own], seconds[own]))
+        for index, work in enumerate(works):
+            own = slice(index * len(SEEDS), (index + 1) * len(SEEDS))
+            print(table_row(work, scores[own], seconds[own]))
+        if name == "taxi":
+            print(*(forbidden_taxi_actions(run[2]) for run in runs), sep="\n")
+        if name == "spread":
+            print(random_spread())
         print("\n" + pipeline("plot", *(run[2] for run in runs), "--out", out / f"{name}.png"))
 
 

@@ -17,20 +17,20 @@ STEPS = 20  # Of one timed call, which then waits for the device.
 class Linear(torch.nn.Module):
     """Steps by one matrix product, and ends about 1% of its rows each time."""
 
-    num_envs = ROWS
     single_observation_space = gym.spaces.Box(-np.inf, np.inf, (OBSERVED,))
     single_action_space = gym.spaces.Box(-1, 1, (ACTIONS,))
 
-    def __init__(self, device):
+    def __init__(self, device, rows=ROWS):
         super().__init__()
+        self.num_envs = rows
         self.device, self.metadata = device, {"autoreset_mode": "Disabled"}
         generator = torch.Generator().manual_seed(0)
         self.register_buffer(
             "weights", torch.randn(OBSERVED + ACTIONS, OBSERVED, generator=generator) / 10
         )
-        self.register_buffer("start", torch.randn(ROWS, OBSERVED, generator=generator))
+        self.register_buffer("start", torch.randn(rows, OBSERVED, generator=generator))
         self.register_buffer("state", self.start.clone())
-        self.register_buffer("never", torch.zeros(ROWS, dtype=torch.bool))
+        self.register_buffer("never", torch.zeros(rows, dtype=torch.bool))
         self.to(device)
 
     def reset(self, *, seed=None, options=None):
@@ -39,7 +39,7 @@ class Linear(torch.nn.Module):
 
     def step(self, action):
         self.state.copy_(torch.cat([self.state, action], -1) @ self.weights)
-        ended = torch.rand(ROWS, device=self.device) < 0.01
+        ended = torch.rand(self.num_envs, device=self.device) < 0.01
         return self.state, self.state[:, 0], ended, self.never, {}
 
 

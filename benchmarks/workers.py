@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import time
 
 import gymnasium as gym
@@ -48,6 +49,17 @@ def parallel_cartpoles(stack):
     return Race(title, contenders, targets, turns=11, seconds_per_turn=1)
 
 
+def pongs_in_threads():
+    """The vector envs in C++ give uint8 frames, a quarter of the bytes of the chain's floats."""
+    settings = {"num_threads": 2, "repeat_action_probability": 0.25, "use_fire_reset": False}
+    peers = {"ALE's vector env": gym.make_vec("ALE/Pong-v5", 16, **settings)}
+    if importlib.util.find_spec("envpool"):
+        import envpool
+
+        peers["EnvPool"] = envpool.make_gymnasium("Pong-v5", num_envs=16, **settings)
+    return peers
+
+
 def parallel_pongs(stack):
     def make():
         return TransformedEnv(GymEnv("ALE/Pong-v5"), image_chain())
@@ -57,6 +69,8 @@ def parallel_pongs(stack):
         OURS: tensordict_stepper(closing(stack, ParallelEnv(16, make, workers=2)), actions),
         "our SerialEnv": tensordict_stepper(closing(stack, SerialEnv(16, make)), actions),
     }
+    for name, env in pongs_in_threads().items():
+        contenders[name] = vector_stepper(closing(stack, env), actions)
     title = "Sixteen Pongs with the image chain in two workers, a step"
     return Race(title, contenders, {"our SerialEnv": 1.6}, seconds_per_turn=0.2)
 

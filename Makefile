@@ -2,29 +2,37 @@
 PYTHON ?= python3
 DEMO := .venv-demo
 DEV := .venv
+DOCS := .venv-docs
 DEVICE ?= cpu
 SIMULATORS := envpool mjlab mani_skill
 
-.PHONY: demo test test-gpu test-simulators bench
+# Python compiles a module when it is first imported, which is quicker than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := pip install --quiet --no-compile -c constraints.txt
+
+.PHONY: demo test mypy pytest test-gpu test-simulators bench docs
 
 demo: $(DEMO)/.installed
-	$(DEMO)/bin/pipeline train CartPole-v1 --target-return 475 \
-		--chain examples/cartpole_chain.json \
-		--chain-at 10000 examples/cartpole_chain_zero_padded.json
+	$(DEMO)/bin/pipeline train CartPoleNoVel-v1 --import examples.hidden_velocity \
+		--chain examples/one_frame.json --chain-at 20000 examples/four_frames.json --refit \
+		--target-return 475
 
 test: $(DEV)/.installed
 	$(DEV)/bin/ruff check .
 	$(DEV)/bin/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 mypy pytest
+
+mypy: $(DEV)/.installed
 	$(DEV)/bin/mypy
-	@# The env tests, which start processes and compile, take half the time and run beside the rest.
-	$(DEV)/bin/pytest -q tests/envs tests/tensors tests/faults & envs=$$!; \
-		$(DEV)/bin/pytest -q --ignore tests/envs --ignore tests/tensors --ignore tests/faults; rest=$$?; wait $$envs && exit $$rest
+
+pytest: $(DEV)/.installed
+	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal
 
 test-gpu: $(DEV)/.installed
 	@$(DEV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Torch finds no CUDA device.')"
 	$(DEV)/bin/pytest -q -m gpu
 	$(DEV)/bin/python examples/tensor_ppo.py --device cuda
-	$(DEV)/bin/python -m benchmarks --device cuda tensor_simulator
+	$(DEV)/bin/python -m benchmarks --device cuda tensor_simulator tensor_training
 
 # Each simulator gets an environment of its own, because their requirements clash.
 test-simulators: $(SIMULATORS:%=.venv-%/.installed)
@@ -33,12 +41,17 @@ test-simulators: $(SIMULATORS:%=.venv-%/.installed)
 bench: $(DEV)/.installed
 	$(DEV)/bin/python -m benchmarks --device $(DEVICE) $(ONLY)
 
+docs: $(DOCS)/.installed
+	$(DOCS)/bin/sphinx-build --quiet --fail-on-warning docs build/docs
+	@echo "Open build/docs/index.html."
+
+$(DOCS)/.installed: PACKAGE := .[docs]
 $(DEMO)/.installed: PACKAGE := .
 $(DEV)/.installed: PACKAGE := .[dev]
 $(SIMULATORS:%=.venv-%/.installed): PACKAGE := .
 $(SIMULATORS:%=.venv-%/.installed): OTHERS = pytest $(*:.venv-%=%)
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/pip install --quiet -c constraints.txt torch
-	$*/bin/pip install --quiet -c constraints.txt -e '$(PACKAGE)' $(OTHERS)
+	$*/bin/$(INSTALL) torch
+	$*/bin/$(INSTALL) -e '$(PACKAGE)' $(OTHERS)
 	touch $@

@@ -103,6 +103,8 @@ class Actor(_Network):
     def __init__(self, encoder: Encoder, specs: FrameSpecs, options: NetworkOptions) -> None:
         super().__init__(encoder, options, _ACTOR_MEMORY)
         self.action_keys = chosen_actions(specs)
+        if options.squash and not any(is_continuous(specs[key]) for key in self.action_keys):
+            raise ValueError("squash is for continuous actions, and this env has none.")
         self.dist_sample_keys = self.action_keys
         self.out_keys = [*self.action_keys, "action_log_prob", *self.out_keys]
         self.heads = nn.ModuleList(

@@ -112,6 +112,21 @@ def test_squash_needs_bounds():
         make_actor_critic(env, squash=True)
 
 
+def test_squash_needs_one_continuous_action():
+    choice, number = gym.spaces.Discrete(3), gym.spaces.Box(2, 4, (1,))
+    with pytest.raises(ValueError, match="squash is for continuous actions"):
+        make_actor_critic(TransformedEnv(Sampling(GROUPS, choice)), squash=True)
+    env = TransformedEnv(Sampling(GROUPS, gym.spaces.Dict(gear=choice, speed=number)))
+    actor = make_actor_critic(env, squash=True, initial_std=10)[0]
+    speeds = actor(env.reset(seed=0).expand(100).clone())["action", "speed"]
+    assert speeds.min() >= 2 and speeds.max() <= 4
+
+
+def test_memory_size_needs_memory():
+    with pytest.raises(ValueError, match="memory_size has no effect without memory"):
+        make_actor_critic(TransformedEnv(Range()), memory_size=128)
+
+
 @pytest.mark.parametrize("name", ["Tanh", "ReLU", "ELU", "SiLU", "GELU"])
 def test_the_activation_is_the_one_that_is_named(name):
     env = TransformedEnv(Range())

@@ -164,6 +164,7 @@ class ChainCore(Wrapper, ChainHolder):
     # The prepared chain.
 
     def prepare(self) -> PreparedChain:
+        """As ``Core.prepare``, with the narrower type."""
         if self.prepared is None:
             self.prepared = self.describe()
         return self.prepared

@@ -129,8 +129,12 @@ class Pool:
         self.links.keep({name for slot in self.slots for name in (*slot.captured, *slot.links)})
         return list(descriptions.values())
 
+    def to_all(self, *arguments: Any) -> dict[int, tuple[Any, ...]]:
+        """Return requests for ``ask`` that give every worker the same arguments."""
+        return dict.fromkeys(range(len(self.slots)), arguments)
+
     def ask_all(self, method: str, *arguments: Any) -> dict[int, Any]:
-        return self.ask(method, dict.fromkeys(range(len(self.slots)), arguments))
+        return self.ask(method, self.to_all(*arguments))
 
     @uninterrupted
     def ask(

@@ -101,7 +101,7 @@ class RemoteCore(Source, ForkAware):
         pool.setup["try_edit"] = lambda slot: (data,)
         try:
             layout = self._common(
-                list(pool.ask("try_edit", self._to_all(data), repeat=False).values())
+                list(pool.ask("try_edit", pool.to_all(data), repeat=False).values())
             )
             blocks.allocate(layout, bytearray)
         except BaseException:
@@ -135,9 +135,6 @@ class RemoteCore(Source, ForkAware):
         if self.pool.failure is not None:
             raise EnvStateError(f"The env is closed. {self.pool.failure} Build a new one.")
         super().check_open()
-
-    def _to_all(self, *arguments: Any) -> dict[int, tuple[Any, ...]]:
-        return dict.fromkeys(range(len(self.pool.slots)), arguments)
 
     def _common(self, layouts: list[Layout]) -> Layout:
         starts = [slot.rows.start for slot in self.pool.slots]
@@ -186,7 +183,7 @@ class RemoteCore(Source, ForkAware):
         pool = self.pool
         if pool.transport.shares_memory:
             blocks.write(self._blocks["actions"], actions)
-            requests = self._to_all(None, then_reset)
+            requests = pool.to_all(None, then_reset)
         else:
             requests = {w: (take(actions, (s.rows,)), then_reset) for w, s in enumerate(pool.slots)}
         for worker in pool.replaced:

@@ -60,8 +60,6 @@ class NetworkOptions:
         for name, values in (allowed | {"activation": list(ACTIVATIONS)}).items():
             if options[name] not in values:
                 raise ValueError(f"{name} must be one of {values}, but got {options[name]!r}.")
-        if self.memory is None and self.memory_size != NetworkOptions.memory_size:
-            raise ValueError(f"memory_size has no effect without memory: one of {[*MEMORIES]}.")
 
 
 def _as_hidden_sizes(sizes: Iterable[int]) -> tuple[int, ...]:

@@ -122,11 +122,6 @@ def test_squash_needs_one_continuous_action():
     assert speeds.min() >= 2 and speeds.max() <= 4
 
 
-def test_memory_size_needs_memory():
-    with pytest.raises(ValueError, match="memory_size has no effect without memory"):
-        make_actor_critic(TransformedEnv(Range()), memory_size=128)
-
-
 @pytest.mark.parametrize("name", ["Tanh", "ReLU", "ELU", "SiLU", "GELU"])
 def test_the_activation_is_the_one_that_is_named(name):
     env = TransformedEnv(Range())

@@ -10,7 +10,7 @@ SIMULATORS := envpool mjlab mani_skill
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: demo test mypy pytest test-gpu test-simulators bench docs
+.PHONY: demo test mypy pytest test-slow test-gpu test-simulators bench docs
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/pipeline train CartPoleNoVel-v1 --import examples.hidden_velocity \
@@ -26,7 +26,10 @@ mypy: $(DEV)/.installed
 	$(DEV)/bin/mypy
 
 pytest: $(DEV)/.installed
-	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal
+	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal -m "not slow"
+
+test-slow: $(DEV)/.installed
+	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal -m slow
 
 test-gpu: $(DEV)/.installed
 	@$(DEV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Torch finds no CUDA device.')"

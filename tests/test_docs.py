@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [README, *MANUAL]
 
 
 def blocks(page, language="python"):
@@ -32,7 +34,12 @@ MAKE = 'make() { [ "$1" = test ] || command make -o "$VENV/.installed" DEMO="$VE
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "sh")], ids=lambda page: page.name
+    "page",
+    [
+        README,
+        *(pytest.param(page, marks=pytest.mark.slow) for page in MANUAL if blocks(page, "sh")),
+    ],
+    ids=lambda page: page.name,
 )
 def test_the_commands_on_a_page_succeed(page, tmp_path):
     for name in "Makefile", "examples":

@@ -35,6 +35,7 @@ def test_the_ppo_example_solves_cartpole_across_a_swap(output_of):
     assert float(re.search(r"Reached a mean return of ([\d.]+) ", out)[1]) >= 475
 
 
+@pytest.mark.slow
 def test_the_tensor_example_swings_the_pendulums_up_across_a_swap(output_of):
     out = output_of("tensor_ppo.py")
     lines = re.findall(r"return +(-[\d.]+)  explained variance +([-\d.]+)", out)
@@ -44,12 +45,14 @@ def test_the_tensor_example_swings_the_pendulums_up_across_a_swap(output_of):
     assert float(first_explained) < 0.9 < float(last_explained)
 
 
+@pytest.mark.slow
 def test_the_recurrent_example_balances_without_velocities_and_exports(output_of, tmp_path):
     out = output_of("recurrent_ppo.py", "--out", str(tmp_path / "policy.pt2"))
     assert float(re.search(r"Reached a mean return of (\d+)", out)[1]) >= 200
     assert "observation is_first state.0" in out and (tmp_path / "policy.pt2").exists()
 
 
+@pytest.mark.slow
 def test_the_sim_to_real_example_deploys_a_file_that_acts_as_load_policy_does(output_of):
     out = output_of("sim_to_real.py")
     assert float(re.search(r"Return of the ONNX file: (\S+)", out)[1]) >= -300

@@ -160,6 +160,7 @@ cluster.leave()
 """
 
 
+@pytest.mark.slow
 def test_ray_env_starts_its_own_cluster_on_loopback_and_leaves_nothing(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     options = {"cwd": ROOT, "env": environment | {"HOME": str(tmp_path)}}
@@ -175,6 +176,7 @@ def test_ray_env_starts_its_own_cluster_on_loopback_and_leaves_nothing(tmp_path)
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_ray_env_spans_two_nodes_and_outlives_the_loss_of_one(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     # In a folder of its own, where no other RayEnv finds the address. Sockets need a short path.

@@ -68,6 +68,7 @@ def test_a_batch_steps_like_gymnasiums_own_vector_env(native):
     assert ends > 3
 
 
+@pytest.mark.slow
 def test_stable_baselines3_learns_cartpole_through_it():
     from stable_baselines3 import PPO
     from stable_baselines3.common.evaluation import evaluate_policy

@@ -194,7 +194,7 @@ def discounted_returns(data, gamma):
     return returns
 
 
-@pytest.mark.parametrize("count", [2, 5])
+@pytest.mark.parametrize("count", [2, pytest.param(5, marks=pytest.mark.slow)])
 def test_captured_statistics_hold_the_moments_of_all_workers(kind, count):
     if kind is RayEnv and count == 5:
         pytest.skip("five workers are covered on ParallelEnv, which shares this logic")
@@ -235,6 +235,7 @@ def test_captured_statistics_hold_the_moments_of_all_workers(kind, count):
         assert (norm.loc[KEY].shape, norm.statistics.count(KEY)) == ((8,), 5)
 
 
+@pytest.mark.slow
 def test_a_lost_worker_is_rebuilt_with_its_chain_and_statistics(kind):
     norm = VecNorm("observation", "z")
 

@@ -125,6 +125,7 @@ def test_each_key_of_a_json_object_is_compared_a_few_times():
     assert calls_made(lambda: chain_files._unique(pairs)) < 5000
 
 
+@pytest.mark.slow
 def test_a_cache_file_that_was_cut_short_is_made_again(tmp_path):
     script = "from pipeline.envs import *; from pipeline.transforms import *; "
     script += "TransformedEnv(GymEnv('CartPole-v1'), CatFrames(2, -1)).rollout(2)"

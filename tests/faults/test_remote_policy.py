@@ -36,6 +36,7 @@ def remotely(env, steps, **options):
     return env.rollout(steps, policy, break_when_any_done=False, remote_policy=True, **options)
 
 
+@pytest.mark.slow
 def test_a_lost_workers_episode_ends_with_a_truncated_step(monkeypatch):
     monkeypatch.setattr(remote_rollout, "_PART_SECONDS", 0)
     with ParallelEnv(2, make, workers=2, restart=True) as env:

@@ -132,6 +132,7 @@ def test_a_setting_that_must_be_a_float_still_takes_effect(function):
             assert_go_on_alike(env, host)
 
 
+@pytest.mark.slow
 def test_the_default_backend_follows_a_schedule():
     class Bonus(Scaling):
         def transform_tensor(self, x):
@@ -185,6 +186,7 @@ def test_freezing_takes_effect_at_once():
         assert_go_on_alike(env, host)
 
 
+@pytest.mark.slow
 def test_a_hundred_edits_stay_compiled_and_keep_few_graphs_alive():
     env, host, backend = pair(T.CatFrames(1, -1), mode=NEXT_STEP, simulator=False)
     removed = []

@@ -159,7 +159,7 @@ def test_clip_value_holds_the_critic_back():
     assert held > 2 * free
 
 
-@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_seed_covers_the_global_generators(workers):
     first, again = (train("Noisy-v0", workers=workers).metrics["returns"] for _ in range(2))
     assert first == again != train("Noisy-v0", seed=1).metrics["returns"]

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -23,10 +24,11 @@ def blocks(page, language="python"):
 )
 def test_the_code_on_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {"__name__": "__main__"}
+    script = ModuleType("__main__")
+    monkeypatch.setitem(sys.modules, "__main__", script)  # Tracing looks its globals up there.
     for block in blocks(page):
         padding = "\n" * block.string.count("\n", 0, block.start(1))  # Keeps line numbers true.
-        exec(compile(padding + block[1], page, "exec"), namespace)
+        exec(compile(padding + block[1], page, "exec"), vars(script))
 
 
 # The targets use the running environment, and "make test" is not started from within itself.

@@ -97,6 +97,7 @@ def export_from_a_loop_of_ones_own(file):
     return actions
 
 
+@pytest.mark.slow
 def test_exports_act_as_the_live_chain_did_in_a_process_without_the_library(live, tmp_path):
     files = {}
     for env_id, (folder, *inputs, actions) in live.items():

@@ -259,6 +259,7 @@ def test_tensor_equals_host(seed):
 
 @cases(9)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@pytest.mark.slow
 def test_a_compiled_tensor_env_equals_the_host(seed, device):
     mode, envs = MODES[seed % len(MODES)], []
     for where in "cpu", device:

@@ -37,6 +37,11 @@ def as_count(name: str, value: object, least: int = 1, *, limit: int | None = No
     return int(value)
 
 
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
+
+
 def check_same_shape(**tensors: Tensor) -> None:
     """Refuse tensors that would broadcast: ``[n]`` against ``[n, 1]`` pairs all with all."""
     shape = None

@@ -54,6 +54,19 @@ def can_read(tensor: torch.Tensor) -> bool:
     return not (tensor.is_meta or torch.compiler.is_compiling())
 
 
+def can_read_freely(tensor: torch.Tensor) -> bool:
+    """Whether reading it is possible, and does not mean waiting for a device."""
+    return tensor.is_cpu and can_read(tensor)
+
+
+def library_of(value: Array) -> Any:
+    return torch if isinstance(value, torch.Tensor) else np
+
+
+def has_channels_last(image_shape: Sequence[int]) -> bool:
+    return len(image_shape) > 2 and image_shape[-1] < min(image_shape[-3:-1])
+
+
 def copy(value: Array) -> Array:
     return value.clone() if isinstance(value, torch.Tensor) else np.array(value, order="C")
 

@@ -17,6 +17,7 @@ DONE, TERMINATED, TRUNCATED = FLAGS = ("done", "terminated", "truncated")
 ACTION = "action"
 REWARD = "reward"
 REWARD_VECTOR = "reward_vector"  # An observation, from an env that has several rewards.
+DEFAULT_MASK = "action_mask"  # The observation that is a mask without an ActionMask to say so.
 STATE, AGENT_ID = "state", "agent_id"  # Observations that an env with agents can add.
 NEXT = "next"
 RAW = "raw"

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 
+from pipeline.arguments import check_bool
 from pipeline.arrays import any_true, true_rows
 from pipeline.engine.compiler import Compiler
 from pipeline.envs import stepper
@@ -277,8 +278,7 @@ class EnvBase:
             options: For ``torch.compile``, such as ``backend`` or ``mode``.
         """
         self._core.check_open()
-        if not isinstance(simulator, bool):
-            raise TypeError(f"simulator must be True or False, but got {simulator!r}.")
+        check_bool("simulator", simulator)
         source = self._core.innermost()
         if simulator and not source.driver:
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.arrays import Array
+from pipeline.arrays import Array, library_of
 from pipeline.envs.backends.extras import as_numbers
 from pipeline.keys import DONE, FIRST, Frame
 
@@ -65,7 +65,7 @@ class InfoTally:
             self._add_to(f"info/{name}", (value * 1.0).mean() if shape else value, 1)
 
     def _add_where(self, name: str, value: Array, rows: Array) -> None:
-        library: Any = torch if isinstance(rows, torch.Tensor) else np
+        library = library_of(rows)
         values = library.where(rows, library.reshape(value, rows.shape), 0.0)
         self._add_to(name, values.sum(), rows.sum())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from pipeline.arguments import as_count
-from pipeline.engine.plan import resolve
+from pipeline.engine.plan import Step, resolve
 from pipeline.envs import report
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.serial import as_env
@@ -142,6 +142,11 @@ def layers_of(env: EnvBase) -> tuple[EnvBase, list[TransformedEnv]]:
         layers.insert(0, env)
         env = env.base_env
     return env, layers
+
+
+def steps_around(env: EnvBase) -> list[Step]:
+    """Return the steps of the chains around ``env``, from the inside out."""
+    return [step for layer in layers_of(env)[1] for step in layer._core.prepare().plan.steps]
 
 
 class _Parent(TransformedEnv):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
-from pipeline.arrays import can_read
+from pipeline.arrays import can_read_freely
 from pipeline.keys import NEXT, Key
 from pipeline.models.choices import ChoiceHead
 from pipeline.models.encoder import Encoder, orthogonal
@@ -87,7 +87,7 @@ class _Network(TensorDictModuleBase):
 
 def _in_blocks(layers: nn.Module, x: Tensor) -> Tensor:
     """On the CPU, many rows are a fifth quicker in blocks whose results stay in the cache."""
-    if x.shape[:-1].numel() <= _BLOCK_ROWS or not (x.is_cpu and can_read(x)):
+    if x.shape[:-1].numel() <= _BLOCK_ROWS or not can_read_freely(x):
         return layers(x)
     blocks = x.flatten(0, -2).split(_BLOCK_ROWS)
     return torch.cat([layers(block) for block in blocks]).unflatten(0, x.shape[:-1])
@@ -135,15 +135,14 @@ class Actor(_Network):
             if mask is None:
                 distributions.append(head(hidden))
                 continue
-            if hidden.is_cpu and can_read(hidden):  # Elsewhere, looking would mean waiting.
+            if can_read_freely(hidden):
                 mask.raise_for(mask.faults(data).tolist())
             distributions.append(head.masked(hidden, data[mask.key], mask.format))
         return distributions
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        sampling = interaction_type() in (None, InteractionType.RANDOM)
         distributions = self.distributions(data)
-        actions = [each.sample() if sampling else each.mode for each in distributions]
+        actions = actions_from(distributions)
         for key, action in zip(self.action_keys, actions):
             data.set(key, action)
         return data.set("action_log_prob", _joint_log_prob(distributions, actions))
@@ -178,6 +177,12 @@ def share_features(actor: nn.Module, critic: nn.Module, data: TensorDictBase) ->
         encoder = actor.encoder
         if encoder.has_images and encoder is critic.encoder:
             data.set(_FEATURES, encoder([data[key] for key in encoder.inputs]))
+
+
+def actions_from(distributions: Iterable[Distribution]) -> list[Tensor]:
+    """Sample from each, unless the interaction type asks for the mode."""
+    sampling = interaction_type() in (None, InteractionType.RANDOM)
+    return [each.sample() if sampling else each.mode for each in distributions]
 
 
 def _joint_log_prob(distributions: Sequence[Distribution], actions: Sequence[Tensor]) -> Tensor:

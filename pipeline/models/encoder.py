@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
+from pipeline.arrays import has_channels_last
 from pipeline.keys import Key
 from pipeline.specs import Categorical, MultiCategorical, TensorSpec
 
@@ -48,13 +49,9 @@ def is_image(spec: TensorSpec) -> bool:
     return len(shape) in (3, 4) and min(_as_chw(shape)[1:]) >= _SMALLEST_IMAGE
 
 
-def _has_channels_last(shape: tuple[int, ...]) -> bool:
-    return len(shape) > 2 and shape[-1] < min(shape[-3:-1])
-
-
 def _as_chw(shape: tuple[int, ...]) -> tuple[int, ...]:
     """Return the shape with channels first. Those of stacked frames lie end to end."""
-    if _has_channels_last(shape):
+    if has_channels_last(shape):
         shape = (*shape[:-3], shape[-1], *shape[-3:-1])
     return (math.prod(shape[:-2]), *shape[-2:])
 
@@ -129,7 +126,7 @@ class _Image(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         kind, shape, _ = self.given
         batch = x.shape[: x.ndim - len(shape)]
-        if _has_channels_last(shape):
+        if has_channels_last(shape):
             x = x.movedim(-1, -3)
         x = x.reshape(-1, *self.chw).float()
         return self.layers(x / 255 if kind == "uint8 image" else x).reshape(*batch, self.width)

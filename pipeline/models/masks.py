@@ -11,15 +11,14 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from pipeline.envs import EnvBase
-from pipeline.envs.transformed import chain_core_of, layers_of
-from pipeline.keys import ACTION_MASK, DONE, VALID, Key, is_under, join, path
+from pipeline.envs.transformed import steps_around
+from pipeline.keys import ACTION_MASK, DEFAULT_MASK, DONE, VALID, Key, is_under, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import MaskFormat, is_continuous
 from pipeline.specs.spec import mask_key_of
 from pipeline.transforms import Exclude, Rename
 
-DEFAULT_KEY = "action_mask"
 _FAULTS = (
     "must hold only 0 and 1. Keep it out of transforms such as VecNorm, or rename it if it is "
     "no mask",
@@ -60,15 +59,15 @@ def find_masks(specs: FrameSpecs) -> dict[Key, Mask]:
             "The policy cannot follow the ActionMask, because a later transform changes its "
             "action. Put the ActionMask after that transform, with a mask for the new action."
         )
-    keys = {action: join(DEFAULT_KEY, path(action)[1:]) for action in actions}
-    keys = {action: key for action, key in keys.items() if key in specs and key != DEFAULT_KEY}
-    if actions and DEFAULT_KEY in specs and DEFAULT_KEY not in named.values():
+    keys = {action: join(DEFAULT_MASK, path(action)[1:]) for action in actions}
+    keys = {action: key for action, key in keys.items() if key in specs and key != DEFAULT_MASK}
+    if actions and DEFAULT_MASK in specs and DEFAULT_MASK not in named.values():
         if len(actions) > 1:
             raise ValueError(
-                f"{DEFAULT_KEY!r} could belong to any of the actions {actions}. Say which with "
+                f"{DEFAULT_MASK!r} could belong to any of the actions {actions}. Say which with "
                 "ActionMask(action_key=...), or give a Dict of masks with the actions' names."
             )
-        keys[actions[0]] = DEFAULT_KEY
+        keys[actions[0]] = DEFAULT_MASK
     return {action: _mask(specs, action, key) for action, key in (keys | named).items()}
 
 
@@ -83,7 +82,7 @@ def _mask(specs: FrameSpecs, action: Key, key: Key) -> Mask:
 
 def is_mask(specs: FrameSpecs, key: Key) -> bool:
     named = [mask_key_of(specs[action]) for action in specs.action_keys]
-    return is_under(key, DEFAULT_KEY) or key in named
+    return is_under(key, DEFAULT_MASK) or key in named
 
 
 def warn_of_unfollowed_masks(env: EnvBase, followed: Mapping[Key, Mask]) -> None:
@@ -91,12 +90,11 @@ def warn_of_unfollowed_masks(env: EnvBase, followed: Mapping[Key, Mask]) -> None
     specs = env.specs
     if followed or all(is_continuous(specs[key]) for key in specs.action_keys):
         return
-    steps = [s for layer in layers_of(env)[1] for s in chain_core_of(layer).prepare().plan.steps]
     # To exclude or rename an entry is to say that it is no mask.
-    steps = [s for s in steps if not isinstance(s.node.transform, (Exclude, Rename))]
+    steps = [s for s in steps_around(env) if not isinstance(s.node.transform, (Exclude, Rename))]
     lost = [key for step in steps for key in step.before if key not in step.after]
     for key in (*lost, *specs.observation_keys):
-        if path(key)[-1] == DEFAULT_KEY:
+        if path(key)[-1] == DEFAULT_MASK:
             warnings.warn(
                 f"The policy does not follow {key!r}, which is nested or does not get through the "
                 f"chain. Begin the chain with ActionMask(mask_key={key!r}).",

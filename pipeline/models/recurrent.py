@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import can_read
+from pipeline.arrays import can_read_freely
 from pipeline.keys import DONE, NEXT, TIME, Key, as_key, join
 from pipeline.specs import Unbounded
 from pipeline.transforms import TensorDictPrimer
@@ -72,7 +72,7 @@ class Recurrent(TensorDictModuleBase):
             return entry.movedim(dim, data.ndim - 1).reshape(-1, shape[-1], entry.shape[-1])
 
         firsts, stored = by_row(self._read(data, self.init_key)), by_row(stored)
-        can_look = firsts.is_cpu and can_read(firsts)
+        can_look = can_read_freely(firsts)
         if can_look:
             self._check_carried(stored, firsts)
             if self.out_keys[1] in data and (NEXT, DONE) in data:

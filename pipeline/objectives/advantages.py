@@ -12,6 +12,8 @@ from pipeline.objectives.reductions import centred, magnitude, widened
 
 __all__ = ["generalized_advantage_estimate", "standardize_advantage"]
 
+MIN_STD = 1e-6
+
 
 def generalized_advantage_estimate(
     gamma: float,
@@ -64,7 +66,7 @@ def generalized_advantage_estimate(
 
 
 def standardize_advantage(
-    advantage: Tensor, *, valid: Tensor | None = None, min_std: float = 1e-6
+    advantage: Tensor, *, valid: Tensor | None = None, min_std: float = MIN_STD
 ) -> Tensor:
     """Shift and scale all of ``advantage`` to mean 0 and sample standard deviation 1.
 

@@ -11,7 +11,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import can_read
+from pipeline.arrays import can_read_freely
 from pipeline.keys import ACTION, TIME, VALID, Key, join, path
 from pipeline.objectives import losses, policy
 from pipeline.objectives.advantages import standardize_advantage
@@ -147,7 +147,7 @@ class PPOLoss(nn.Module):
                 f"Expected at least one sample, but the batch has shape {tuple(data.batch_size)}."
             )
         # On the CPU it costs nothing to look at the mask, and so to spare the networks some work.
-        if valid is not None and valid.is_cpu and can_read(valid):
+        if valid is not None and can_read_freely(valid):
             if not valid.any():
                 return self._zeros(advantage)
             if valid.all():

@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from pipeline.arrays import can_read
+from pipeline.arrays import can_read_freely
 from pipeline.keys import NEXT, Frame, Key, as_keys, flatten, is_under, join, nest
 
 __all__: list[str] = []
@@ -38,8 +38,7 @@ class FrameSequence:
         widths = 2 - linked.squeeze(-1).long()
         self._root_places = widths.cumsum(dim) - widths
         # Off the CPU, finding the shortest length that will do would mean waiting for the device.
-        can_look = widths.is_cpu and can_read(widths)
-        length = int(widths.sum(dim).max()) if can_look else 2 * steps
+        length = int(widths.sum(dim).max()) if can_read_freely(widths) else 2 * steps
 
         times = torch.ones_like(widths).cumsum(dim) - 1
         shape = (*roots.shape[:dim], length, *roots.shape[dim + 1 :])

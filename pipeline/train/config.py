@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from pipeline import limits
-from pipeline.arguments import as_count, as_number
+from pipeline.arguments import as_count, as_number, check_bool
 from pipeline.keys import as_keys, path
 from pipeline.models.options import NetworkOptions
 from pipeline.train.refits.refitting import MAX_KL, as_max_kl
@@ -160,10 +160,8 @@ class TrainConfig:
         checked = network_options(self)
         options.update({name: getattr(checked, name) for name in NETWORK_OPTIONS})
         options["log_info"] = tuple("/".join(path(key)) for key in as_keys(self.log_info))
-        for name in (
-            name for name in ("compile", "refit", "ray") if type(options[name]) is not bool
-        ):
-            raise TypeError(f"{name} must be True or False, but got {options[name]!r}.")
+        for name in "compile", "refit", "ray":
+            check_bool(name, options[name])
         options["refit_max_kl"] = as_max_kl("refit_max_kl", self.refit_max_kl)
         if not isinstance(self.env_kwargs, dict):
             raise TypeError(f"env_kwargs must map names to values, but got {self.env_kwargs!r}.")

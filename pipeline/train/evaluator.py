@@ -17,6 +17,7 @@ from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.evaluation import evaluate, frozen_like
 from pipeline.train.networks import act
 from pipeline.train.runs.saved_chains import chain_to_config, chains_in, take_over_chains
+from pipeline.train.setup import closing_on_error
 from pipeline.train.simulators import EnvMaker
 
 
@@ -29,11 +30,8 @@ class Evaluator:
         with keeping_globals(self._device), seeding_workers(self._seed):
             self._made = maker.batch(min(config.envs, config.eval_episodes))
         self._bare = layers_of(self._made)[0]
-        try:
+        with closing_on_error(self._made):
             frozen_like(self._bare, self._bare)  # What cannot be evaluated is refused now.
-        except BaseException:
-            self.close()
-            raise
 
     def mean_return(self, env: TransformedEnv, actor: Any) -> float:
         """Evaluate a copy of ``actor`` behind the chains of ``env``."""

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tensordict import TensorDictBase
-from tensordict.nn import InteractionType
-from tensordict.nn.probabilistic import interaction_type
 from torch import nn
 
 from pipeline.keys import ACTION, Key
-from pipeline.models.actor_critic import Actor
+from pipeline.models.actor_critic import Actor, actions_from
 from pipeline.objectives import policy
 from pipeline.objectives.networks import check_critic
 from pipeline.specs import FrameSpecs
@@ -47,7 +45,6 @@ def act(actor: Any, root: TensorDictBase) -> TensorDictBase:
     else:
         acted = actor(root)
         return root if acted is None else acted
-    sampling = interaction_type() in (None, InteractionType.RANDOM)
-    for key, head in heads.items():
-        root.set(key, head.sample() if sampling else head.mode)
+    for key, action in zip(heads, actions_from(heads.values())):
+        root.set(key, action)
     return root

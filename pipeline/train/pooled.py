@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from pipeline.keys import VALID, Frame
+from pipeline.objectives.advantages import MIN_STD
 from pipeline.train.ranks import Ranks
-
-_LEAST_STD = 1e-6  # As in standardize_advantage.
 
 
 class _Pooled(NamedTuple):
@@ -55,7 +54,7 @@ def standardised_advantages(
     columns = [(samples["advantage"][x], None if valid is None else valid[x]) for x in minibatches]
     results = []
     for (advantage, _), (count, share, mean, variance) in zip(columns, _pooled(ranks, columns)):
-        std = (variance * count / (count - 1).clamp_min(1)).sqrt().clamp_min(_LEAST_STD)
+        std = (variance * count / (count - 1).clamp_min(1)).sqrt().clamp_min(MIN_STD)
         standard = ((advantage - mean) / std).where(count > 1, advantage)
         results.append((standard.to(advantage.dtype), share.to(advantage.dtype)))
     return results

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from pipeline.envs import EnvBase
 from pipeline.envs.base import core_of
-from pipeline.envs.transformed import chain_core_of, layers_of
+from pipeline.envs.transformed import steps_around
 from pipeline.keys import DONE, NEXT, RAW, REWARD, VALID, flatten
 from pipeline.transforms import ReplaceNonFinite
 
 
 def replacers_in(env: EnvBase) -> list[ReplaceNonFinite]:
     """Return those that run in the chains around ``env``."""
-    steps = (s for layer in layers_of(env)[1] for s in chain_core_of(layer).prepare().plan.steps)
-    return [s.node.transform for s in steps if isinstance(s.node.transform, ReplaceNonFinite)]
+    transforms = (step.node.transform for step in steps_around(env))
+    return [each for each in transforms if isinstance(each, ReplaceNonFinite)]
 
 
 def rewards_and_ends(env: EnvBase, data: TensorDictBase, forgives: bool) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from pipeline.arguments import as_count
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.engine.protocol import Keys, State
-from pipeline.keys import ACTION, ACTION_MASK, Frame, Key, as_key
+from pipeline.keys import ACTION, ACTION_MASK, DEFAULT_MASK, Frame, Key, as_key
 from pipeline.specs import (
     Binary,
     Bounded,
@@ -247,7 +247,7 @@ class ActionMask(Transform):
     True
     """
 
-    def __init__(self, action_key: Key = ACTION, mask_key: Key = "action_mask") -> None:
+    def __init__(self, action_key: Key = ACTION, mask_key: Key = DEFAULT_MASK) -> None:
         super().__init__([mask_key], ())
         self.action_key, self.mask_key = as_key(action_key), as_key(mask_key)
 

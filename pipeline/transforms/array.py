@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.arrays import Array, as_array
+from pipeline.arrays import Array, as_array, library_of
 from pipeline.engine import tensor_stage
 from pipeline.engine.protocol import Hooks
 from pipeline.keys import FIRST, Frame
@@ -41,10 +41,6 @@ class ArrayTransform(Transform):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tensors": {}, "_arrays": {}}
-
-
-def library_of(x: Array) -> Any:
-    return torch if isinstance(x, torch.Tensor) else np
 
 
 def cast(x: Array, like: Array) -> Array:

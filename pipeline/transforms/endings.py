@@ -10,11 +10,11 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import Array, any_true
+from pipeline.arrays import Array, any_true, library_of
 from pipeline.engine.protocol import Keys, State
 from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key, nest
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.array import ArrayTransform, by_row, library_of, nearest_to_zero, where
+from pipeline.transforms.array import ArrayTransform, by_row, nearest_to_zero, where
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.probe import probe
 

@@ -10,9 +10,9 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import Array
+from pipeline.arrays import Array, library_of
 from pipeline.engine.protocol import Hooks, Keys, State
-from pipeline.keys import AGENT_ID, FIRST, REWARD_VECTOR, Frame, Key, path
+from pipeline.keys import AGENT_ID, DEFAULT_MASK, FIRST, REWARD_VECTOR, Frame, Key, path
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import bounds_of
@@ -21,7 +21,6 @@ from pipeline.transforms.array import (
     between,
     by_row,
     cast,
-    library_of,
     nearest_to_zero,
     where,
 )
@@ -97,7 +96,7 @@ class _Imperfection(ArrayTransform):
         return where(is_none, self._constant(key, last), last)
 
 
-_NOT_SENSED = ("action_mask", "episode_reward", AGENT_ID, REWARD_VECTOR)
+_NOT_SENSED = (DEFAULT_MASK, "episode_reward", AGENT_ID, REWARD_VECTOR)
 
 
 class AddNoise(_Imperfection):
@@ -247,13 +246,16 @@ class Delay(_Imperfection):
     def history(self) -> int:  # type: ignore[override]
         return self._lags()[-1]
 
+    def _ends(self) -> Sequence[int]:
+        return self.steps if isinstance(self.steps, Sequence) else (self.steps, self.steps)
+
     def _lags(self) -> range:
-        ends = self.steps if isinstance(self.steps, Sequence) else (self.steps, self.steps)
-        return range(ends[0], ends[1] + 1)
+        low, high = self._ends()
+        return range(low, high + 1)
 
     def _check_settings(self) -> None:
         super()._check_settings()
-        ends = self.steps if isinstance(self.steps, Sequence) else (self.steps, self.steps)
+        ends = self._ends()
         for end in ends:
             as_count("steps", end, least=0, limit=limits.FRAMES)
         if len(ends) != 2 or ends[0] > ends[1]:

@@ -112,7 +112,7 @@ def showing(mask):
     [([1, 0.5, 0], "only 0 and 1"), ([0, 0, 0], "allows no action"), ([1, 1], r"shape \(3,\)")],
 )
 def test_a_bad_mask_is_an_error(mask, message, can_look, monkeypatch):
-    monkeypatch.setattr("pipeline.models.actor_critic.can_read", lambda tensor: can_look)
+    monkeypatch.setattr("pipeline.models.actor_critic.can_read_freely", lambda tensor: can_look)
     with pytest.raises(ValueError, match=f"'action_mask'.*{message}"):
         train("mine", env=showing(mask))
 

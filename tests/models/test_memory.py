@@ -60,7 +60,7 @@ def test_outputs_and_gradients_over_time_equal_torchs_cell(kind, can_look, monke
     carry_memory(env, module)
     data = collect(env, module)
     assert data["is_init"][:, 1:].any() and data["recurrent_state"][:, 0].any()
-    monkeypatch.setattr("pipeline.models.recurrent.can_read", lambda tensor: can_look)
+    monkeypatch.setattr("pipeline.models.recurrent.can_read_freely", lambda tensor: can_look)
     inputs, weights = data["observation"].clone().requires_grad_(), torch.randn(3, 12, 5)
     ours = module(data.copy().set("observation", inputs))["features"]
     expected = by_hand(module, data, inputs)

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from pipeline.arrays import Array
+from pipeline.arguments import check_bool
+from pipeline.arrays import Array, library_of
 from pipeline.keys import AGENT_ID, Key
 from pipeline.specs import OneHot, TensorSpec
-from pipeline.transforms.array import library_of
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class AgentOptions:
     team_reward: str | None = None
 
     def __post_init__(self) -> None:
-        for name in (name for name in ("state", "agent_id") if type(vars(self)[name]) is not bool):
-            raise TypeError(f"{name} must be True or False, but got {vars(self)[name]!r}.")
+        check_bool("state", self.state)
+        check_bool("agent_id", self.agent_id)
         if self.team_reward not in (None, "sum", "mean"):
             raise ValueError(f'team_reward must be "sum" or "mean", but got {self.team_reward!r}.')
 

@@ -15,11 +15,10 @@ from pipeline.envs.backends.simulators import Backend, Reading, column, is_from,
 from pipeline.envs.backends.spaces import check_not_observed, codec_for
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Options
-from pipeline.keys import AGENT_ID, DONE, FIRST, REWARD, STATE, Frame, Key, is_under
+from pipeline.keys import AGENT_ID, DEFAULT_MASK, DONE, FIRST, REWARD, STATE, Frame, Key, is_under
 from pipeline.specs.frame import with_agents
 from pipeline.specs.spec import host_zeros
 
-_MASK = "action_mask"
 _PADDING = "Pad them with SuperSuit's pad_observations_v0 and pad_action_space_v0."
 
 
@@ -86,13 +85,13 @@ class _World(Backend):
         observations, infos = self._start(None)
         info = next((infos.get(agent) or {} for agent in observations), {})
         wanted = wanted_specs(info_keys)
-        if _MASK in info and _MASK not in getattr(seen, "spaces", ()):
-            wanted.setdefault(_MASK, None)
+        if DEFAULT_MASK in info and DEFAULT_MASK not in getattr(seen, "spaces", ()):
+            wanted.setdefault(DEFAULT_MASK, None)
         return {key: info_spec(key, spec, info, 0) for key, spec in wanted.items()}
 
     def _for_all(self, key: Key, values: np.ndarray, rows: list[int]) -> np.ndarray:
         """Absent agents get a real observation and may do anything, so that any code runs."""
-        stand_in = np.ones_like(values[0]) if is_under(key, _MASK) else values[0]
+        stand_in = np.ones_like(values[0]) if is_under(key, DEFAULT_MASK) else values[0]
         return put(np.stack([stand_in] * len(self._agents)), rows, values)
 
     def _start(self, options: Options) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import torch
 
 from pipeline.engine.plan import Step
 from pipeline.envs.values.tracks import Values
-from pipeline.keys import REWARD, Key, path
+from pipeline.keys import DEFAULT_MASK, REWARD, REWARD_VECTOR, Key, path
 from pipeline.specs import Bounded, TensorSpec, Unbounded
 from pipeline.specs.spec import extremes_of
 from pipeline.transforms.values import Clipping
@@ -17,7 +17,7 @@ from pipeline.transforms.values import Clipping
 _LARGE, _TINY = 100.0, 1e-3  # For what a network reads or is to predict.
 _MOSTLY, _OFTEN = 0.5, 0.2
 _SMALLEST_IMAGE = 16
-_NO_INPUTS = ("action_mask", "episode_reward", "reward_vector")
+_NO_INPUTS = (DEFAULT_MASK, "episode_reward", REWARD_VECTOR)
 
 
 class Stage(NamedTuple):

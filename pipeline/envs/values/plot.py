@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pipeline.arrays import has_channels_last
 from pipeline.envs.values.findings import is_picture
 from pipeline.envs.values.tracks import Values
 from pipeline.figures import new_figure, save_figure
@@ -54,7 +55,7 @@ def _frames(axes: Any, values: Values) -> None:
 
 def _side_by_side(image: Tensor) -> np.ndarray:
     """Return a stack of grey or colour frames as one picture, with any colours last."""
-    if image.ndim > 2 and image.shape[-1] < min(image.shape[-3:-1]):
+    if has_channels_last(image.shape):
         image = image.movedim(-1, -3)
     colours = 3 if image.ndim > 2 and image.shape[-3] % 3 == 0 else 1
     frames = image.double().reshape(-1, colours, *image.shape[-2:])[-_MOST_FRAMES:]

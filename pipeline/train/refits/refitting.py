@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from pipeline.train.refits.chains import Chains, longest_history, roots_from
 from pipeline.train.refits.layers import Inputs, Layer, layers_in, recording, replace_data
 from pipeline.train.refits.moments import Changes, Columns
 from pipeline.train.refits.outputs import (
+    Networks,
     check_outputs,
     draws_of,
     kl_from,
@@ -34,7 +35,6 @@ from pipeline.train.refits.wiring import Wiring
 MAX_KL = 0.05
 LEAST_STEPS = 8
 _NOTHING_LOST = 1e-4
-Networks = Sequence[nn.Module]
 
 
 class Refit(NamedTuple):

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections.abc
+import contextlib
+import hashlib
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -25,6 +28,37 @@ _SPEC_FIELDS = {
     "MultiCategorical": ("nvec",),
     "Binary": (),
 }
+STORED = "$stored"
+_MOST_AS_TEXT = 1024
+_by_reference = ContextVar("by_reference", default=False)
+
+
+class StoredTensor(dict[str, str]):
+    """A tensor that is kept beside the JSON, in which it is ``{"$stored": checksum}``."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+        digest = hashlib.sha256(f"{tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(self.tensor.view(torch.uint8).numpy().data)
+        super().__init__({STORED: digest.hexdigest()[:32]})
+
+
+@contextlib.contextmanager
+def by_reference() -> Iterator[None]:
+    """Meanwhile, ``encode`` gives a ``StoredTensor`` for a large tensor, and not its numbers."""
+    token = _by_reference.set(True)
+    try:
+        yield
+    finally:
+        _by_reference.reset(token)
+
+
+def stored_in(value: object) -> Iterator[StoredTensor]:
+    if isinstance(value, StoredTensor):
+        yield value
+    elif isinstance(value, (dict, list, tuple)):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from stored_in(item)
 
 
 def encode(value: Any, keep_tuples: bool = False) -> Any:
@@ -45,6 +79,8 @@ def encode(value: Any, keep_tuples: bool = False) -> Any:
         return {"$dtype": _name(value)}
     if isinstance(value, (torch.Tensor, np.ndarray)):
         tensor = value if isinstance(value, torch.Tensor) else torch.tensor(value.copy())
+        if _by_reference.get() and tensor.numel() > _MOST_AS_TEXT:
+            return StoredTensor(tensor)
         return {"$tensor": {"dtype": _name(tensor.dtype), "values": encode(tensor.tolist())}}
     if isinstance(value, specs.TensorSpec) and type(value).__name__ in _SPEC_FIELDS:
         kind = type(value).__name__
@@ -58,6 +94,8 @@ def encode(value: Any, keep_tuples: bool = False) -> Any:
 
 
 def decode(value: Any) -> Any:
+    if isinstance(value, StoredTensor):
+        return value.tensor.clone()
     if isinstance(value, list):
         return [decode(item) for item in value]
     if not isinstance(value, Mapping):

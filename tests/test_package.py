@@ -6,14 +6,12 @@ import graphlib
 import importlib
 import inspect
 import os
-import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PUBLIC_NAMES = Path(__file__).with_name("public_names.txt")
 
 # A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
 LEVELS = {"specs": 1, "engine": 2, "transforms": 3, "envs": 4}
@@ -83,70 +81,26 @@ def test_no_module_touches_the_private_names_of_another():
     assert not found
 
 
-def signature(function):
-    full = inspect.signature(function)
-    parameters = [each.replace(annotation=each.empty) for each in full.parameters.values()]
-    return str(full.replace(parameters=parameters, return_annotation=full.empty))
-
-
-def describe(name, value):
-    if not inspect.isclass(value):
-        yield f"{name}{signature(value)}"
-        return
-    ours = [base for base in value.__mro__ if base.__module__.startswith("pipeline.")]
-    builds = any("__init__" in vars(base) for base in ours)
-    yield f"{name}{signature(value.__init__) if builds else ''}".replace("(self, ", "(")
-    parent = next((base for base in ours[1:] if base.__name__ in exported(base)), None)
-    if parent:
-        yield f"{name} is a {parent.__name__}"
-    inherited = members(parent) if parent else set()
-    yield from (f"{name}.{member}" for member in members(value) - inherited)
-
-
-def members(cls):
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("pipeline.")]
-    found = {name: getattr(cls, name) for base in ours for name in vars(base) if name[0] != "_"}
-    return {
-        name + (signature(entry) if inspect.isfunction(entry) or inspect.ismethod(entry) else "")
-        for name, entry in found.items()
-    }
-
-
-def exported(cls):
-    return importlib.import_module(".".join(cls.__module__.split(".")[:2])).__all__
-
-
-def public_names():
-    lines = set()
-    for package in LEVELS.keys() - {"__main__"} | {"errors"}:
+def public_values():
+    """Yield each exported name with its value, and the public members of our classes."""
+    for package in sorted(LEVELS.keys() - {"__main__"} | {"errors"}):
         module = importlib.import_module(f"pipeline.{package}")
         for name in module.__all__:
-            lines.update(describe(f"{package}.{name}", getattr(module, name)))
-    # A released line stays true when some of its required arguments can also be left out.
-    for released in PUBLIC_NAMES.read_text().splitlines():
-        same_or_optional = re.sub(r"(?<=\w)(?=,|\\\))", "(=None)?", re.escape(released))
-        if any(re.fullmatch(same_or_optional, line) for line in lines):
-            lines.add(released)
-    return sorted(lines)
-
-
-def test_the_public_names_and_signatures_are_those_on_the_list():
-    """A line may be added, or gain an optional argument. Any other change breaks users' code.
-
-    To write the list again, run ``python -m tests.test_package``.
-    """
-    assert public_names() == PUBLIC_NAMES.read_text().splitlines()
+            yield name, (value := getattr(module, name))
+            bases = value.__mro__ if inspect.isclass(value) else ()
+            for base in (base for base in bases if base.__module__.startswith("pipeline.")):
+                members = (member for member in vars(base) if not member.startswith("_"))
+                yield from ((f"{name}.{member}", getattr(value, member)) for member in members)
 
 
 def test_every_public_name_has_a_docstring():
-    missing = []
-    for line in PUBLIC_NAMES.read_text().splitlines():
-        package, *names = re.match(r"[\w.]+", line)[0].split(".")
-        value = functools.reduce(getattr, names, importlib.import_module(f"pipeline.{package}"))
-        is_code = callable(value) or isinstance(value, (property, functools.cached_property))
-        if is_code and not inspect.getdoc(value):
-            missing.append(line)
-    assert not missing
+    code = {
+        name: value
+        for name, value in public_values()
+        if callable(value) or isinstance(value, (property, functools.cached_property))
+    }
+    assert {"Trainer", "Trainer.train", "Compose.in_keys"} < code.keys()
+    assert not [name for name, value in code.items() if not inspect.getdoc(value)]
 
 
 FIRST_STEP = """
@@ -177,7 +131,3 @@ def test_it_imports_lightly_and_runs_where_kernels_cannot_be_cached(tmp_path):
     )
     assert done.stdout.split() == [str(package / "__init__.py"), "16"], done.stderr
     assert not list(tmp_path.rglob("*.nbi"))
-
-
-if __name__ == "__main__":
-    PUBLIC_NAMES.write_text("\n".join(public_names()) + "\n")

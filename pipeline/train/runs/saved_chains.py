@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pipeline.envs import EnvBase
 from pipeline.envs.base import core_of
+from pipeline.train.runs.marks import marks_of, matched
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
-from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member, as_transform
 from pipeline.transforms.config import LATER_NAMES, names_taken_over
 
@@ -22,7 +23,9 @@ def chain_to_config(chain: Compose) -> dict[str, Any]:
     try:
         return to_config(chain)
     except TypeError:
-        return {"version": 2, "transforms": [entry_of(member) for member in chain]}
+        # The marks stand apart, since ranks and digests compare the entries alone.
+        marks = [marks_of(member) for member in _given_members(chain)]
+        return {"version": 2, "transforms": [entry_of(each) for each in chain], "marks": marks}
 
 
 def chains_in(env: EnvBase) -> Compose:
@@ -41,7 +44,11 @@ def take_over_chains(env: EnvBase, config: dict[str, Any], state: Mapping[str, A
         env.load_state_dict({name: x for name, x in state.items() if is_in_batch(name)})
     except ValueError:
         return False
-    return chain_to_config(chains_in(env))["transforms"] == config["transforms"]
+    chain = chains_in(env)
+    if chain_to_config(chain)["transforms"] != config["transforms"]:
+        return False
+    members = _given_members(chain)
+    return _in_saved_order([config], members) == members
 
 
 def entry_of(member: Transform) -> Entry:
@@ -69,19 +76,9 @@ def _name(member: Transform) -> str:
 
 def chains_from_configs(configs: list[dict[str, Any]], given: Member | None) -> list[Compose]:
     """Build the chains, with copies of the members of ``given`` where they have only a name."""
-    wanted = Counter(entry["name"] for entry in _entries_in(configs) if entry["type"] == GIVEN)
-    offered: dict[str, deque[Transform]] = defaultdict(deque)
-    for leaf in [] if given is None else leaves_of(as_transform(given)):
-        if entry_of(leaf)["type"] == GIVEN:
-            offered[_name(leaf)].append(leaf)
-    for name, count in wanted.items():
-        if len(offered[name]) != count:
-            found = [f"{len(each)} of {other}" for other, each in offered.items() if each]
-            raise ValueError(
-                f"The run's chain holds {count} of {name}, which no file can hold. Give it again, "
-                "as transform= or as --transform MODULE:NAME."
-                + (f" The given chain has {', '.join(found)}." if found else "")
-            )
+    offered = [] if given is None else _given_members(as_transform(given))
+    members = _in_saved_order(configs, offered)
+    has_given = bool(members)
 
     def build(entry: Entry) -> Transform:
         if entry["type"] == "Compose":
@@ -90,10 +87,45 @@ def chains_from_configs(configs: list[dict[str, Any]], given: Member | None) -> 
             return TrainingOnly(build(entry["transform"]))
         if entry["type"] != GIVEN:
             return from_config([entry]).pop()
-        member = offered[entry["name"]].popleft().clone()
+        member = members.pop(0).clone()
         return member.freeze() if entry["frozen"] else member.unfreeze()
 
-    return [Compose(*map(build, c["transforms"])) if wanted else from_config(c) for c in configs]
+    return [Compose(*map(build, c["transforms"])) if has_given else from_config(c) for c in configs]
+
+
+def _given_members(chain: Transform) -> list[Transform]:
+    if isinstance(chain, Compose):
+        return [each for member in chain for each in _given_members(member)]
+    if type(chain) is TrainingOnly:
+        return _given_members(chain.transform)
+    return [chain] if entry_of(chain)["type"] == GIVEN else []
+
+
+def _in_saved_order(configs: list[dict[str, Any]], offered: list[Transform]) -> list[Transform]:
+    """Return one of the ``offered`` members for each entry that has only a name."""
+    names = [entry["name"] for entry in _entries_in(configs) if entry["type"] == GIVEN]
+    marks = [each for config in configs for each in config.get("marks", ())]
+    found = Counter(map(_name, offered))
+    chosen: dict[int, Transform] = {}
+    for name, count in Counter(names).items():
+        if found[name] != count:
+            listed = ", ".join(f"{number} of {other}" for other, number in found.items())
+            raise ValueError(
+                f"The run's chain holds {count} of {name}, which no file can hold. Give it again, "
+                "as transform= or as --transform MODULE:NAME."
+                + (f" The given chain has {listed}." if found else "")
+            )
+        places = [place for place, each in enumerate(names) if each == name]
+        members = [member for member in offered if _name(member) == name]
+        order = matched([marks[p] for p in places], members) if marks else members
+        if order is None:
+            raise ValueError(
+                f"The run's chain holds {count} of {name}, and the given ones are not those, so "
+                "their order is unknown. Give transform= with the code and the values that they "
+                "had in the run."
+            )
+        chosen.update(zip(places, order))
+    return [chosen[place] for place in range(len(names))]
 
 
 def check_same_classes(configs: list[dict[str, Any]], own_types: list[str]) -> None:

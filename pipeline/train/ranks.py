@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
+import math
+import sys
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +27,10 @@ from pipeline.transforms.statistics import moments_of
 T = TypeVar("T")
 # These options may be each rank's own. So may a folder be left out, on all ranks but the first.
 _OWN_OPTIONS = ("out", "chain", "chain_at", "env_kwargs", "device", "workers", "threads")
+# Nothing tells a slow rank from one that builds no trainer. After so many seconds, a rank says that
+# it waits, and gives up.
+_SILENCE, _PATIENCE = 2.0, 20.0
+_MEETING = "pipeline/meeting"
 
 
 class Ranks:
@@ -92,10 +101,12 @@ class Ranks:
             if (gather_tensors(torch.tensor(digest)) == digest).all():
                 return None
         first, *others = self.gather(own)
-        rank, name = next((i, n) for i, x in enumerate(others) for n in first if first[n] != x[n])
+        rank, name = next(
+            (i, n) for i, x in enumerate(others) for n in first | x if first.get(n) != x.get(n)
+        )
         return (
-            f"The ranks differ in {name}: rank 0 has {first[name]:.300}, and rank {rank + 1} has "
-            f"{others[rank][name]:.300}."
+            f"The ranks differ in {name}: rank 0 has {first.get(name)!s:.300}, and rank {rank + 1} "
+            f"has {others[rank].get(name)!s:.300}."
         )
 
     def check_same_chains(self, chains: Sequence[Compose]) -> None:
@@ -124,19 +135,93 @@ class Ranks:
             sharing.mark_as_agreed(moments)
 
 
-def ranks_for(options: Mapping[str, Any], together: bool) -> Ranks:
-    """Ranks with other options or folders are a sweep, and each trains alone."""
-    ranks = Ranks(together)
-    folders = {str(each) for each in ranks.gather(options["out"]) if each is not None}
+def ranks_for(options: Mapping[str, Any], together: bool | None) -> Ranks:
+    """Return the ranks that train with this one. In a sweep, each trains alone.
+
+    A sweep has a folder for each rank, or else other options and no folder at all.
+
+    Args:
+        together: ``None`` is true, but gives up on ranks that do not come.
+    """
+    ranks = Ranks(together is not False)
+    if ranks.size > 1:
+        _meet(ranks, _PATIENCE if together is None else math.inf)
+    given = ranks.gather(options["out"])
+    folders = sorted({str(Path(each)) for each in given if each is not None})
     difference = ranks.difference(lambda: {n: options[n] for n in options if n not in _OWN_OPTIONS})
     if len(folders) < 2 and not difference:
         return ranks
+    if len(folders) < ranks.size and (folders or together):
+        raise ValueError(
+            f"{difference or f'The ranks differ in out: they have {folders}.'} For one policy, "
+            "give all ranks the same options: each derives its own random streams from the seed. "
+            "For a policy on each rank, pass distributed=False."
+        )
     warnings.warn(
         f"{difference or 'The ranks have different folders.'} So each trains a policy of its own. "
         "If you mean that, pass distributed=False.",
         stacklevel=3,
     )
     return Ranks(together=False)
+
+
+def _meet(ranks: Ranks, patience: float) -> None:
+    """Wait until all ranks are here.
+
+    They meet in the group's store. A collective would pair up with whatever an absent rank calls
+    next, and could not be taken back.
+    """
+    advice = "To train on this rank alone, pass distributed=False."
+    started, has_told = time.monotonic(), False
+    try:
+        meeting = _Meeting(ranks)
+        while absent := meeting.absent():
+            waited = time.monotonic() - started
+            if waited > patience and meeting.leave():
+                raise TimeoutError(
+                    f"The ranks {absent} of the process group built no Trainer within "
+                    f"{patience:g} seconds of this one. {advice} To wait for slow ranks, pass "
+                    "distributed=True."
+                )
+            if waited > _SILENCE and not has_told:
+                print(f"Waiting for a Trainer on the ranks {absent}. {advice}", file=sys.stderr)
+                has_told = True
+            time.sleep(0.02)
+    except distributed.DistError as error:
+        raise RuntimeError(f"Another rank has ended, and built no Trainer. {advice}") from error
+
+
+class _Meeting:
+    """Joins the next meeting. The store has the number of meetings so far, and who is waiting."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        world: Any = distributed.group.WORLD
+        self._store, self._ranks = world.get_group_store(), ranks
+        self._store.compare_set(_MEETING, "", json.dumps([0, []]))
+        self._number, waiting = self._read()
+        while True:
+            joined = sorted({*waiting, ranks.rank})
+            after = [self._number + 1, []] if len(joined) == ranks.size else [self._number, joined]
+            if self._swap([self._number, waiting], after):
+                return
+            waiting = self._read()[1]
+
+    def absent(self) -> list[int]:
+        number, waiting = self._read()
+        return sorted(set(range(self._ranks.size)) - set(waiting)) if number == self._number else []
+
+    def leave(self) -> bool:
+        """Stop waiting, unless another rank has just come or gone."""
+        number, waiting = self._read()
+        others = [rank for rank in waiting if rank != self._ranks.rank]
+        return number == self._number and self._swap([number, waiting], [number, others])
+
+    def _read(self) -> list[Any]:
+        return json.loads(self._store.get(_MEETING))
+
+    def _swap(self, before: list[Any], after: list[Any]) -> bool:
+        text = json.dumps(after)
+        return self._store.compare_set(_MEETING, json.dumps(before), text) == text.encode()
 
 
 def _moments_in(chains: Iterable[Transform]) -> list[Moments]:

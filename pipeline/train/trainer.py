@@ -61,7 +61,8 @@ class Trainer:
         networks: A function that takes the specs of one env after the chain, and returns an actor
             and a critic as ``ClipPPOLoss`` takes them.
         distributed: Inside a ``torch.distributed`` process group, train one policy together with
-            the other ranks. Each has to make the same calls, with the same options.
+            the other ranks. Each has to make the same calls, with the same options. By default it
+            raises if some rank builds no trainer within 20 seconds, and ``True`` waits for it.
 
     Attributes:
         config: The options, with the defaults filled in.
@@ -90,7 +91,7 @@ class Trainer:
         transform: Transform | None = None,
         env: MakeBatch | None = None,
         networks: MakeNetworks | None = None,
-        distributed: bool = True,
+        distributed: bool | None = None,
     ) -> None:
         if not isinstance(config, TrainConfig):
             raise TypeError(f"Trainer takes a TrainConfig, but got {config!r}.")
@@ -120,7 +121,7 @@ class Trainer:
         refit: bool | None = None,
         refit_max_kl: float | None = None,
         ray: bool | None = None,
-        distributed: bool = True,
+        distributed: bool | None = None,
     ) -> Trainer:
         """Return the trainer as it was at the last checkpoint in ``run``, with new episodes.
 

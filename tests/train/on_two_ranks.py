@@ -1,7 +1,9 @@
 """What each of two processes does for test_ranks.py. It leaves what it found in a file."""
 
 import sys
+import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -80,6 +82,9 @@ def disagree(folder, rank):
             Trainer(TrainConfig("CartPole-v1", **own, **SMALL)) as alone,
         ):
             assert alone.update()["step"] == 32
+    for out, together in (None if rank else folder / "one", None), (None, True):
+        with pytest.raises(ValueError, match="seed: rank 0 has 0.*distributed=False"):
+            Trainer(TrainConfig("CartPole-v1", seed=rank, out=out, **SMALL), distributed=together)
     with pytest.raises(FileExistsError, match="holds a run already"):
         Trainer(TrainConfig("CartPole-v1", out=folder))
     with (
@@ -92,11 +97,25 @@ def disagree(folder, rank):
             assert alone.update()["step"] == 32
 
 
+def come_alone_and_then_late(rank):
+    config = TrainConfig("CartPole-v1", **SMALL)
+    with mock.patch.multiple("pipeline.train.ranks", _PATIENCE=0.1, _SILENCE=0):
+        for lonely in range(2):
+            if rank == lonely:
+                with pytest.raises(TimeoutError, match=rf"\[{1 - rank}\].*distributed=False"):
+                    Trainer(config)
+            torch.distributed.barrier()
+        time.sleep(0.5 * rank)
+        with Trainer(config, distributed=True) as trainer:
+            assert trainer.update()["step"] == 64
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
     found = {"update": update(Ranks(), slice(2 * rank, 2 * rank + 2)), **train(folder / "run")}
     disagree(folder / "run", rank)
+    come_alone_and_then_late(rank)
     torch.save(found, folder / f"{rank}.pt")
     torch.distributed.destroy_process_group()

@@ -21,6 +21,7 @@ def test_two_ranks_train_one_policy(tmp_path):
         (shown, errors), (hidden, more) = (rank.communicate(timeout=300) for rank in ranks)
         assert [rank.returncode for rank in ranks] == [0, 0], errors + more
     assert "Refitted the networks at step 128" in shown and not hidden
+    assert "Waiting for a Trainer on the ranks [1]. To train on this rank alone, pass" in errors
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in "01")
 
     # An update on two halves of a rollout is that of one process on the whole.

@@ -87,13 +87,13 @@ class _Train(Parts, TrainConfig):
                 "env_id": label,
                 "out": self.out or Ranks().from_first(lambda: _new_folder(label)),
             }
-            return Trainer(TrainConfig(**options | chosen), **parts)
+            return Trainer(TrainConfig(**options | chosen), distributed=True, **parts)
         changeable = ("steps", "env_id", "workers", "ray", "device", "refit", "refit_max_kl")
         # An option that is typed at its default value still counts, as in "--device cpu".
         given = {n: v for n, v in options.items() if n in typed or v != getattr(_Train(), n)}
         for name in sorted(given.keys() - changeable):
             raise _UsageError(f"A resumed run keeps its options: drop --{name.replace('_', '-')}.")
-        return Trainer.resume(self.resume, **given, **parts)
+        return Trainer.resume(self.resume, distributed=True, **given, **parts)
 
 
 def _train_and_report(trainer: Trainer) -> int:

@@ -1,16 +1,21 @@
-"""Pickles of the first release. The files never change, and every later release loads them."""
+"""What past releases stored. The files never change, and every later release loads them."""
 
 import copy
+import json
 import pickle
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from gymnasium import spaces
 
-from pipeline.envs import TransformedEnv
+from pipeline.envs import GymEnv, TransformedEnv
 from pipeline.keys import flatten, path
-from pipeline.transforms import CatFrames
+from pipeline.specs.spec import effective, mask_key_of
+from pipeline.transforms import ActionClip, CatFrames, from_config, to_config
+from tests.toys import Sampling
 from tests.transforms.chains import Sampler
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -56,3 +61,62 @@ def test_an_old_chain_loads_a_state_dict_and_takes_edits():
     chain[8][0] = CatFrames(3, -1, ["position"])
     chain[8][0].N = 4
     assert env.observe()["position"].shape == (8,)
+
+
+def guarded_world():
+    """Has two masks, and a group for the critic."""
+    observations = spaces.Dict(
+        action_mask=spaces.Box(0, 1, (2,), np.float32),
+        cell=spaces.Discrete(3),
+        critic=spaces.Dict(force=spaces.Box(-1, 1, (1,), np.float32)),
+        legal=spaces.Dict(action_mask=spaces.MultiDiscrete([2, 2])),
+        position=spaces.Box(-2, 3, (2,), np.float32),
+    )
+    return Sampling(observations, spaces.Box(-1, 1, (2,), np.float32))
+
+
+def play_in_guarded_world(chain):
+    env = TransformedEnv(guarded_world(), chain)
+    env.set_seed(1)
+    action = torch.tensor([0, 2])
+    data = env.rollout(4, lambda root: root.set("action", action), break_when_any_done=False)
+    return {".".join(path(key)): value for key, value in flatten(data["next"]).items()}
+
+
+def second_chain():
+    """After 30 steps. Its default keys took the masks and the critic's group, and it has settings
+    that do nothing."""
+    return pickle.loads((FIXTURES / "chain_v2.pickle").read_bytes())
+
+
+def second_chain_from_json():
+    chain = from_config(json.loads((FIXTURES / "default_keys_v1.json").read_text()))
+    state = safetensors.torch.load_file(FIXTURES / "default_keys_v1_state.safetensors")
+    chain.load_state_dict(state)
+    return chain
+
+
+def saved_again(chain):
+    chain = chain[:15].clone()  # No JSON holds the function after these.
+    again = from_config(json.loads(json.dumps(to_config(chain))))
+    again.load_state_dict(chain.state_dict())
+    return again
+
+
+@pytest.mark.parametrize("load", [second_chain, second_chain_from_json])
+@pytest.mark.parametrize(
+    "again", [lambda chain: chain, lambda chain: pickle.loads(pickle.dumps(chain)), saved_again]
+)
+def test_a_chain_of_the_second_release_acts_as_it_did(load, again):
+    expected = safetensors.torch.load_file(FIXTURES / "chain_v2_rollout.safetensors")
+    torch.testing.assert_close(play_in_guarded_world(again(load())), expected)
+
+
+def test_specs_of_the_second_release_keep_their_agents_masks_and_clips():
+    old = pickle.loads((FIXTURES / "specs_v2.pickle").read_bytes())
+    assert old["agents"].agent_names == ("agent_0", "agent_1", "agent_2")
+    assert old["agents"]["state"].shape == (54,)
+    assert mask_key_of(old["masked"]["action"]) == "action_mask"
+    assert effective(old["clipped"]["action"]).high == 2
+    env = TransformedEnv(GymEnv("Pendulum-v1"), ActionClip())
+    assert (old["clipped"], old["observation"]) == (env.specs, env.observation_spec)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
-from tensordict.nn.probabilistic import interaction_type, set_interaction_type
+from tensordict.nn.probabilistic import InteractionType, interaction_type, set_interaction_type
 from torch import nn
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -49,8 +49,34 @@ def evaluating(networks: Iterable[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
+@contextlib.contextmanager
+def repeatable(networks: Iterable[nn.Module]) -> Iterator[None]:
+    """As ``evaluating``, so that a sample gives the same result in any batch, but with gradients.
+
+    cuDNN's recurrent layers have none in evaluation mode, so those only lose their dropout.
+    """
+    training = [module for network in networks for module in network.modules() if module.training]
+    rates = [(module, module.dropout) for module in training if isinstance(module, nn.RNNBase)]
+    try:
+        for module in training:
+            module.training = isinstance(module, nn.RNNBase)
+        for module, _ in rates:
+            module.dropout = 0.0
+        yield
+    finally:
+        for module in training:
+            module.training = True
+        for module, rate in rates:
+            module.dropout = rate
+
+
+def interacting(kind: InteractionType | None) -> set_interaction_type:
+    """Set the interaction type for this thread. tensordict's default is the whole process."""
+    return set_interaction_type(kind, thread_local=True)
+
+
 def restoring_modes(function: F) -> F:
-    """Put the gradient mode and the interaction type back if ``function`` raises.
+    """Put the gradient mode and this thread's interaction type back if ``function`` raises.
 
     Their context managers are Python code, so an interrupt can stop them half-way. All later
     training would then run without gradients.
@@ -58,13 +84,17 @@ def restoring_modes(function: F) -> F:
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        had_gradients, interaction = torch.is_grad_enabled(), interaction_type()
+        had_gradients = torch.is_grad_enabled()
+        # Only a block that has been entered knows whether the thread had a type of its own, and
+        # each exit from it restores that. A thread without one must go on following the process.
+        block = interacting(interaction_type())
+        with block:
+            pass
         try:
             return function(*args, **kwargs)
         except BaseException:
             torch.set_grad_enabled(had_gradients)
-            if interaction_type() != interaction:
-                set_interaction_type(interaction).__enter__()
+            block.__exit__(None, None, None)
             raise
 
     return cast(F, call)

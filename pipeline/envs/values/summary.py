@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 
+from pipeline.engine.modes import interacting
 from pipeline.engine.plan import Step
 from pipeline.engine.protocol import State
 from pipeline.envs.base import EnvBase, keeping_statistics
@@ -119,7 +120,7 @@ def _sets(step: Step, key: Key) -> bool:
 @torch.no_grad()
 def _run(env: EnvBase, steps: int, policy: Policy | None) -> None:
     root = None
-    with set_interaction_type(InteractionType.RANDOM):
+    with interacting(InteractionType.RANDOM):
         for _ in range(steps):
             try:
                 root = env.reset() if root is None else root

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pipeline.envs import EnvBase, TransformedEnv
-from pipeline.keys import DONE, REWARD, REWARD_VECTOR, STATE, Key, is_under, path
+from pipeline.keys import DONE, REWARD, STATE, Key
 from pipeline.models.actor_critic import MEMORY_KEYS, Actor, Critic
 from pipeline.models.encoder import Encoder, Input
 from pipeline.models.masks import warn_of_unfollowed_masks
 from pipeline.models.options import NetworkOptions
 from pipeline.models.support import carry_memory
 from pipeline.specs import FrameSpecs
-
-_PRIVILEGED = "critic"  # The group in which Isaac Lab and mjlab put what no robot can measure.
+from pipeline.transforms.default_keys import is_privileged, is_reward_record
 
 
 def make_actor_critic(
@@ -76,11 +75,10 @@ def make_actor_critic(
 
 def default_keys(specs: FrameSpecs) -> tuple[list[Key], list[Key]]:
     """Return what the actor and the critic read, unless they are told."""
-    every = [k for k in specs.observation_keys if path(k)[-1] != "episode_reward"]
-    every = [key for key in every if key not in (*MEMORY_KEYS, REWARD_VECTOR)]
+    every = [k for k in specs.observation_keys if not (is_reward_record(k) or k in MEMORY_KEYS)]
     if specs.agent_names:  # The world's state is for a critic that asks for it.
         every = [key for key in every if key != STATE] or every
-    return [key for key in every if not is_under(key, _PRIVILEGED)] or every, every
+    return [key for key in every if not is_privileged(specs, key)] or every, every
 
 
 def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Any, Any]:

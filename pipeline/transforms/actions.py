@@ -256,8 +256,11 @@ class ActionMask(Transform):
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         mask = specs[self.mask_key]
-        if specs.recorded:
-            return specs
+        if specs.recorded:  # The action only notes its mask, for default keys to spare.
+            if self.action_key not in specs.action_keys:
+                return specs
+            noted = masked(specs[self.action_key], as_key(self.mask_key))
+            return specs.with_action(self.action_key, noted)
         if ACTION_MASK in specs:
             raise ValueError("There is another ActionMask before it, and an env takes only one.")
         action = action_spec(specs, self.action_key)

@@ -22,6 +22,8 @@ from pipeline.interrupts import uninterrupted
 from pipeline.keys import Frame, Key, as_keys, path
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.transforms import ownership, sharing, state_format
+from pipeline.transforms.default_keys import actor_measurements, measurements
+from pipeline.transforms.migrations import idle_settings
 from pipeline.transforms.moments import Moments
 from pipeline.transforms.settings import (
     inherited_setting_names,
@@ -87,6 +89,8 @@ class Transform(nn.Module):
     _settings_that_keep_meaning: tuple[str, ...] = ()
     _marks_start = False  # See Binding.
     _switches_in_header: tuple[str, ...] = ()  # The settings that give saved tensors their meaning.
+    _spares_by_default = False  # Whether its default keys come from _candidates.
+    _takes_all: bool  # Whether those are all observations, as when it was stored before 0.3.0.
     _original: Transform | None = None  # Set on a stand-in, while a chain resolves.
     _declared: Keys
     _keys: Keys
@@ -101,7 +105,7 @@ class Transform(nn.Module):
         super().__init__()
         lists = (in_keys, out_keys, in_keys_inv, out_keys_inv)
         keys = Keys(*(None if keys is None else as_keys(keys) for keys in lists))
-        vars(self).update(_declared=keys, _keys=keys)
+        vars(self).update(_declared=keys, _keys=keys, _takes_all=False)
         self.register_load_state_dict_pre_hook(load_hook)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -225,6 +229,13 @@ class Transform(nn.Module):
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         """Return the declared keys with defaults filled in from ``specs``."""
         return self._declared
+
+    def _candidates(self, specs: FrameSpecs) -> list[Key]:
+        """Return the observations among which to choose default keys."""
+        return specs.observation_keys if self._takes_all else measurements(specs)
+
+    def _uses_candidates(self) -> bool:
+        return self._spares_by_default and self._declared.in_keys is None
 
     def _pairs(self) -> list[tuple[Key, Key]]:
         return list(zip(self.in_keys, self.out_keys))
@@ -361,7 +372,11 @@ class Transform(nn.Module):
         keys = {name: [list(path(key)) for key in keys] for name, keys in declared.items() if keys}
         switches = {name: bool(getattr(self, name)) for name in self._switches_in_header}
         moments = None if self.statistics is None else moments_of(self.statistics)
-        return state_format.Member({"type": type(self).__name__, **keys, **switches}, moments)
+        identity = {"type": self._saved_type(), **keys, **switches}
+        return state_format.Member(identity, moments, TransformNode(self).takes_all)
+
+    def _saved_type(self) -> str:
+        return type(self).__name__
 
     @uninterrupted
     def _apply(self: T, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> T:
@@ -382,6 +397,12 @@ class Transform(nn.Module):
         state: dict[str, Any] = super().__getstate__()
         state.pop(ownership.OWNERS, None)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_takes_all" not in state:  # It is from before 0.3.0.
+            idle = idle_settings(type(self), state | self._declared._asdict())
+            vars(self).update(idle, _takes_all=self._uses_candidates())
 
     @property
     def parent(self) -> Any:
@@ -424,7 +445,9 @@ class Transform(nn.Module):
 
 def load_hook(transform: Transform, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Load and remove the entries of one transform, before ``nn.Module`` loads the rest."""
-    state_format.load(transform._as_saved(), state, prefix)
+    member = transform._as_saved()
+    TransformNode(transform).takes_all = state_format.takes_all(member, state, prefix)
+    state_format.load(member, state, prefix)
     ownership.note_edit(transform)
 
 
@@ -460,6 +483,15 @@ class TransformNode:
     @frozen.setter
     def frozen(self, frozen: bool) -> None:
         self.transform._frozen = frozen
+
+    @property
+    def takes_all(self) -> bool | None:
+        """Whether its default keys spare no observation, or ``None`` if that does not apply."""
+        return self.transform._takes_all if self.transform._uses_candidates() else None
+
+    @takes_all.setter
+    def takes_all(self, takes_all: bool | None) -> None:
+        self.transform._takes_all = bool(takes_all) and self.transform._uses_candidates()
 
     @property
     def reads_only(self) -> bool:
@@ -611,16 +643,20 @@ class TransformNode:
 
     def check_state(self, state: Mapping[str, Any]) -> None:
         """Raise unless all of ``state`` can be loaded."""
+        state_format.check_is_mapping(state)
         holder = self.holder()
         inputs_known = holder is not None and holder.resolves()
         members = {}
         for name, part in self.transform.named_modules(remove_duplicate=False):
             if isinstance(part, Transform):
-                member, specs = part._as_saved(), part.input_specs
+                member, specs, prefix = part._as_saved(), part.input_specs, name and f"{name}."
+                if specs and state_format.takes_all(member, state, prefix) != member.takes_all:
+                    # It will choose its keys anew, which may change the shapes from here on.
+                    inputs_known &= actor_measurements(specs) == specs.observation_keys
                 if inputs_known and specs is not None and member.moments is not None:
                     shapes = {key: tuple(specs[key].shape) for key in part.in_keys}
                     member = member._replace(input_shapes=shapes)
-                members[f"{name}." if name else ""] = member
+                members[prefix] = member
         state_format.check(members, self.state_dict(), state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

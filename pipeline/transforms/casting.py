@@ -173,7 +173,7 @@ class OneHotEncode(TensorTransform):
     """Turns integers of shape ``[*shape]`` into one-hots of shape ``[*shape, num_classes]``.
 
     A ``MultiCategorical`` entry gives the one-hots of its elements end to end, in one dimension.
-    By default it takes every ``Categorical`` and ``MultiCategorical`` observation.
+    By default it takes every ``Categorical`` and ``MultiCategorical`` observation but masks.
 
     Args:
         num_classes: Needed only where the spec does not give it, as on recorded data.
@@ -184,6 +184,7 @@ class OneHotEncode(TensorTransform):
     """
 
     _takes = "integer entry"
+    _spares_by_default = True
 
     def __init__(
         self,
@@ -207,7 +208,7 @@ class OneHotEncode(TensorTransform):
 
     def _default_keys(self, specs: FrameSpecs) -> list[Key]:
         kinds = (Categorical, MultiCategorical)
-        keys = [key for key in specs.observation_keys if isinstance(specs[key], kinds)]
+        keys = [key for key in self._candidates(specs) if isinstance(specs[key], kinds)]
         return keys or super()._default_keys(specs)
 
     def _classes(self, spec: TensorSpec) -> int:

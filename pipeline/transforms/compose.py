@@ -288,6 +288,9 @@ class ChainView(Compose):
     def parent(self) -> Any:
         return self._members[0].parent if self._members else None
 
+    def _saved_type(self) -> str:
+        return Compose.__name__
+
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (Compose,), self.__getstate__()
 

@@ -13,14 +13,16 @@ from pipeline.engine.plan import describe
 from pipeline.engine.protocol import Keys, Position
 from pipeline.files import check_version
 from pipeline.keys import as_key
-from pipeline.transforms.base import Transform, TransformNode
+from pipeline.transforms.base import Transform, TransformNode, leaves_of
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.config_values import conformed, decode, encode
+from pipeline.transforms.migrations import idle_settings
 from pipeline.transforms.training_only import TrainingOnly
 
 __all__ = ["from_config", "register_transform", "to_config"]
 
-VERSION = 2
+VERSION = 3
+_TAKES_ALL = "$takes_all"
 C = TypeVar("C", bound=type[Transform])
 
 _built_in: dict[str, type[Transform]] = {}
@@ -72,9 +74,12 @@ def to_config(chain: Transform) -> dict[str, Any]:
     if not isinstance(chain, Transform):
         raise TypeError(f"to_config takes a Transform, but got {type(chain).__name__}.")
     members = chain if isinstance(chain, Compose) else [chain]
-    entries = [_entry(member, (index,)) for index, member in enumerate(members)]
-    # Version 2 adds only the tag for tuples. A chain without one stays readable by version 1.
-    return {"version": 2 if '{"$tuple":' in json.dumps(entries) else 1, "transforms": entries}
+    # The lowest version that can hold the chain. Version 2 adds the tag for tuples, and in
+    # version 3 default keys spare masks and the like.
+    spares = any(TransformNode(leaf).takes_all is False for leaf in leaves_of(chain))
+    entries = [_entry(member, (index,), spares) for index, member in enumerate(members)]
+    version = 3 if spares else 2 if '{"$tuple":' in json.dumps(entries) else 1
+    return {"version": version, "transforms": entries}
 
 
 def from_config(config: Mapping[str, Any] | list[Any]) -> Compose:
@@ -84,13 +89,13 @@ def from_config(config: Mapping[str, Any] | list[Any]) -> Compose:
     [('some', 'obs')]
     """
     if not isinstance(config, Mapping):
-        return _chain(config, ())
+        return _chain(config, (), VERSION)
     version = config.get("version", VERSION)
     if type(version) is not int or version < 1:
         raise ValueError(f'The chain\'s "version" must be an int from 1, but is {version!r}.')
     check_version("The chain", version, VERSION)
     _check_names(config, ["version", "transforms"], "A chain has no entry")
-    return _chain(config.get("transforms"), ())
+    return _chain(config.get("transforms"), (), version)
 
 
 def register_built_ins(public: Mapping[str, object]) -> None:
@@ -115,19 +120,21 @@ def _parameters(cls: type) -> dict[str, inspect.Parameter]:
     return {p.name: p for p in parameters if p.kind != p.VAR_KEYWORD}
 
 
-def _entry(transform: Transform, position: Position) -> dict[str, Any]:
+def _entry(transform: Transform, position: Position, marks_takes_all: bool) -> dict[str, Any]:
     if isinstance(transform, Compose):
-        members = [_entry(member, (*position, i)) for i, member in enumerate(transform)]
+        members = [_entry(m, (*position, i), marks_takes_all) for i, m in enumerate(transform)]
         return {"type": "Compose", "transforms": members}
     if type(transform) is TrainingOnly is _known()["TrainingOnly"]:
-        entry = {"type": "TrainingOnly", "transform": _entry(transform.transform, (*position, 0))}
+        inner = _entry(transform.transform, (*position, 0), marks_takes_all)
+        entry: dict[str, Any] = {"type": "TrainingOnly", "transform": inner}
         return entry | {"frozen": True} if transform.frozen else entry
     name = type(transform).__name__
     try:
         if _known().get(name) is not type(transform):
             raise TypeError("its class is not registered")
         entry = {"type": name, **_arguments(transform)}
-        if name in _registered and {"type": name, **_arguments(_build(entry, position))} != entry:
+        rebuilt = _build(entry, position, VERSION) if name in _registered else None
+        if rebuilt is not None and {"type": name, **_arguments(rebuilt)} != entry:
             raise TypeError("its constructor changes its arguments before it keeps them")
     except (AttributeError, TypeError) as error:
         raise TypeError(
@@ -135,6 +142,8 @@ def _entry(transform: Transform, position: Position) -> dict[str, Any]:
             "subclass of Transform that keeps plain arguments as attributes, and decorate that "
             "with register_transform."
         ) from None
+    if marks_takes_all and TransformNode(transform).takes_all:
+        entry[_TAKES_ALL] = True
     return entry | {"frozen": True} if transform.frozen else entry
 
 
@@ -165,13 +174,13 @@ def _same(value: Any, default: Any) -> bool:
     return value is default or (isinstance(value, (int, float, str)) and value == default)
 
 
-def _chain(entries: Any, position: Position) -> Compose:
+def _chain(entries: Any, position: Position, version: int) -> Compose:
     if not isinstance(entries, list):
         raise ValueError(f'"transforms" must be a list of objects, but got {entries!r:.80}.')
-    return Compose(*(_build(entry, (*position, i)) for i, entry in enumerate(entries)))
+    return Compose(*(_build(entry, (*position, i), version) for i, entry in enumerate(entries)))
 
 
-def _build(entry: Any, position: Position) -> Transform:
+def _build(entry: Any, position: Position, version: int) -> Transform:
     place = f"position {'.'.join(map(str, position))}"
     if not isinstance(entry, Mapping) or not isinstance(entry.get("type"), str):
         raise ValueError(
@@ -185,7 +194,8 @@ def _build(entry: Any, position: Position) -> Transform:
             "needs register_transform before loading, which on the command line takes --import."
         )
     parameters = _parameters(known[name])
-    _check_names(entry, ["type", "frozen", *parameters], f"The {name} at {place} has no argument")
+    valid = ["type", "frozen", _TAKES_ALL, *parameters]
+    _check_names(entry, valid, f"The {name} at {place} has no argument")
     values = {}
     for argument in [key for key in entry if key != "type"]:
         try:
@@ -193,11 +203,13 @@ def _build(entry: Any, position: Position) -> Transform:
         except (TypeError, ValueError) as error:
             reason = str(error).rstrip(".")
             raise ValueError(f"Bad {argument!r} for the {name} at {place}: {reason}.") from None
-    frozen = values.pop("frozen", False)
+    frozen, takes_all = values.pop("frozen", False), values.pop(_TAKES_ALL, version < 3)
+    if version < 3:
+        values |= idle_settings(known[name], values)
     if known[name] is Compose:
-        transform: Transform = _chain(entry.get("transforms"), position)
+        transform: Transform = _chain(entry.get("transforms"), position, version)
     elif known[name] is TrainingOnly:
-        transform = TrainingOnly(_build(entry.get("transform"), (*position, 0)))
+        transform = TrainingOnly(_build(entry.get("transform"), (*position, 0), version))
     else:
         # Arguments up to a starred one can only be passed by position.
         star = next((n for n, p in parameters.items() if p.kind == p.VAR_POSITIONAL), None)
@@ -210,6 +222,7 @@ def _build(entry: Any, position: Position) -> Transform:
             transform = known[name](*positional, *values.pop(star or "", ()), **values)
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"Cannot build the {name} at {place}. {error}") from error
+    TransformNode(transform).takes_all = takes_all
     return transform.freeze() if frozen else transform
 
 
@@ -217,7 +230,7 @@ def _read(cls: type, name: str, value: Any) -> Any:
     if (cls, name) in ((Compose, "transforms"), (TrainingOnly, "transform")):
         return value
     value = decode(value)
-    if name == "frozen":
+    if name in ("frozen", _TAKES_ALL):
         return conformed(value, bool)
     try:
         hint = typing.get_type_hints(cls.__init__).get(name, Any)  # type: ignore[misc]

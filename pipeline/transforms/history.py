@@ -63,6 +63,8 @@ class CatFrames(Transform):
         check_dim("dim", self.dim)
         if self.padding not in ("same", "constant"):
             raise ValueError(f'padding must be "same" or "constant", but got {self.padding!r}.')
+        if self.padding == "same" and self.padding_value != 0:
+            raise ValueError('padding_value has no effect without padding="constant".')
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         if self._declared.in_keys is not None:

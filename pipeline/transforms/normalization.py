@@ -116,7 +116,8 @@ class VecNorm(_RunningNorm):
     once, before it is normalised.
 
     Args:
-        in_keys: By default, all float observations.
+        in_keys: By default all float observations but masks, records of rewards and a policy's
+            memory.
         decay: Each update first multiplies the weight of earlier samples by this.
         clip: Limit the result to ``[-clip, clip]``.
 
@@ -126,6 +127,8 @@ class VecNorm(_RunningNorm):
     >>> norm.loc["observation"].shape, norm.statistics.count("observation")
     (torch.Size([4]), 6.0)
     """
+
+    _spares_by_default = True
 
     def __init__(
         self,
@@ -166,7 +169,7 @@ class VecNorm(_RunningNorm):
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         if self._declared.in_keys is not None:
             return self._declared
-        keys = tuple(key for key in specs.observation_keys if specs[key].dtype.is_floating_point)
+        keys = tuple(key for key in self._candidates(specs) if specs[key].dtype.is_floating_point)
         if not keys:
             raise ValueError("There is no float observation to normalise. Pass in_keys.")
         return self._declared._replace(in_keys=keys)

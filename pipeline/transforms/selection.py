@@ -14,6 +14,7 @@ from pipeline.keys import NEXT, Frame, Key, as_key, as_keys, is_under, join, pat
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.default_keys import actor_measurements
 from pipeline.transforms.tensor import action_spec, check_dim
 
 
@@ -42,6 +43,10 @@ class RenameTransform(Transform):
         create_copy: bool = False,
     ) -> None:
         super().__init__(in_keys or (), out_keys or (), in_keys_inv, out_keys_inv)
+        if create_copy and not in_keys:
+            raise ValueError(
+                "create_copy has no effect without in_keys. LastAction copies actions."
+            )
         self.create_copy = create_copy
         self._check_settings()
 
@@ -144,9 +149,11 @@ class SelectTransform(_Removal):
 
 
 class CatTensors(Transform):
-    """Concatenates ``in_keys``, by default all observations, into ``out_key``.
+    """Concatenates ``in_keys`` into ``out_key``.
 
     Args:
+        in_keys: By default all observations but masks, the group ``"critic"``, a world's
+            ``"state"``, records of rewards and a policy's memory.
         dim: Where to join them, counted from the right. The dtype is their common one.
         del_keys: Remove the observations that were joined.
         unsqueeze_if_oor: Give an entry that is one dimension short a new one at ``dim``.
@@ -156,6 +163,8 @@ class CatTensors(Transform):
     >>> CatTensors(["b", "a"], "ab")(TensorDict(a=torch.zeros(1), b=torch.ones(2)))["ab"]
     tensor([0., 1., 1.])
     """
+
+    _spares_by_default = True
 
     def __init__(
         self,
@@ -175,15 +184,18 @@ class CatTensors(Transform):
     def _check_settings(self) -> None:
         check_dim("dim", self.dim)
 
+    def _candidates(self, specs: FrameSpecs) -> list[Key]:
+        return specs.observation_keys if self._takes_all else actor_measurements(specs)
+
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
         declared = self._declared.in_keys
         keys = (
-            specs.observation_keys
+            self._candidates(specs)
             if declared is None
             else [k for key in declared for k in specs.leaves(key)]
         )
         if not keys:
-            raise ValueError("It has nothing to concatenate.")
+            raise ValueError("It has nothing to concatenate. Pass in_keys.")
         return Keys(tuple(sorted(keys, key=path) if self.sort else keys), as_keys([self.out_key]))
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:

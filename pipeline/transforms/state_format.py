@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from pipeline.files import check_version
 from pipeline.keys import Key, as_key, path
 from pipeline.transforms.moments import Moments
 
-VERSION = 1
+VERSION = 2
 HEADER = "_header"
 _MOMENTS = ("count", "mean", "m2")
 _OWN_ENTRY = re.compile(rf"((?:.*\.)?)(?:{HEADER}|statistics\.\d+\.\w+)")
@@ -24,11 +25,13 @@ class Member(NamedTuple):
 
     Attributes:
         identity: Its type, its keys and the settings that give its tensors their meaning.
+        takes_all: Whether its default keys spare no observation, if that applies to it.
         input_shapes: Those of its ``in_keys``, if they are known.
     """
 
     identity: dict[str, Any]
     moments: Moments | None
+    takes_all: bool | None
     input_shapes: dict[Key, tuple[int, ...]] | None = None
 
 
@@ -37,6 +40,8 @@ def entries(member: Member, prefix: str) -> dict[str, torch.Tensor]:
     moments = member.moments or Moments()
     learned = moments.learned_keys()
     header = {"version": VERSION, **member.identity, "statistics": list(map(path, learned))}
+    if member.takes_all is not None:
+        header["takes_all"] = member.takes_all
     state = {prefix + HEADER: torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)}
     for index, key in enumerate(learned):
         for name, value in moments.totals(key).items():
@@ -46,7 +51,6 @@ def entries(member: Member, prefix: str) -> dict[str, torch.Tensor]:
 
 def check(members: Mapping[str, Member], own: Mapping[str, Any], state: Mapping[str, Any]) -> None:
     """Raise unless all of ``state`` fits a chain, given its members by prefix and its own state."""
-    check_is_mapping(state)
     for prefix, member in members.items():
         for key, moments in _read(member, state, prefix).items():
             _check_shape(member, key, tuple(moments["mean"].shape))
@@ -97,30 +101,56 @@ def load(member: Member, state: dict[str, Any], prefix: str) -> None:
                 del state[f"{prefix}statistics.{index}.{name}"]
 
 
-def _read(
-    member: Member, state: Mapping[str, Any], prefix: str
-) -> dict[Key, dict[str, torch.Tensor]]:
-    """Check one transform's header, and return its saved moments by key."""
-    place = f"position {prefix.rstrip('.')}" if prefix else "the top"
-    ours = member.identity
+def takes_all(member: Member, state: Mapping[str, Any], prefix: str) -> bool | None:
+    """Return ``member.takes_all`` as it was saved. Before version 2, no default keys spared any."""
+    if member.takes_all is None:
+        return None
+    header = _header(member, state, prefix)
+    if "in_keys" in header:
+        return member.takes_all
+    return bool(header.get("takes_all", int(header["version"]) < 2))
+
+
+def _header(member: Member, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Check one transform's header, and return it."""
+    ours, place = member.identity, _place(prefix)
     if prefix + HEADER not in state:
         raise another_chain(f"it has nothing for the {ours['type']} at {place}")
-    try:
+    with _blaming(place):
         header = json.loads(bytes(state[prefix + HEADER].to(torch.uint8).tolist()))
         version = int(header["version"])
-        keys = [as_key(tuple(key)) for key in header["statistics"]] if version <= VERSION else []
-        learned = {
-            key: {name: state[f"{prefix}statistics.{index}.{name}"].double() for name in _MOMENTS}
-            for index, key in enumerate(keys)
-        }
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"The state dict is damaged at {place}: {error!r}. Nothing was loaded."
-        ) from error
     check_version("The state dict", version, VERSION)
     theirs = {name: header[name] for name in ours if name in header}
     if any(ours[name] != value for name, value in theirs.items()):
         raise another_chain(f"at {place} it has {theirs}, where this chain has {ours}")
+    return header
+
+
+def _place(prefix: str) -> str:
+    return f"position {prefix.rstrip('.')}" if prefix else "the top"
+
+
+@contextlib.contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"The state dict is damaged at {place}: {error!r}. Nothing was loaded."
+        ) from error
+
+
+def _read(
+    member: Member, state: Mapping[str, Any], prefix: str
+) -> dict[Key, dict[str, torch.Tensor]]:
+    """Check one transform's entries, and return its saved moments by key."""
+    header, place = _header(member, state, prefix), _place(prefix)
+    with _blaming(place):
+        keys = [as_key(tuple(key)) for key in header["statistics"]]
+        learned = {
+            key: {name: state[f"{prefix}statistics.{index}.{name}"].double() for name in _MOMENTS}
+            for index, key in enumerate(keys)
+        }
     for key, moments in learned.items():
         count, mean, m2 = moments.values()
         finite = all(value.isfinite().all() for value in moments.values())

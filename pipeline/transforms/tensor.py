@@ -16,6 +16,7 @@ from pipeline.keys import Frame, Key
 from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import bounds_of, clipped_to, effective, reshaped, within
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.default_keys import measurements
 from pipeline.transforms.probe import probe
 from pipeline.transforms.settings import overridden_by_user
 
@@ -249,7 +250,9 @@ def _on_arrays(function: TensorFunction) -> ArrayFunction:
 
 
 def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:
-    keys = [key for key in specs.observation_keys if fits(specs[key])]
+    """Return the one measurement that fits, or if none does the one other observation."""
+    fitting = [key for key in specs.observation_keys if fits(specs[key])]
+    keys = [key for key in measurements(specs) if key in fitting] or fitting
     if len(keys) != 1:
         found = f"{keys} all fit" if keys else "none fits"
         raise ValueError(f"Without in_keys it takes the one {takes}, but {found}. Pass in_keys.")

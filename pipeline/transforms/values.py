@@ -337,6 +337,11 @@ class UnaryTransform(TensorTransform):
             raise TypeError(f"fn and inv_fn must be callable, but got {fn!r} and {inv_fn!r}.")
         self.fn, self.inv_fn = fn, inv_fn
 
+    def _check_settings(self) -> None:
+        super()._check_settings()
+        if self.inv_fn is not None and not self.in_keys_inv:
+            raise ValueError("inv_fn has no effect without in_keys_inv, such as ['action'].")
+
     def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
         return self.fn(x)
 

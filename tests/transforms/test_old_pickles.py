@@ -97,7 +97,7 @@ def second_chain_from_json():
 
 
 def saved_again(chain):
-    chain = chain[:15].clone()  # No JSON holds the function after these.
+    chain = chain[:15]  # No JSON holds the function after these.
     again = from_config(json.loads(json.dumps(to_config(chain))))
     again.load_state_dict(chain.state_dict())
     return again

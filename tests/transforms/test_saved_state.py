@@ -116,7 +116,7 @@ def test_a_state_dict_from_another_chain_loads_nothing(source):
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("1._header", header({"version": 2}), "format version 2"),
+        ("1._header", header({"version": 3}), "format version 3"),
         ("1._header", torch.zeros(3), "damaged"),
         ("0.statistics.0.mean", torch.tensor([math.nan]), "damaged"),
         ("0.statistics.0.m2", torch.tensor([-1.0]), "damaged"),

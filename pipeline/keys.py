@@ -25,6 +25,14 @@ VALID = "valid"
 TIME = "time"
 STEPS_TO_NEXT = "steps_to_next_obs"  # Marks n-step transitions.
 
+# What a recorded step says of itself. Data from elsewhere may have none of these.
+STEP_INDEX = "index_in_episode"  # 0 if its root is a first frame. Only raw steps have it.
+CHAIN_ENDS = "ended_by_chain"  # For each of ENDINGS under "next", whether a chain has set it.
+ENV_ACTION = "is_env_action"  # Whether its action is the env's, and not the policy's.
+MARKS = (STEP_INDEX, CHAIN_ENDS, ENV_ACTION)
+ENDINGS = (TERMINATED, TRUNCATED)
+UNKNOWN_INDEX = -1
+
 # These two travel in frames but never reach the user's data.
 FIRST = "_first"
 ACTION_MASK = "_action_mask"
@@ -108,6 +116,12 @@ def nest(
     for name, branch in branches.items():
         top[name] = nest(branch, batch_size, device, names)
     return TensorDict(top, batch_size, device, names)  # type: ignore[arg-type]
+
+
+def nest_like(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
+    devices = {value.device for value in leaves.values() if isinstance(value, torch.Tensor)}
+    device, names = data.device if devices == {data.device} else None, list(data.names)
+    return nest(leaves, data.batch_size, device, names if any(names) else None)
 
 
 def time_dim(data: TensorDictBase, needed_by: str) -> int:

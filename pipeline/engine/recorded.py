@@ -15,15 +15,17 @@ from pipeline.engine.sides import is_one_sided, run_by_sides
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
+    CHAIN_ENDS,
     NEXT,
     REWARD,
+    STEP_INDEX,
     TIME,
     Frame,
     Key,
     flatten,
     is_under,
     join,
-    nest,
+    nest_like,
     time_dim,
 )
 from pipeline.specs import Composite, FrameSpecs
@@ -40,19 +42,17 @@ def run_recorded(
         raise TypeError(f"A chain runs on a TensorDict, but got {type(data).__name__}.")
     leaves = flatten(data)
     try:
-        return nest_like(_run(chain, leaves, data, specs, kernels)[0], data)
+        return _as_transformed(_run(chain, leaves, data, specs, kernels)[0], data)
     except (KeyError, ValueError):
         if specs is not None or not is_one_sided(chain, leaves):
             raise
     axis = data.names.index(TIME) if TIME in data.names else None
     out = run_by_sides(chain, leaves, axis, lambda node, x: _run(node, x, data, None, kernels))
-    return nest_like(out, data)
+    return _as_transformed(out, data)
 
 
-def nest_like(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
-    devices = {value.device for value in leaves.values() if isinstance(value, torch.Tensor)}
-    device, names = data.device if devices == {data.device} else None, list(data.names)
-    return nest(leaves, data.batch_size, device, names if any(names) else None)
+def _as_transformed(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
+    return nest_like({k: x for k, x in leaves.items() if k not in (STEP_INDEX, CHAIN_ENDS)}, data)
 
 
 def _run(

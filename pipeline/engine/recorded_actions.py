@@ -10,10 +10,9 @@ from pipeline.engine.host import HostExecutor
 from pipeline.engine.modes import restoring_modes
 from pipeline.engine.plan import describe, resolve
 from pipeline.engine.protocol import Node
-from pipeline.engine.recorded import nest_like
 from pipeline.engine.recorded_specs import last_specs
 from pipeline.errors import MissingKeyError
-from pipeline.keys import NEXT, Frame, Key, flatten, is_under
+from pipeline.keys import NEXT, Frame, Key, flatten, is_under, nest_like
 from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
 
 

@@ -13,6 +13,7 @@ from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
     FLAGS,
+    MARKS,
     NEXT,
     RAW,
     REWARD,
@@ -27,7 +28,7 @@ from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
 from pipeline.specs.frame import chosen_actions
 
-NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS}
+NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS, *MARKS}
 
 
 def last_specs(chain: Node) -> FrameSpecs | None:

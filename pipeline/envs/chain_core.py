@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from pipeline.arrays import CPU, Rows, any_true
+from pipeline.arrays import CPU, Array, Rows, any_true
 from pipeline.engine.draws import Draw, Generators
 from pipeline.engine.host import HostExecutor, first_rows
 from pipeline.engine.host_stage import in_whole_batch
@@ -31,9 +31,23 @@ from pipeline.envs.core import (
 )
 from pipeline.envs.layout import Layout, as_tensors, ending_worlds
 from pipeline.envs.origin import Origin
+from pipeline.envs.raw_marks import StepClock, ends_added, mark_specs
 from pipeline.errors import NonFiniteError
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, FLAGS, NEXT, REWARD, VALID, Frame, Key, flatten, join, path
+from pipeline.keys import (
+    CHAIN_ENDS,
+    DONE,
+    FLAGS,
+    NEXT,
+    REWARD,
+    STEP_INDEX,
+    VALID,
+    Frame,
+    Key,
+    flatten,
+    join,
+    path,
+)
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import with_fixed_ends
 from pipeline.transforms import Compose, Transform
@@ -60,6 +74,15 @@ class PreparedChain(Prepared):
     @cached_property
     def tensor_executor(self) -> TensorExecutor:
         return TensorExecutor(self.plan, self.timer, self._draw)
+
+    @cached_property
+    def writes_flags(self) -> bool:
+        return any(step.writes_flags for step in self.plan.steps)
+
+    @cached_property
+    def no_ends(self) -> Array:
+        spec, batch = self.layout.raw[CHAIN_ENDS], self.layout.batch
+        return spec.zero(batch) if self.layout.on_tensors else np.zeros((*batch, *spec.shape), bool)
 
     @cached_property
     def _trace(self) -> tuple[list[StateOrigin], Lineage]:
@@ -108,7 +131,7 @@ class ChainCore(Wrapper, ChainHolder):
         self.chain, self.support = Compose(), Compose()
         self.keep_raw = keep_raw
         self.timer: Timer | None = None
-        self.generators = Generators()
+        self.generators, self.clock = Generators(), StepClock(self.batch)
         self._modes: list[tuple[nn.Module, bool]] = []  # Those from before an evaluation.
         self._make_parent = make_parent
         self._parents: dict[nn.Module, EnvBase] = {}
@@ -254,6 +277,7 @@ class ChainCore(Wrapper, ChainHolder):
             self._check_ends(given[DONE], frame[DONE])
             if prepared.layout.agents:
                 frame = ending_worlds(frame, given[DONE])
+        self.clock.tick(before.frame)
         raw = self.raw_entries(before.frame, actions, inner, frame) if prepared.layout.raw else None
         kept = earlier if prepared.remembers_actions else ()
         episode = self.episode = Episode(frame, prepared, inner.moment, states, raw, (), kept)
@@ -267,11 +291,19 @@ class ChainCore(Wrapper, ChainHolder):
 
     def raw_entries(self, before: Frame, actions: Frame, inner: Episode, frame: Frame) -> Frame:
         flags: Frame = {(NEXT, flag): frame[flag] for flag in FLAGS}
-        if not self.keep_raw:
-            return (inner.raw or {}) | flags
-        layout = inner.prepared.layout
-        following = {(NEXT, *path(key)): inner.frame[key] for key in layout.next_keys}
-        return layout.as_root(before) | actions | following | flags
+        prepared = self.prepare()
+        if self.keep_raw:
+            layout = inner.prepared.layout
+            following = {(NEXT, *path(key)): inner.frame[key] for key in layout.next_keys}
+            raw = layout.as_root(before) | actions | following | flags
+            raw[STEP_INDEX] = self.clock.last_index()
+        else:
+            raw = (inner.raw or {}) | flags
+        if prepared.writes_flags:
+            raw[CHAIN_ENDS] = ends_added(inner.frame, frame, raw.get(CHAIN_ENDS))
+        elif self.keep_raw:
+            raw[CHAIN_ENDS] = prepared.no_ends
+        return raw
 
     def reset(self, rows: Rows | None, options: Options) -> Frame:
         executor, mode = self.prepare().executor, self.prepare().mode
@@ -305,7 +337,8 @@ class ChainCore(Wrapper, ChainHolder):
         if not self.keep_raw:
             return self.base.raw_observations()
         frame = self.base.current().frame
-        return {key: frame[key] for key in self.base.layout.specs.observation_keys}
+        observations = {key: frame[key] for key in self.base.layout.specs.observation_keys}
+        return observations | {STEP_INDEX: self.clock.next_index(frame)}
 
     def origin(self) -> Origin:
         return self.base.origin().behind(self.chain, self.support)
@@ -350,11 +383,12 @@ class ChainCore(Wrapper, ChainHolder):
         return super().__getstate__() | {"_parents": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"clock": StepClock(state["batch"]), **state})
         adopt(self.chain, self)
         self.watch(self.base)
 
 
 def _raw_specs(base: Layout, specs: FrameSpecs) -> dict[Key, TensorSpec]:
     raw = {**base.root_specs, **{key: specs[key] for key in specs.action_keys}}
-    return raw | {join(NEXT, key): base.specs[key] for key in base.next_keys}
+    raw |= {join(NEXT, key): base.specs[key] for key in base.next_keys}
+    return raw | mark_specs(base.specs)

@@ -21,6 +21,7 @@ from pipeline.engine.protocol import State
 from pipeline.engine.tensor import TensorExecutor
 from pipeline.envs.layout import Layout
 from pipeline.envs.origin import Origin, common_origin
+from pipeline.envs.raw_marks import StepClock
 from pipeline.envs.tally import InfoTally, Totals
 from pipeline.errors import EnvStateError
 from pipeline.keys import Frame
@@ -289,7 +290,7 @@ class Core:
             )
 
     def raw_observations(self) -> Frame:
-        """Return the observations that the next step will have at the root of "raw"."""
+        """Return the observations and the index that the next step will have in "raw"."""
         raise NotImplementedError
 
     def last_info(self) -> Any:
@@ -340,6 +341,7 @@ class Wrapper(Core):
 
     base: Core
     generators: Generators
+    clock: StepClock
 
     def innermost(self) -> Source:
         return self.base.innermost()

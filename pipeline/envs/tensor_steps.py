@@ -114,6 +114,7 @@ class TensorStepper:
         episode = Episode(work.levels[0].stepped, source.prepare(), moment, (), raw)
         for wrapper, inner, level in zip(wrappers, before, work.levels[1:]):
             prepared, raw = wrapper.prepare(), None
+            wrapper.clock.tick(inner.frame)
             if prepared.layout.raw:
                 raw = wrapper.raw_entries(inner.frame, level.actions, episode, level.stepped)
                 raw = as_tensors(

@@ -20,7 +20,20 @@ from pipeline.engine.protocol import States
 from pipeline.engine.recorded_specs import plan_for
 from pipeline.engine.replay import Replay
 from pipeline.engine.sides import is_one_sided
-from pipeline.keys import ACTION, NEXT, RAW, REWARD, VALID, Frame, flatten, is_under, join, nest
+from pipeline.keys import (
+    ACTION,
+    CHAIN_ENDS,
+    NEXT,
+    RAW,
+    REWARD,
+    STEP_INDEX,
+    VALID,
+    Frame,
+    flatten,
+    is_under,
+    join,
+    nest,
+)
 from pipeline.transforms import Transform
 from pipeline.transforms.base import TransformNode, leaves_of
 
@@ -79,11 +92,12 @@ class ChainReader(Reader):
     def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
         replay, batch = self._replay, path.shape[1:]
         root, states = self._roots(storage, path[0])
+        dropped = {*replay.replaced, STEP_INDEX, CHAIN_ENDS}
         for slots in path:
             step, following = storage.values(slots), None
             if self._has_next:
                 following, states = replay.advance(step, batch, states)
-            kept = {key: value for key, value in step.items() if key not in replay.replaced}
+            kept = {key: value for key, value in step.items() if key not in dropped}
             yield _unshared(kept | replay.outputs(root, following, step))
 
     def _roots(self, storage: Storage, slots: np.ndarray) -> tuple[Frame, States]:

@@ -6,7 +6,19 @@ import numpy as np
 
 from pipeline.envs.core import Episode, Prepared, Source
 from pipeline.envs.layout import Layout
-from pipeline.keys import DONE, FIRST, NEXT, REWARD, TERMINATED, TRUNCATED, VALID, Frame, join
+from pipeline.keys import (
+    DONE,
+    FIRST,
+    NEXT,
+    REWARD,
+    STEP_INDEX,
+    TERMINATED,
+    TRUNCATED,
+    UNKNOWN_INDEX,
+    VALID,
+    Frame,
+    join,
+)
 from pipeline.specs.spec import host_zeros
 
 
@@ -15,6 +27,7 @@ def last_step(layout: Layout, frame: Frame, raw_root: Frame, actions: Frame) -> 
     yes = np.ones_like(frame[DONE])
     end: Frame = {REWARD: np.zeros_like(frame[REWARD]), DONE: yes, TERMINATED: ~yes, TRUNCATED: yes}
     zeros = {key: host_zeros(spec, yes.shape[:-1]) for key, spec in layout.raw.items()}
+    zeros[STEP_INDEX] = np.full(yes.shape, UNKNOWN_INDEX)
     following = {join(NEXT, key): value for key, value in (raw_root | end).items()}
     absent = frame[DONE]  # Only an agent can be done and still take a step.
     valid = {VALID: ~absent} if VALID in layout.raw else {}

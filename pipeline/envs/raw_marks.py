@@ -1,0 +1,67 @@
+"""What a raw step says of itself: its index in its episode, and which flags a chain has set."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pipeline.arrays import Array, any_true, as_tensor
+from pipeline.keys import CHAIN_ENDS, DONE, ENDINGS, FIRST, STEP_INDEX, Frame, Key
+from pipeline.specs import Categorical, FrameSpecs, TensorSpec, Unbounded
+
+
+def mark_specs(base: FrameSpecs) -> dict[Key, TensorSpec]:
+    device = base[DONE].device
+    marks: dict[Key, TensorSpec] = {
+        STEP_INDEX: Unbounded((1,), device, torch.int64),
+        CHAIN_ENDS: Categorical(2, (len(ENDINGS),), device, torch.bool),
+    }
+    if taken := [key for key in marks if key in base]:
+        raise ValueError(f"keep_raw adds {taken[0]!r} to raw steps, so rename the env's entry.")
+    return marks
+
+
+class StepClock:
+    """Counts an env's steps, and notes at which of them each row's episode began.
+
+    So a step in which no episode begins costs one addition. The frames say where one does, which
+    covers resets, filler steps and agents that join alike.
+    """
+
+    def __init__(self, batch: torch.Size) -> None:
+        self._steps = 0
+        self._began: Array = np.zeros((*batch, 1), np.int64)
+
+    def tick(self, root: Frame) -> None:
+        """Count the step that is taken from this frame."""
+        self._steps += 1
+        first = root[FIRST]
+        if type(first) is not np.ndarray:
+            if type(self._began) is np.ndarray:
+                began = self._began
+                self._began = (
+                    as_tensor(began, first.device)
+                    if began.any()
+                    else torch.zeros_like(first, dtype=torch.int64)  # It needs no upload.
+                )
+            self._began = self._began.masked_fill(first, self._steps)
+        elif any_true(first):
+            self._began = np.where(first, self._steps, self._began)
+
+    def last_index(self) -> Array:
+        """Return the index of the step that was counted last."""
+        return self._steps - self._began
+
+    def next_index(self, root: Frame) -> Array:
+        """Return the index of the step that is to be taken from this frame."""
+        return (self.last_index() + 1) * ~root[FIRST]
+
+
+def ends_added(given: Frame, frame: Frame, earlier: Array | None) -> Array:
+    """Return which ``ENDINGS`` are set in ``frame`` and not in ``given``, or were ``earlier``."""
+    if type(frame[DONE]) is np.ndarray:
+        added = np.concatenate([frame[flag] > given[flag] for flag in ENDINGS], -1)
+        return added if earlier is None else added | earlier
+    device = frame[DONE].device
+    ends = torch.cat([frame[flag] > as_tensor(given[flag], device) for flag in ENDINGS], -1)
+    return ends if earlier is None else ends | as_tensor(earlier, device)

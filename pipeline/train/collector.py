@@ -18,7 +18,13 @@ from pipeline.envs.rollout import Policy
 from pipeline.envs.tally import Totals, summed
 from pipeline.envs.transformed import layers_of
 from pipeline.train.ranks import Ranks
-from pipeline.train.returns import EpisodeReturns, count_worlds, replacers_in, rewards_and_ends
+from pipeline.train.returns import (
+    EpisodeReturns,
+    count_worlds,
+    logging_rewards,
+    replacers_in,
+    rewards_and_ends,
+)
 
 
 class Collector:
@@ -29,13 +35,7 @@ class Collector:
         self._env, self._log_info, self._unseen = env, log_info, set(log_info)
         self._returns = EpisodeReturns(count_worlds(env))
         self._left_at: object = None
-        bare, self._layers = layers_of(env)
-        if reason := core_of(bare).why_evaluation_would_be_wrong():
-            warnings.warn(
-                f"Inside the batch {reason}, so returns may not be raw, and the policy may not "
-                "deploy. Put that transform in a chain around the batch.",
-                stacklevel=5,
-            )
+        self._layers = layers_of(env)[1]
 
     def collect(self, length: int, policy: Policy) -> TensorDict:
         env, core = self._env, core_of(self._env)
@@ -51,12 +51,13 @@ class Collector:
             self._info_totals()
         replacers = replacers_in(env)
         earlier = [each.replaced.clone() for each in replacers]
-        with set_interaction_type(InteractionType.RANDOM):
+        with set_interaction_type(InteractionType.RANDOM, thread_local=True), logging_rewards(env):
             rollout = env.rollout(length, policy, break_when_any_done=False, auto_reset=restart)
+            rewards = rewards_and_ends(env, rollout, forgives=bool(replacers))
         self._left_at, self._ended_at = None, core.simulation.moment
         counts = [each.replaced - old.to(each.replaced) for each, old in zip(replacers, earlier)]
         self._replaced = [send_to_host(count)[0] for count in counts]  # They arrive before these:
-        self._rewards = send_to_host(rewards_and_ends(env, rollout, forgives=bool(replacers)))
+        self._rewards = send_to_host(rewards)
         return rollout
 
     def outcome(self) -> tuple[list[float], dict[str, Any]]:

@@ -1,6 +1,9 @@
-"""Summing raw rewards into the returns of whole episodes."""
+"""Summing the simulators' own rewards into the returns of whole episodes."""
 
 from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -8,6 +11,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from pipeline.envs import EnvBase
+from pipeline.envs.backends.source import source_of
 from pipeline.envs.base import core_of
 from pipeline.envs.transformed import steps_around
 from pipeline.keys import DONE, NEXT, RAW, REWARD, VALID, flatten
@@ -20,24 +24,37 @@ def replacers_in(env: EnvBase) -> list[ReplaceNonFinite]:
     return [each for each in transforms if isinstance(each, ReplaceNonFinite)]
 
 
-def rewards_and_ends(env: EnvBase, data: TensorDictBase, forgives: bool) -> Tensor:
-    """Return both as one tensor, which reaches the host in one copy. Filler steps have zeros.
+@contextlib.contextmanager
+def logging_rewards(env: EnvBase) -> Iterator[None]:
+    """Let ``rewards_and_ends`` see past the chains inside a batch, for the steps meanwhile."""
+    source = source_of(core_of(env))
+    try:
+        source.log_rewards(True)
+        yield
+    finally:
+        source.log_rewards(False)
 
-    A world of agents has the mean of their rewards, and ends with the last of them.
-    With ``forgives``, a step in which the simulator gave NaN or infinity has no reward.
+
+def rewards_and_ends(env: EnvBase, data: TensorDictBase, forgives: bool) -> Tensor:
+    """Return the rewards, the ends, and who took part, as ``[3, worlds, agents, T]``.
+
+    One tensor reaches the host in one copy. ``data`` has all steps since the last call. With
+    ``forgives``, a step in which the simulator gave NaN or infinity has no reward.
     """
-    # "raw" holds the reward before the chain, where no transform can reach it.
+    # "raw" holds the reward before the chains around the batch.
     following = data.get(RAW, data)[NEXT]
     reward = following[REWARD]
+    if log := source_of(core_of(env)).reward_log:
+        reward = torch.from_numpy(np.stack(log, -2)).reshape(reward.shape)
+        log.clear()
     for value in flatten(following).values() if forgives else ():
         is_finite = value.isfinite().reshape(*data.shape, -1).all(-1, keepdim=True)
         reward = reward.where(is_finite.to(reward.device), 0)
     done = data[NEXT, DONE].to(reward.device)
-    valid = data[VALID].to(reward.device) if VALID in data else torch.ones_like(done)
-    if not env.agent_names:
-        return torch.stack([reward, done.to(reward)]).where(valid, 0)
-    agents = len(env.batch_size) - 1
-    return torch.stack([reward.where(valid, 0).mean(agents), done.all(agents).to(reward)])
+    has_absences = core_of(env).layout.has_absences
+    present = data[VALID].to(reward.device) if has_absences else torch.ones_like(done)
+    parts = [reward.where(present, 0), done.to(reward), present.to(reward)]
+    return torch.stack(parts).reshape(3, count_worlds(env), len(env.agent_names) or 1, -1)
 
 
 def count_worlds(env: EnvBase) -> int:
@@ -46,20 +63,29 @@ def count_worlds(env: EnvBase) -> int:
 
 
 class EpisodeReturns:
-    """Follows a batch of envs through consecutive rollouts, or single steps."""
+    """Follows a batch of envs through consecutive rollouts, or single steps.
+
+    A world ends with the last of its agents, and has the mean return of those that took part.
+    """
 
     def __init__(self, envs: int) -> None:
         self._sums = np.zeros(envs)
+        self._took_part = np.zeros((envs, 1), bool)
 
-    def add(self, both: Tensor) -> list[tuple[int, float]]:
+    def add(self, steps: Tensor) -> list[tuple[int, float]]:
         """Return the env and the return of each episode that ends, in time order."""
-        rewards, ends = both.cpu().numpy().reshape(2, len(self._sums), -1)
+        rewards, done, present = steps.cpu().numpy()
+        ends, start = done.all(1), 0
         finished: list[tuple[int, float]] = []
-        start = 0
         for t in np.flatnonzero(ends.any(0)).tolist():
-            self._sums += rewards[:, start : t + 1].sum(1, float)
+            self._count(rewards[..., start : t + 1], present[..., start : t + 1])
             envs, start = np.flatnonzero(ends[:, t]), t + 1
-            finished += zip(envs.tolist(), self._sums[envs].tolist())
-            self._sums[envs] = 0
-        self._sums += rewards[:, start:].sum(1, float)
+            returns = self._sums[envs] / self._took_part[envs].sum(1)
+            finished += zip(envs.tolist(), returns.tolist())
+            self._sums[envs] = self._took_part[envs] = 0
+        self._count(rewards[..., start:], present[..., start:])
         return finished
+
+    def _count(self, rewards: np.ndarray, present: np.ndarray) -> None:
+        self._sums += rewards.sum((1, 2), float)
+        self._took_part = self._took_part | present.any(2)

@@ -21,10 +21,11 @@ from pipeline.arrays import Rows, as_numpy
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.old_api import THE_WAY_OVER, refuse_step
 from pipeline.envs.backends.simulators import Backend, Reading, Simulator, is_from
+from pipeline.envs.backends.source import SimulatorCore
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.backends.vector import USE_TENSOR_ENV, VectorSimulator
 from pipeline.envs.base import EnvBase
-from pipeline.envs.core import Episode, Options, Prepared, Source
+from pipeline.envs.core import Episode, Options, Prepared
 from pipeline.envs.layout import Layout
 from pipeline.envs.origin import Origin
 from pipeline.errors import import_extra, missing_extra
@@ -36,10 +37,16 @@ _ALE_PREPROCESSING = ["reward_clipping", "stack_num", "grayscale", "img_height",
 _ALE_PREPROCESSING += ["maxpool", "noop_max", "use_fire_reset"]
 
 
-class GymCore(Source):
+class GymCore(SimulatorCore):
     def __init__(self, backend: Backend, device: torch.device | None) -> None:
         super().__init__(backend.batch)
         self.backend, self._device = backend, device
+        rows_are_envs = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
+        self.splits_lists = isinstance(backend.env.unwrapped, rows_are_envs)
+
+    @property
+    def simulator(self) -> Any:
+        return self.backend.env
 
     @property
     def can_reset_rows(self) -> bool:
@@ -71,7 +78,7 @@ class GymCore(Source):
     def seed(self, seed: int) -> None:
         self.backend.seed(seed)
 
-    def reach(self, verb: str, name: str, argument: Any) -> Any:
+    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
         return self.backend.reach(verb, name, argument)
 
     def last_info(self) -> Any:

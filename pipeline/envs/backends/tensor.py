@@ -12,10 +12,11 @@ from gymnasium.vector import AutoresetMode
 from pipeline.arrays import CPU, Rows, as_array, as_tensor, take
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import reach
+from pipeline.envs.backends.source import SimulatorCore
 from pipeline.envs.backends.tensor_adapters import adapter_for, unwrapped
 from pipeline.envs.backends.tensor_driver import TensorDriver
 from pipeline.envs.base import EnvBase
-from pipeline.envs.core import Episode, Options, Prepared, Simulation, Source
+from pipeline.envs.core import Episode, Options, Prepared, Simulation
 from pipeline.envs.layout import Layout, as_tensors
 from pipeline.envs.origin import Origin
 from pipeline.envs.tally import InfoTally, Totals
@@ -66,7 +67,7 @@ class TensorEnv(EnvBase):
         return f"TensorEnv({name}, batch_size={tuple(self.batch_size)}, device={adapter.device})"
 
 
-class TensorCore(Source):
+class TensorCore(SimulatorCore):
     """On a device, or compiled, the tensor stepper calls its driver. Otherwise, it does."""
 
     driver: TensorDriver
@@ -76,6 +77,10 @@ class TensorCore(Source):
         simulation = Simulation(inference=torch.is_inference_mode_enabled())
         super().__init__(driver.adapter.batch, simulation)
         self.driver = driver
+
+    @property
+    def simulator(self) -> Any:
+        return self.driver.adapter.simulator
 
     @property
     def can_reset_rows(self) -> bool:
@@ -127,8 +132,8 @@ class TensorCore(Source):
     def seed(self, seed: int) -> None:
         self.driver.next_seed = seed
 
-    def reach(self, verb: str, name: str, argument: Any) -> Any:
-        return reach(self.driver.adapter.simulator, verb, name, argument)
+    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
+        return reach(self.simulator, verb, name, argument)
 
     def last_info(self) -> Any:
         return self.driver.info
@@ -144,7 +149,7 @@ class TensorCore(Source):
         return True
 
     def close_simulators(self) -> None:
-        close = getattr(self.driver.adapter.simulator, "close", None)
+        close = getattr(self.simulator, "close", None)
         if close is not None:
             close()
 

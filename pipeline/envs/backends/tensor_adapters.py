@@ -16,6 +16,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from torch import Tensor
 
 from pipeline.arguments import as_count
+from pipeline.envs.backends.normalisers import layers_around
 from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.backends.simulators import is_from
 from pipeline.envs.backends.spaces import widest_box
@@ -148,7 +149,7 @@ class _ManiSkill(IndexedAdapter):
 
     def _own_mode(self) -> AutoresetMode:
         # Its metadata says SAME_STEP in any case. Outside its vector wrapper, it never resets.
-        layers = _layers(self.simulator)
+        layers = layers_around(self.simulator)
         return _same_step_if(any(getattr(layer, "auto_reset", False) for layer in layers))
 
     def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
@@ -254,11 +255,6 @@ def _same_step_if(resets_itself: bool) -> AutoresetMode:
 
 def unwrapped(simulator: Any) -> Any:
     return getattr(simulator, "unwrapped", simulator)
-
-
-def _layers(simulator: Any) -> list[Any]:
-    is_wrapper = isinstance(simulator, (gym.Wrapper, gym.vector.VectorWrapper))
-    return [simulator, *(_layers(simulator.env) if is_wrapper else ())]
 
 
 def _indices(mask: Tensor) -> Tensor:

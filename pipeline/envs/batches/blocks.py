@@ -10,11 +10,12 @@ import numpy as np
 
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.envs.layout import Layout
-from pipeline.keys import FLAGS, NEXT, VALID, Frame, join
+from pipeline.keys import FLAGS, NEXT, REWARD, VALID, Frame, join
 from pipeline.specs.spec import fits_numpy
 
 # "actions" go out. "next" and "raw" come back from a step, and "current" from a reset.
 # "raw_root" holds the current raw observations, from which a dead worker's last step is made up.
+# "own_reward" is the simulators' reward, from under the chains in the workers.
 Blocks = dict[str, Frame]
 
 _ALIGNMENT = 64
@@ -30,6 +31,7 @@ def allocate(layout: Layout, memory: Callable[[int], Any]) -> Blocks:
         "current": specs,
         "raw": layout.raw,
         "raw_root": roots,
+        "own_reward": {REWARD: specs[REWARD]},
     }
     places, size = [], 0
     for name, entries in contents.items():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.batches.links import ParentLinks
 from pipeline.envs.batches.registry import dump_registry
 from pipeline.envs.batches.serial import MakeEnv
@@ -67,6 +68,11 @@ class WorkerSlot:
     captured: list[str]
     links: list[str] = field(default_factory=list)
     chains: bytes | None = None
+    statistics: WrapperStatistics | None = None
+
+    @property
+    def indices(self) -> range:
+        return range(self.rows.start, self.rows.stop)
 
     def __str__(self) -> str:
         first, last = self.rows.start, self.rows.stop - 1
@@ -164,7 +170,7 @@ class Pool:
         for worker in requests:
             reply = replies.get(worker)
             if type(reply) is bytes:
-                result, learned = pickle.loads(reply)
+                result, learned, self.slots[worker].statistics = pickle.loads(reply)
                 if learned:
                     self.links.absorb(learned)
                 (trouble if type(result) is Failure else results)[worker] = result
@@ -184,9 +190,12 @@ class Pool:
 
     def _rebuild(self, worker: int, why: Lost) -> None:
         slot = self.slots[worker]
+        statistics = slot.statistics
         try:
             self.transport.start(worker)
             self._build([worker])
+            if statistics is not None:
+                self.ask("load_wrapper_statistics", {worker: (statistics,)}, recover=False)
             for method, arguments in self.setup.items():
                 self.ask(method, {worker: arguments(slot)}, _START_SECONDS, recover=False)
         except BaseException:

@@ -19,14 +19,16 @@ from pipeline.arguments import as_count
 from pipeline.arrays import Rows, all_true, take
 from pipeline.engine.plan import Lineage
 from pipeline.envs import stepper
+from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.simulators import one_each
+from pipeline.envs.backends.source import SimulatorCore
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.lost_steps import last_step
 from pipeline.envs.batches.pool import Pool, Transport
 from pipeline.envs.batches.remote_rollout import collect_in_workers
 from pipeline.envs.batches.serial import MakeEnv, common_layout, factories
 from pipeline.envs.batches.worker import Description
-from pipeline.envs.core import Episode, Options, Prepared, Source, StateHolder
+from pipeline.envs.core import Episode, Options, Prepared, StateHolder
 from pipeline.envs.layout import Layout
 from pipeline.envs.origin import Origin, common_origin
 from pipeline.envs.rollout import Policy
@@ -34,12 +36,14 @@ from pipeline.envs.tally import Totals, summed
 from pipeline.errors import EnvStateError
 from pipeline.forks import ForkAware
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, TIME, Frame, nest
+from pipeline.keys import DONE, REWARD, TIME, Frame, nest
 from pipeline.transforms import Compose
 
 
-class RemoteCore(Source, ForkAware):
+class RemoteCore(SimulatorCore, ForkAware):
     """A batch whose envs run in workers, each of which holds a ``SerialEnv`` of its share."""
+
+    splits_lists = True
 
     def __init__(
         self,
@@ -68,6 +72,7 @@ class RemoteCore(Source, ForkAware):
             self._revisions = itertools.count()
             self._fresh = np.zeros(self.batch, bool)  # Rows that workers have reset already.
             self._raw_root: Frame = {}
+            self._statistics = WrapperStatistics()
             self._lineage: Lineage = {}
             self._adopt(descriptions)
         except BaseException:
@@ -193,11 +198,20 @@ class RemoteCore(Source, ForkAware):
             self._truncate(pool.replaced.pop(), actions)
         self._receive(replies)
         frame = blocks.read(self._blocks["next"])
+        if self.reward_log is not None:
+            self.reward_log.append(self._own_reward(replies, frame))
         for worker, frames in replies.items():
             if "current" in frames:
                 rows = pool.slots[worker].rows
                 self._fresh[rows] = self._remote_layout.ended(frame[DONE][rows])[..., 0]
         return frame
+
+    def _own_reward(self, replies: Mapping[int, Mapping[str, Any]], frame: Frame) -> np.ndarray:
+        """A worker without chains sends none, and neither does one that was lost."""
+        reward: np.ndarray = frame[REWARD].copy()
+        for worker in (worker for worker, frames in replies.items() if "own_reward" in frames):
+            reward[self.pool.slots[worker].rows] = self._shares[worker]["own_reward"][REWARD]
+        return reward
 
     def _truncate(self, worker: int, actions: Frame) -> None:
         assert self.episode is not None
@@ -251,8 +265,34 @@ class RemoteCore(Source, ForkAware):
         return next(filter(None, self.pool.ask_all("why_evaluation_would_be_wrong").values()), None)
 
     def set_evaluating(self, evaluating: bool) -> None:
-        if self._has_chains and not self.is_closed:
-            self.pool.ask_all("set_evaluating", evaluating)
+        self._switch("set_evaluating", evaluating)
+
+    def log_rewards(self, logging: bool) -> None:
+        self.reward_log = [] if logging and self._has_chains else None
+        if self._has_chains:
+            self._switch("log_rewards", logging)
+
+    def _switch(self, method: str, is_on: bool) -> None:
+        """Switch something in all workers, and in those that will replace them."""
+        self.pool.setup.pop(method, None)
+        if not self.is_closed:
+            self.pool.ask_all(method, is_on)
+        if is_on:
+            self.pool.setup[method] = lambda slot: (True,)
+
+    def wrapper_statistics(self) -> WrapperStatistics:
+        """Once the workers are gone, return those that they last gave."""
+        if not self.is_closed:
+            parts = zip(self.pool.slots, self.pool.ask_all("wrapper_statistics").values())
+            rows = [part.row(i) for slot, part in parts for i in range(len(slot.indices))]
+            self._statistics = WrapperStatistics.of((), rows)
+        return self._statistics
+
+    def load_wrapper_statistics(self, statistics: WrapperStatistics) -> None:
+        shares = ([statistics.row(i) for i in slot.indices] for slot in self.pool.slots)
+        requests = {worker: (WrapperStatistics.of((), rows),) for worker, rows in enumerate(shares)}
+        self.pool.ask("load_wrapper_statistics", requests)
+        self._statistics = statistics
 
     @uninterrupted
     def seed(self, seed: int) -> None:
@@ -261,6 +301,15 @@ class RemoteCore(Source, ForkAware):
         pool.ask("seed", {w: pool.setup["seed"](slot) for w, slot in enumerate(pool.slots)})
 
     def reach(self, verb: str, name: str, argument: Any) -> Any:
+        result = super().reach(verb, name, argument)
+        if verb == "set":
+            by_row = {each: one_each(verb, x, self.batch[0]) for each, x in self.attributes.items()}
+            self.pool.setup["set_attributes"] = lambda slot: (
+                cloudpickle.dumps({each: values[slot.rows] for each, values in by_row.items()}),
+            )
+        return result
+
+    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
         arguments = one_each(verb, argument, self.batch[0])
         if verb == "set":  # So that a missing attribute is found before any is set.
             self.pool.ask_all("reach", "has", name, pickle.dumps(None))
@@ -310,11 +359,7 @@ class _RemoteState:
 
     def _requests(self, state: Mapping[str, Any]) -> dict[int, tuple[bytes]]:
         slots = self.pool.slots
-        owners = {
-            str(i): w
-            for w, slot in enumerate(slots)
-            for i in range(slot.rows.start, slot.rows.stop)
-        }
+        owners = {str(i): worker for worker, slot in enumerate(slots) for i in slot.indices}
         parts: list[dict[str, Any]] = [{} for _ in slots]
         for name, value in state.items():
             # An entry that fits no env goes to the first worker, which refuses it.

@@ -12,22 +12,25 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import Rows, cat_frames, stack_frames, take
+from pipeline.arrays import Rows, as_numpy, cat_frames, stack_frames, take
 from pipeline.envs.backends.gym import GymCore, GymWrapper
+from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.pettingzoo import PettingZooWorld
 from pipeline.envs.backends.simulators import Simulator, is_from, one_each, reset_each, step_each
+from pipeline.envs.backends.source import SimulatorCore, source_of
 from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
-from pipeline.envs.core import Core, Episode, Options, Prepared, Source, StateHolder
+from pipeline.envs.core import Core, Episode, Options, Prepared, StateHolder
 from pipeline.envs.layout import Layout
 from pipeline.envs.origin import Origin
 from pipeline.errors import NonFiniteError
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, Frame
+from pipeline.keys import DONE, REWARD, Frame
 from pipeline.specs.spec import fits_numpy
-from pipeline.transforms import Compose
+from pipeline.transforms import Compose, ReplaceNonFinite
+from pipeline.transforms.base import TransformNode, leaves_of
 
 MakeEnv = Callable[[], Any]
 
@@ -61,8 +64,11 @@ class SerialEnv(EnvBase):
         return f"SerialEnv({len(self._core.envs)}, {self._core.envs[0]!r})"
 
 
-class SerialCore(Source):
+class SerialCore(SimulatorCore):
     """Makes the envs. In a worker, ``first_index`` is their place in the whole batch."""
+
+    splits_lists = True
+    _paused: Sequence[TransformNode] = ()  # The transforms that an evaluation has frozen.
 
     def __init__(self, makers: list[MakeEnv], first_index: int = 0) -> None:
         self.envs: list[EnvBase] = []
@@ -163,7 +169,10 @@ class SerialCore(Source):
     def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
         if not self._simulators:
             rows = (take(actions, (index, ...)) for index in range(len(self._cores)))
-            return stack_frames(self._each(lambda core, row: core.step(row, False).frame, rows))
+            frames = self._each(lambda core, row: core.step(row, False).frame, rows)
+            if self.reward_log is not None:
+                self.reward_log.append(np.stack(self._each(_own_reward, self._forgiving)))
+            return stack_frames(frames)
         results: list[Any] = []
         try:
             return step_each(self._simulators, actions, results)
@@ -188,9 +197,11 @@ class SerialCore(Source):
         """Return each env that has some of these rows, with the rows as it counts them."""
         if rows is None:
             return [(index, None) for index in range(len(self._cores))]
+        # Rows are in ascending order, so those of one env lie together.
+        indices, starts = np.unique(rows[0], return_index=True)
         return [
-            (index, tuple(inner[rows[0] == index] for inner in rows[1:]) or None)
-            for index in np.unique(rows[0]).tolist()
+            (index, tuple(inner[start:end] for inner in rows[1:]) or None)
+            for index, start, end in zip(indices.tolist(), starts, [*starts[1:], None])
         ]
 
     def check_rows(self, rows: Rows, plain: bool) -> None:
@@ -219,7 +230,31 @@ class SerialCore(Source):
         for index, core in enumerate(self._cores):
             core.seed(seed + index * core.batch.numel())
 
-    def reach(self, verb: str, name: str, argument: Any) -> Any:
+    def log_rewards(self, logging: bool) -> None:
+        if not all(isinstance(core, GymCore) for core in self._cores):
+            self.reward_log = [] if logging else None
+            self._forgiving = [logging and _replaces_non_finite(core) for core in self._cores]
+            self._each(lambda core: source_of(core).log_rewards(logging))
+
+    def wrapper_statistics(self) -> WrapperStatistics:
+        rows = self._each(lambda core: source_of(core).wrapper_statistics())
+        return WrapperStatistics.of((), rows)
+
+    def load_wrapper_statistics(self, statistics: WrapperStatistics) -> None:
+        rows = map(statistics.row, range(len(self._cores)))
+        self._each(lambda core, row: source_of(core).load_wrapper_statistics(row), rows)
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        for node in self._paused:
+            node.frozen = False
+        self._each(lambda core: core.set_evaluating(evaluating))
+        chains = [core.chain for core in self.walk() if isinstance(core, ChainCore)]
+        learning = [leaf for chain in chains for leaf in leaves_of(chain) if not leaf.frozen]
+        self._paused = [TransformNode(leaf) for leaf in learning] if evaluating else ()
+        for node in self._paused:
+            node.frozen = True
+
+    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
         arguments = one_each(verb, argument, len(self._cores))
         if verb == "set":  # So that a missing attribute is found before any is set.
             self.reach("has", name, None)
@@ -290,6 +325,22 @@ def _plain_simulators(cores: list[Core]) -> list[Simulator]:
     ]
     spaces = [simulator.spaces for simulator in found]
     return found if len(found) == len(cores) and all(pair == spaces[0] for pair in spaces) else []
+
+
+def _own_reward(core: Core, forgives: bool) -> np.ndarray:
+    """Return the reward of the step just taken, from under all the chains of this env."""
+    source = source_of(core)
+    frame = source.current().frame
+    reward = as_numpy(source.reward_log.pop() if source.reward_log else frame[REWARD])
+    for value in frame.values() if forgives else ():
+        is_finite = np.isfinite(as_numpy(value)).reshape(*source.batch, -1).all(-1, keepdims=True)
+        reward = np.where(is_finite, reward, 0)
+    return reward
+
+
+def _replaces_non_finite(core: Core) -> bool:
+    plans = (each.prepare().plan for each in core.walk() if isinstance(each, ChainCore))
+    return any(isinstance(s.node.transform, ReplaceNonFinite) for plan in plans for s in plan.steps)
 
 
 def _outermost_chains(env: EnvBase) -> list[Compose]:

@@ -19,6 +19,7 @@ from tensordict.nn import set_interaction_type
 from pipeline.arrays import as_numpy
 from pipeline.engine.plan import Lineage
 from pipeline.envs import stepper
+from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.blocks import Blocks
@@ -32,7 +33,7 @@ from pipeline.envs.core import Core, Options
 from pipeline.envs.layout import Layout
 from pipeline.envs.rollout import collect
 from pipeline.envs.tally import Totals
-from pipeline.keys import Frame, Key, flatten
+from pipeline.keys import REWARD, Frame, Key, flatten
 from pipeline.seeds import seed_globals
 from pipeline.transforms import Transform
 from pipeline.transforms.base import leaves_of
@@ -86,7 +87,7 @@ class Worker:
         self._links = WorkerLinks()
         self._blocks: Blocks | None = None
         self._undo: Undo | None = None
-        self._restartable = self._seeds_globals = False
+        self._restartable = self._seeds_globals = self._sends_statistics = False
         self._lineage: Lineage = {}
 
     def handle(self, message: bytes) -> bytes:
@@ -102,7 +103,8 @@ class Worker:
         except Exception as error:
             result = _failure(error)
         learned = self._links.learned() if self._undo is None and not is_part else {}
-        return pickle.dumps((result, learned), -1)
+        statistics = self._core.wrapper_statistics() if self._sends_statistics else None
+        return pickle.dumps((result, learned, statistics), -1)
 
     def build(
         self,
@@ -126,6 +128,7 @@ class Worker:
             for holder, chain in zip(self._chain_cores(), self._links.loads(chains)):
                 holder.set_chain(chain)
         core.build()
+        self._sends_statistics = restartable and any(core.wrapper_statistics())
         return self._describe()
 
     def share(self, layout: Layout, rows: slice) -> None:
@@ -146,6 +149,8 @@ class Worker:
         frames = {"next": stepped.frame}
         if stepped.raw:
             frames["raw"] = stepped.raw
+        if self._core.reward_log:
+            frames["own_reward"] = {REWARD: self._core.reward_log.pop()}
         if self._core.episode is not stepped:
             frames["current"] = self._core.current().frame
         return self._deliver(frames)
@@ -182,7 +187,7 @@ class Worker:
         self, core: Core, steps: int, is_late: Callable[[], bool] | None = None
     ) -> RolloutPart:
         policy = EnvBase(core.batch, core).rand_action if self._policy is None else self._policy
-        with set_interaction_type(self._interaction):
+        with set_interaction_type(self._interaction, thread_local=True):
             data = collect(core, steps, policy, False, is_late)
         leaves = {key: as_numpy(value) for key, value in flatten(data).items()}
         raw_root = self._core.raw_observations() if self._core.layout.raw else {}
@@ -193,6 +198,19 @@ class Worker:
 
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
         return cloudpickle.dumps(self._core.reach(verb, name, pickle.loads(argument)))
+
+    def set_attributes(self, attributes: bytes) -> None:
+        for name, values in pickle.loads(attributes).items():
+            self._core.reach("set", name, values)
+
+    def log_rewards(self, logging: bool) -> None:
+        self._core.log_rewards(logging)
+
+    def wrapper_statistics(self) -> WrapperStatistics:
+        return self._core.wrapper_statistics()
+
+    def load_wrapper_statistics(self, statistics: WrapperStatistics) -> None:
+        self._core.load_wrapper_statistics(statistics)
 
     def last_info(self) -> bytes:
         return cloudpickle.dumps(_picklable(self._core.last_info()))
@@ -237,6 +255,7 @@ class Worker:
         return self._describe()
 
     def close(self) -> None:
+        self._sends_statistics = False
         if hasattr(self, "_env"):
             self._env.close()
 

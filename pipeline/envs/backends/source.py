@@ -120,7 +120,8 @@ def source_of(core: Core) -> SimulatorCore:
 
 
 def _length(value: Any) -> int | None:
-    return len(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else None
+    is_array = isinstance(value, (np.ndarray, torch.Tensor)) and value.ndim > 0
+    return len(value) if is_array or isinstance(value, (list, tuple)) else None
 
 
 def _copied(value: Any) -> Any:

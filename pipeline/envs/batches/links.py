@@ -6,7 +6,7 @@ import io
 import pickle
 import uuid
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import cloudpickle
@@ -31,6 +31,16 @@ def _dumps(value: Any, persistent_id: Callable[[Any], Any]) -> bytes:
     file = io.BytesIO()
     Pickler(file).dump(value)
     return file.getvalue()
+
+
+def _loads(data: bytes, linked: Mapping[str, Statistics]) -> Any:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, link: tuple[str, float]) -> Statistics:
+            name, decay = link
+            moments_of(linked[name]).decay = decay
+            return linked[name]
+
+    return Unpickler(io.BytesIO(data)).load()
 
 
 def _new_name() -> str:
@@ -60,6 +70,9 @@ class ParentLinks:
             return _dumps(value, persistent_id), names
         except (pickle.PicklingError, TypeError) as error:
             raise TypeError(f"{value!r} cannot be sent to a worker: {error}") from error
+
+    def loads(self, data: bytes) -> Any:
+        return _loads(data, self._statistics)
 
     def _name(self, statistics: Statistics) -> str:
         name = next((n for n, known in self._statistics.items() if known is statistics), None)
@@ -102,29 +115,31 @@ class WorkerLinks:
         return list(self._statistics)
 
     def loads(self, data: bytes) -> Any:
-        links = self
+        return _loads(data, self._statistics)
 
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, link: Any) -> Statistics:
-                statistics = links._statistics[link[0]]
-                moments_of(statistics).decay = link[1]
-                return statistics
-
-        return Unpickler(io.BytesIO(data)).load()
-
-    def dumps(self, value: Any) -> bytes:
-        """Pickle ``value`` for this worker's successor, linking all the statistics in it."""
+    def dumps(self, value: Any, links_all: bool = True) -> bytes:
+        """Pickle ``value`` for the parent. For a successor, all statistics in it are linked."""
+        names = {id(known): name for name, known in self._statistics.items()}
 
         def persistent_id(item: Any) -> Any:
-            if not isinstance(item, Statistics):
-                return None
-            name = next((n for n, known in self._statistics.items() if known is item), None)
-            if name is None:
-                name = _new_name()
+            if isinstance(item, Statistics) and links_all and id(item) not in names:
+                name = names[id(item)] = _new_name()
                 self._statistics[name], self._resets[name] = item, -1
-            return name, moments_of(item).decay
+            return (names[id(item)], moments_of(item).decay) if id(item) in names else None
 
         return _dumps(value, persistent_id)
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return what follows the undoing of all that the transforms go through from now on."""
+        names, frozen, paused = self.names, dict(self._frozen), dict(self._paused)
+
+        def restore() -> None:
+            self._frozen.update(frozen)
+            self._paused.update(paused)
+            for name in self._resets.keys() & names:
+                self._resets[name] = -1  # The restored totals replace the parent's.
+
+        return restore
 
     def renew(self, totals: Totals, transforms: Callable[[], list[Transform]]) -> None:
         for name, (rows, frozen) in totals.items():
@@ -159,8 +174,8 @@ class WorkerLinks:
                 learned[name] = False, rows
         return learned
 
-    def keep(self, transforms: list[Transform]) -> None:
-        used = {id(transform.statistics) for transform in transforms}
+    def keep(self, statistics: Iterable[Statistics | None]) -> None:
+        used = set(map(id, statistics))
         for name in [n for n, known in self._statistics.items() if id(known) not in used]:
             for mapping in self._statistics, self._resets, self._frozen, self._paused:
                 mapping.pop(name, None)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import math
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import cloudpickle
 import numpy as np
@@ -26,7 +28,7 @@ from pipeline.envs.batches import blocks
 from pipeline.envs.batches.lost_steps import last_step
 from pipeline.envs.batches.pool import Pool, Transport
 from pipeline.envs.batches.remote_rollout import collect_in_workers
-from pipeline.envs.batches.serial import MakeEnv, common_layout, factories
+from pipeline.envs.batches.serial import MakeEnv, check_edit, common_layout, factories
 from pipeline.envs.batches.worker import Description
 from pipeline.envs.core import Episode, Options, Prepared, StateHolder
 from pipeline.envs.layout import Layout
@@ -73,6 +75,7 @@ class RemoteCore(SimulatorCore, ForkAware):
             self._fresh = np.zeros(self.batch, bool)  # Rows that workers have reset already.
             self._raw_root: Frame = {}
             self._statistics = WrapperStatistics()
+            self._snapshots: WeakValueDictionary[int, Callable[[], None]] = WeakValueDictionary()
             self._lineage: Lineage = {}
             self._adopt(descriptions)
         except BaseException:
@@ -93,21 +96,59 @@ class RemoteCore(SimulatorCore, ForkAware):
     def is_closed(self) -> bool:
         return super().is_closed or self.pool.failure is not None
 
-    @uninterrupted
     def edit(self, fn: Callable[[Compose], object]) -> None:
+        check_edit(fn)
+        data = self.pool.links.dumps(fn)
+        self._all_or_none("edit", [data] * len(self.pool.slots))
+
+    def _linked_chains(self) -> list[list[Compose]]:
+        """Return copies of the envs' chains, on the linked statistics themselves."""
         self.check_open()
-        if not callable(fn):
-            raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
+        replies = self.pool.ask_all("inner_chains").values()
+        return [row for reply in replies for row in self.pool.links.loads(reply)]
+
+    def inner_chains(self) -> list[list[Compose]]:
+        """As for a ``SerialCore``, and so are the next two."""
+        return copy.deepcopy(self._linked_chains())
+
+    def set_inner_chains(self, chains: Sequence[Sequence[Compose]]) -> None:
+        each, rest = divmod(len(chains), self.batch[0])  # An env may be a batch itself.
+        if rest:
+            raise ValueError(f"The batch has {self.batch[0]} envs, but got {len(chains)} rows.")
+        shares = (chains[s.rows.start * each : s.rows.stop * each] for s in self.pool.slots)
+        self._all_or_none("set_inner_chains", [self.pool.links.dumps(share) for share in shares])
+
+    def snapshot(self) -> Callable[[], None]:
+        self.check_open()
+        pool, number, holder = self.pool, next(self._revisions), _RemoteState(self)
+        pool.ask_all("snapshot", number, list(self._snapshots))
+        # A worker that is lost takes its snapshots with it.
+        chains, state = (self._linked_chains(), holder.state_dict()) if pool.restart else ([], {})
+
+        @uninterrupted
+        def restore() -> None:
+            self.check_open()
+            if all(pool.ask_all("restore", number).values()):
+                self._adopt(pool.note(pool.ask_all("end_edit", True)))
+            else:
+                self.set_inner_chains(chains)
+                holder.load_state_dict(state)
+
+        self._snapshots[number] = restore
+        return restore
+
+    @uninterrupted
+    def _all_or_none(self, method: str, arguments: Sequence[tuple[bytes, list[str]]]) -> None:
+        """Let each worker's batch make an edit, given its pickled argument and the links in it."""
+        self.check_open()
         pool = self.pool
-        data, names = pool.links.dumps(fn)
-        for slot in pool.slots:
+        for slot, (_, names) in zip(pool.slots, arguments):
             slot.links = [*slot.links, *names]
+        requests = {worker: (method, data) for worker, (data, _) in enumerate(arguments)}
         # A worker that is lost from here on is rebuilt with the old chain, and has to catch up.
-        pool.setup["try_edit"] = lambda slot: (data,)
+        pool.setup["try_edit"] = lambda slot: requests[pool.slots.index(slot)]
         try:
-            layout = self._common(
-                list(pool.ask("try_edit", pool.to_all(data), repeat=False).values())
-            )
+            layout = self._common(list(pool.ask("try_edit", requests, repeat=False).values()))
             blocks.allocate(layout, bytearray)
         except BaseException:
             del pool.setup["try_edit"]

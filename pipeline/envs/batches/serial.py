@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -91,20 +92,63 @@ class SerialCore(SimulatorCore):
         self._simulators = _plain_simulators(self._cores)
         self._attach()
 
-    @uninterrupted
     def edit(self, fn: Callable[[Compose], object]) -> Undo:
         """Make an edit, and return what can still undo it."""
+        check_edit(fn)
+        return self._all_or_none(
+            lambda: self._each(lambda _, env: [*map(fn, _outermost_chains(env))], self.envs)
+        )
+
+    @uninterrupted
+    def _all_or_none(self, change: Callable[[], object]) -> Undo:
         self.check_open()
-        if not callable(fn):
-            raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
         undo = Undo(self.walk())
         try:
-            self._each(lambda _, env: [fn(chain) for chain in _outermost_chains(env)], self.envs)
+            change()
             self.catch_up()
         except BaseException:
             undo.restore()
             raise
         return undo
+
+    def live_chains(self) -> list[list[Compose]]:
+        return [[holder.chain for holder in row] for row in _holders(self)]
+
+    def inner_chains(self) -> list[list[Compose]]:
+        """Return clones of each env's chains, from the inside out.
+
+        Where envs share statistics, their clones share one copy of those.
+        """
+        return copy.deepcopy(self.live_chains())
+
+    def set_inner_chains(self, chains: Sequence[Sequence[Compose]]) -> Undo:
+        """Give each env a ``shared_copy`` of these, in place of its chains. It is an edit."""
+        holders = _holders(self)
+        counts, given = [len(row) for row in holders], [len(row) for row in chains]
+        if given != counts:
+            raise ValueError(f"The envs of the batch have {counts} chains, but got {given}.")
+        pairs = [pair for row in zip(holders, chains) for pair in zip(*row)]
+        return self._all_or_none(
+            lambda: [holder.set_chain(chain.shared_copy()) for holder, chain in pairs]
+        )
+
+    def snapshot(self) -> Callable[[], None]:
+        """Return an edit that puts the envs' chains and statistics back as they are now."""
+        holders = [core for core in self.walk() if isinstance(core, ChainCore)]
+        undo = Undo(holders)
+
+        def restore() -> None:
+            latest = [holder.episode for holder in holders]
+            undo.restore()
+            for holder, episode in zip(holders, latest):
+                if not holder.is_running:  # The simulators have moved on.
+                    holder.episode = episode
+                holder.note_edit()
+
+        def edit() -> None:
+            self._all_or_none(restore)
+
+        return edit
 
     def catch_up(self) -> None:
         """Follow all edits now, so that any error comes now."""
@@ -283,6 +327,11 @@ def factories(n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> list[MakeEnv]:
     return makers  # type: ignore[return-value]
 
 
+def check_edit(fn: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
+
+
 def as_env(env: Any) -> EnvBase:
     if is_from("pettingzoo", env):
         return PettingZooWorld(env)
@@ -341,6 +390,13 @@ def _own_reward(core: Core, forgives: bool) -> np.ndarray:
 def _replaces_non_finite(core: Core) -> bool:
     plans = (each.prepare().plan for each in core.walk() if isinstance(each, ChainCore))
     return any(isinstance(s.node.transform, ReplaceNonFinite) for plan in plans for s in plan.steps)
+
+
+def _holders(core: Core) -> list[list[ChainCore]]:
+    """Return for each env the cores that hold its chains, from the inside out."""
+    if isinstance(core, ChainCore):
+        return [[*row, core] for row in _holders(core.base)]
+    return [row for inner in core.inner_cores() for row in _holders(inner)] or [[]]
 
 
 def _outermost_chains(env: EnvBase) -> list[Compose]:

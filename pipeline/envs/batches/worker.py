@@ -35,7 +35,7 @@ from pipeline.envs.rollout import collect
 from pipeline.envs.tally import Totals
 from pipeline.keys import REWARD, Frame, Key, flatten
 from pipeline.seeds import seed_globals
-from pipeline.transforms import Transform
+from pipeline.transforms import Statistics, Transform
 from pipeline.transforms.base import leaves_of
 
 
@@ -71,6 +71,12 @@ class RolloutPart:
     raw_root: Frame
 
 
+@dataclass
+class _Snapshot:
+    restorers: list[Callable[[], None]]
+    statistics: list[Statistics | None]  # They stay linked, also while no chain uses them.
+
+
 class Worker:
     """Runs some envs of a batch. Each public method is a request that the parent can make.
 
@@ -87,6 +93,7 @@ class Worker:
         self._links = WorkerLinks()
         self._blocks: Blocks | None = None
         self._undo: Undo | None = None
+        self._snapshots: dict[int, _Snapshot] = {}
         self._restartable = self._seeds_globals = self._sends_statistics = False
         self._lineage: Lineage = {}
 
@@ -238,8 +245,25 @@ class Worker:
         self._core.catch_up()
         return self._describe()
 
-    def try_edit(self, fn: bytes) -> Layout:
-        self._undo = self._core.edit(self._links.loads(fn))
+    def inner_chains(self) -> bytes:
+        return self._links.dumps(self._core.live_chains(), links_all=False)
+
+    def snapshot(self, number: int, still_needed: list[int]) -> None:
+        self._snapshots = {n: each for n, each in self._snapshots.items() if n in still_needed}
+        statistics = [transform.statistics for transform in self._transforms()]
+        restorers = [self._core.snapshot(), self._links.snapshot()]
+        self._snapshots[number] = _Snapshot(restorers, statistics)
+
+    def restore(self, number: int) -> bool:
+        """Return false if the snapshot was taken by a worker that this one has replaced."""
+        if number not in self._snapshots:
+            return False
+        for restore in self._snapshots[number].restorers:
+            restore()
+        return True
+
+    def try_edit(self, method: str, argument: bytes) -> Layout:
+        self._undo = getattr(self._core, method)(self._links.loads(argument))
         try:
             if self._restartable:
                 cloudpickle.dumps(self._chains())
@@ -271,7 +295,8 @@ class Worker:
     def _describe(self) -> Description:
         prepared, earlier = self._core.prepare(), self._lineage
         self._lineage = prepared.lineage
-        self._links.keep(self._transforms())
+        restorable = [each for snapshot in self._snapshots.values() for each in snapshot.statistics]
+        self._links.keep([*(transform.statistics for transform in self._transforms()), *restorable])
         return Description(
             prepared.layout,
             self._core.can_reset_rows,

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.arrays import has_channels_last
+from pipeline.arrays import can_read_freely, has_channels_last
 from pipeline.keys import Key
 from pipeline.specs import Categorical, MultiCategorical, TensorSpec
+from pipeline.specs.spec import extremes_of
 
 L = TypeVar("L", nn.Linear, nn.Conv2d)
 
 _SMALLEST_IMAGE = 36  # Below this, the three convolutions leave nothing.
 _IMAGE_FEATURES = 512
+_LARGEST_UNSCALED, _BRIGHTEST = 16, 2**16  # An upper bound between these is that of raw pixels.
 LAST_GAIN = 0.01  # Small last weights make the first policy the same in every state.
 
 
@@ -26,6 +28,7 @@ class Input(NamedTuple):
     kind: str
     shape: tuple[int, ...]
     classes: int = 0
+    white: float | None = 1.0  # What an image is divided by. None if its bounds do not say.
 
     @classmethod
     def of(cls, spec: TensorSpec, stacks_are_images: bool = True) -> Input:
@@ -35,11 +38,16 @@ class Input(NamedTuple):
         if isinstance(spec, MultiCategorical):
             return cls("choices", shape, int(spec.to("cpu").nvec.max()))
         if is_image(spec) and (stacks_are_images or len(shape) < 4):
-            return cls("uint8 image" if spec.dtype == torch.uint8 else "image", shape)
+            return cls(
+                "uint8 image" if spec.dtype == torch.uint8 else "image", shape, 0, _white(spec)
+            )
         return cls("numbers", shape)
 
     def __str__(self) -> str:
-        return f"{self.kind}{f' from {self.classes}' * bool(self.classes)} of shape {self.shape}"
+        kind = f"{self.kind} from {self.classes}" if self.classes else self.kind
+        if self.kind == "image":
+            kind += f" up to {self.white:g}" if self.white else " without bounds"
+        return f"{kind} of shape {self.shape}"
 
 
 def is_image(spec: TensorSpec) -> bool:
@@ -47,6 +55,16 @@ def is_image(spec: TensorSpec) -> bool:
     if len(shape) == 2:
         return spec.dtype == torch.uint8 and min(shape) >= _SMALLEST_IMAGE
     return len(shape) in (3, 4) and min(_as_chw(shape)[1:]) >= _SMALLEST_IMAGE
+
+
+def _white(image: TensorSpec) -> float | None:
+    if image.dtype == torch.uint8:
+        return 255.0
+    low, high = extremes_of(image) or (-math.inf, math.inf)
+    if high > _BRIGHTEST:
+        return None
+    # Bounds on both sides of zero are those of a normaliser's clip.
+    return float(high) if high > _LARGEST_UNSCALED and -low < high else 1.0
 
 
 def _as_chw(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -82,7 +100,7 @@ class Encoder(nn.Module):
         spare = [part for key, part in own.items() if key not in inputs]
         for key, part in encoder._images().items():
             if key in own or spare:
-                part.layers = (own[key] if key in own else spare.pop(0)).layers
+                part.take_over(own[key] if key in own else spare.pop(0))
         return encoder
 
     def _images(self) -> dict[Key, _Image]:
@@ -109,6 +127,7 @@ class _Flat(nn.Module):
 
 class _Image(nn.Module):
     width = _IMAGE_FEATURES
+    divisor: Tensor
 
     def __init__(self, given: Input) -> None:
         super().__init__()
@@ -122,11 +141,48 @@ class _Image(nn.Module):
             channels, sides = filters, [(side - kernel) // stride + 1 for side in sides]
         dense = orthogonal(nn.Linear(channels * math.prod(sides), self.width))
         self.layers.extend([nn.Flatten(), dense, nn.ReLU()])
+        self.register_buffer("divisor", torch.tensor(given.white or 1.0))
+        self.is_checked = given.white is not None
+        self.register_load_state_dict_pre_hook(_keep_trained_scale)
+
+    def take_over(self, other: _Image) -> None:
+        """Take the layers of ``other``, and give them values of the size that they know."""
+        self.layers, self.is_checked = other.layers, True
+        new, old = self.given.white, other.given.white
+        is_alike = None in (new, old) and self.given.kind == other.given.kind
+        self.divisor = other.divisor * (1 if is_alike else (new or 1) / (old or 1))
 
     def forward(self, x: Tensor) -> Tensor:
-        kind, shape, _ = self.given
+        shape = self.given.shape
         batch = x.shape[: x.ndim - len(shape)]
+        if not self.is_checked and can_read_freely(x) and x.any():
+            self._check_size(x)
         if has_channels_last(shape):
             x = x.movedim(-1, -3)
         x = x.reshape(-1, *self.chw).float()
-        return self.layers(x / 255 if kind == "uint8 image" else x).reshape(*batch, self.width)
+        return self.layers(x / self.divisor).reshape(*batch, self.width)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "is_checked" not in state:
+            self.register_buffer("divisor", _earlier_divisor(self))
+            self.is_checked = True
+
+    def _check_size(self, x: Tensor) -> None:
+        if x.min() >= 0 and x.max() > _LARGEST_UNSCALED:
+            raise ValueError(
+                f"An image has values up to {x.max():g}, and its spec has no upper bound to scale "
+                "it by. Give it one, as ClipTransform(low=0, high=255) does."
+            )
+        self.is_checked = True
+
+
+def _earlier_divisor(image: _Image) -> Tensor:
+    """Networks that were saved without a divisor scaled uint8 images alone."""
+    return torch.tensor(255.0 if image.given.kind == "uint8 image" else 1.0)
+
+
+def _keep_trained_scale(image: _Image, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    if f"{prefix}layers.0.weight" in state:
+        state.setdefault(f"{prefix}divisor", _earlier_divisor(image))
+        image.is_checked = True

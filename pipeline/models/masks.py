@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ from torch import Tensor
 
 from pipeline.envs import EnvBase
 from pipeline.envs.transformed import steps_around
-from pipeline.keys import ACTION_MASK, DEFAULT_MASK, DONE, VALID, Key, is_under, join, path
+from pipeline.keys import ACTION_MASK, DEFAULT_MASK, DONE, VALID, Key, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import MaskFormat, is_continuous
 from pipeline.specs.spec import mask_key_of
 from pipeline.transforms import Exclude, Rename
+from pipeline.transforms.default_keys import is_mask as is_mask
 
 _FAULTS = (
     "must hold only 0 and 1. Keep it out of transforms such as VecNorm, or rename it if it is "
@@ -80,13 +80,8 @@ def _mask(specs: FrameSpecs, action: Key, key: Key) -> Mask:
         ) from None
 
 
-def is_mask(specs: FrameSpecs, key: Key) -> bool:
-    named = [mask_key_of(specs[action]) for action in specs.action_keys]
-    return is_under(key, DEFAULT_MASK) or key in named
-
-
-def warn_of_unfollowed_masks(env: EnvBase, followed: Mapping[Key, Mask]) -> None:
-    """Warn of an entry with a mask's name that is nested, or that a chain has used up."""
+def check_masks_are_followed(env: EnvBase, followed: Mapping[Key, Mask]) -> None:
+    """Refuse an entry with a mask's name that is nested, or that a chain has used up."""
     specs = env.specs
     if followed or all(is_continuous(specs[key]) for key in specs.action_keys):
         return
@@ -95,8 +90,11 @@ def warn_of_unfollowed_masks(env: EnvBase, followed: Mapping[Key, Mask]) -> None
     lost = [key for step in steps for key in step.before if key not in step.after]
     for key in (*lost, *specs.observation_keys):
         if path(key)[-1] == DEFAULT_MASK:
-            warnings.warn(
-                f"The policy does not follow {key!r}, which is nested or does not get through the "
-                f"chain. Begin the chain with ActionMask(mask_key={key!r}).",
-                stacklevel=3,
+            raise ValueError(
+                f"The policy would not follow {key!r}, which is nested or does not get through "
+                f"the chain. Begin the chain with ActionMask(mask_key={key!r}), or rename the "
+                "entry if it is no mask."
             )
+
+
+warn_of_unfollowed_masks = check_masks_are_followed

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
+from pipeline.engine.plan import Step
 from pipeline.envs import EnvBase, TransformedEnv
+from pipeline.envs.transformed import steps_around
 from pipeline.keys import DONE, REWARD, STATE, Key
-from pipeline.models.actor_critic import MEMORY_KEYS, Actor, Critic
+from pipeline.models.actor_critic import MEMORY_KEYS, Actor, Critic, Layer
 from pipeline.models.encoder import Encoder, Input
-from pipeline.models.masks import warn_of_unfollowed_masks
-from pipeline.models.options import NetworkOptions
+from pipeline.models.gaussian import GaussianHead
+from pipeline.models.masks import check_masks_are_followed
+from pipeline.models.options import MEMORIES, NetworkOptions
 from pipeline.models.support import carry_memory
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.default_keys import is_privileged, is_reward_record
+from pipeline.transforms import CatTensors, Transform
+from pipeline.transforms.base import TransformNode
+from pipeline.transforms.default_keys import actor_measurements, is_privileged, is_reward_record
 
 
 def make_actor_critic(
@@ -47,7 +52,6 @@ def make_actor_critic(
         actor_keys, critic_keys: What one of the two reads, in place of ``in_keys``.
         memory: ``"gru"`` or ``"lstm"`` gives each network a recurrent layer of ``memory_size``
             before the others. ``env`` must be a ``TransformedEnv``, and then carries their states.
-            Collect with ``TensorDictSequential(actor, critic)``, so that both states move on.
         squash: Pass continuous actions through tanh, so that they stay within their bounds.
         activation: ``"tanh"``, ``"relu"``, ``"elu"``, ``"silu"`` or ``"gelu"``.
 
@@ -59,6 +63,8 @@ def make_actor_critic(
     """
     if not isinstance(env, (EnvBase, FrameSpecs)):
         raise TypeError(f"Expected an env of this library, but got {env!r}. Use GymWrapper.")
+    if not (in_keys is None or actor_keys is None or critic_keys is None):
+        raise ValueError("in_keys has no effect beside both actor_keys and critic_keys.")
     shared = NetworkOptions(in_keys).actor_keys
     keys = [shared if own is None else own for own in (actor_keys, critic_keys)]
     options = NetworkOptions(
@@ -66,11 +72,49 @@ def make_actor_critic(
     )
     specs = env.specs if isinstance(env, EnvBase) else env
     actor, critic = (each.to(specs[DONE].device) for each in build_networks(specs, options))
+    _check_options_apply(options, actor, critic)
+    # A stored chain that keeps its earlier default keys is here for the weights that go with it.
+    if isinstance(env, EnvBase) and not _steps_that_take_all(env):
+        check_masks_are_followed(env, actor.masks)
     if isinstance(env, TransformedEnv) or (memory and isinstance(env, EnvBase)):
         carry_memory(env, actor, critic)  # type: ignore[arg-type]
-    if isinstance(env, EnvBase):
-        warn_of_unfollowed_masks(env, actor.masks)
     return actor, critic
+
+
+def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, critic: Critic) -> None:
+    """Raise unless networks that have yet to be trained are what the options ask for."""
+    _check_options_apply(options, actor, critic)
+    for step in _steps_that_take_all(env) if options.actor_keys is None else ():
+        privileged = [key for key in step.reads if is_privileged(step.before, key)]
+        if privileged and isinstance(step.node.transform, CatTensors):
+            raise ValueError(
+                f"The actor would read {privileged}, because the {step.name} comes from a file of "
+                'an earlier version. Give it in_keys, or write "version": 3 in the file.'
+            )
+    check_masks_are_followed(env, actor.masks)
+
+
+def _steps_that_take_all(env: EnvBase) -> list[Step]:
+    """Return those whose default keys are from before 0.3.0, where that makes a difference."""
+    return [
+        step
+        for step in steps_around(env)
+        if TransformNode(cast(Transform, step.node.transform)).takes_all
+        and not set(step.reads) <= set(actor_measurements(step.before))
+    ]
+
+
+def _check_options_apply(options: NetworkOptions, actor: Actor, critic: Critic) -> None:
+    default = NetworkOptions()
+    if options.memory is None and options.memory_size != default.memory_size:
+        raise ValueError(f"memory_size has no effect without memory: one of {[*MEMORIES]}.")
+    has_gaussian = any(isinstance(head, GaussianHead) for head in actor.heads)
+    if options.initial_std != default.initial_std and not has_gaussian:
+        raise ValueError("initial_std is for continuous actions, and this env has none.")
+    has_layers = any(isinstance(each, Layer) for each in (*actor.body, *critic.body))
+    is_as_in_convolutions = options.activation == "relu" and critic.encoder.has_images
+    if options.activation != default.activation and not (has_layers or is_as_in_convolutions):
+        raise ValueError("activation has no effect without hidden_sizes, such as (256,).")
 
 
 def default_keys(specs: FrameSpecs) -> tuple[list[Key], list[Key]]:

@@ -2,10 +2,11 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import distributions as D
 
 import pipeline.transforms as T
-from pipeline.envs import SerialEnv, TransformedEnv
+from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
 from pipeline.models import make_actor_critic
 from pipeline.train import load_policy, main
 from pipeline.train.runs.checkpoints import Checkpoint
@@ -135,3 +136,63 @@ def test_the_activation_is_the_one_that_is_named(name):
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         make_actor_critic(TransformedEnv(Range()), **options)
+
+
+def with_image(low, high, dtype=np.float32):
+    """Return an env with a seeded image, and its critic, whose weights are always the same."""
+    env = TransformedEnv(Sampling(gym.spaces.Box(low, high, (1, 36, 36), dtype)))
+    env.set_seed(0)
+    torch.manual_seed(0)
+    return env, make_actor_critic(env)[1]
+
+
+def value_of(critic, image):
+    return critic(TensorDict(observation=image))["state_value"]
+
+
+PIXELS = torch.arange(36 * 36).remainder(256).reshape(1, 36, 36).float()
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype", "divisor"),
+    [
+        (0, 255, np.float32, 255),
+        (0, 255, np.int32, 255),
+        (0, 255, np.uint8, 255),
+        (0, 4095, np.int32, 4095),
+        (-100, 100, np.float32, 1),
+    ],
+)
+def test_an_image_of_raw_pixels_is_scaled_by_its_upper_bound(low, high, dtype, divisor):
+    expected = value_of(with_image(0, 1)[1], PIXELS / divisor)
+    image = torch.from_numpy(PIXELS.numpy().astype(dtype))
+    torch.testing.assert_close(value_of(with_image(low, high, dtype)[1], image), expected)
+
+
+def test_raw_pixels_without_an_upper_bound_are_refused():
+    assert value_of(with_image(0, np.inf)[1], PIXELS / 255).isfinite()
+    with pytest.raises(ValueError, match=r"up to 255.*ClipTransform"):
+        value_of(with_image(0, np.inf)[1], PIXELS)
+
+
+@pytest.mark.parametrize("high", [255, np.inf])
+def test_weights_that_were_trained_on_unscaled_floats_still_get_them(high):
+    unscaled, old, again = (with_image(0, each)[1] for each in (1, high, high))
+    old.load_state_dict({n: x for n, x in unscaled.state_dict().items() if "divisor" not in n})
+    again.load_state_dict(old.state_dict())
+    for critic in old, again:
+        assert value_of(critic, PIXELS) == value_of(unscaled, PIXELS)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"memory_size": 128},
+        {"initial_std": 1.0},
+        {"activation": "elu", "hidden_sizes": ()},
+        {"in_keys": "observation", "actor_keys": "observation", "critic_keys": "observation"},
+    ],
+)
+def test_an_option_that_would_do_nothing_is_refused(options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} (has no effect|is for)"):
+        make_actor_critic(GymEnv("CartPole-v1"), **options)

@@ -132,11 +132,14 @@ def test_a_chain_that_changes_the_mask_is_an_error(chain, message):
 
 @pytest.mark.parametrize(
     "member",
-    [T.CatTensors(), T.Select("policy"), T.Rename(["action_mask"], [("a", "action_mask")])],
+    [
+        T.CatTensors(["action_mask", "policy"]),
+        T.Select("policy"),
+        T.Rename(["action_mask"], [("a", "action_mask")]),
+    ],
 )
-def test_a_mask_that_the_policy_cannot_see_gets_a_warning(member, recwarn):
+def test_a_mask_that_the_policy_cannot_see_is_an_error(member):
     make_actor_critic(TransformedEnv(Masked(), T.Compose(T.ActionMask(), member.clone())))
     make_actor_critic(TransformedEnv(Masked(), T.Exclude("action_mask")))
-    assert not recwarn
-    with pytest.warns(UserWarning, match="does not follow.*action_mask"):
+    with pytest.raises(ValueError, match=r"would not follow.*ActionMask\(mask_key=.*action_mask"):
         make_actor_critic(TransformedEnv(Masked(), member))

@@ -49,25 +49,16 @@ def evaluating(networks: Iterable[nn.Module]) -> Iterator[None]:
             module.training = True
 
 
-@contextlib.contextmanager
-def repeatable(networks: Iterable[nn.Module]) -> Iterator[None]:
-    """As ``evaluating``, so that a sample gives the same result in any batch, but with gradients.
+def make_repeatable(network: nn.Module) -> None:
+    """Switch off dropout and batch statistics, so that a sample gives one result in any batch.
 
-    cuDNN's recurrent layers have none in evaluation mode, so those only lose their dropout.
+    cuDNN's recurrent layers have no gradients in evaluation mode, so those only lose their dropout.
     """
-    training = [module for network in networks for module in network.modules() if module.training]
-    rates = [(module, module.dropout) for module in training if isinstance(module, nn.RNNBase)]
-    try:
-        for module in training:
-            module.training = isinstance(module, nn.RNNBase)
-        for module, _ in rates:
+    for module in network.modules():
+        if isinstance(module, nn.RNNBase):
             module.dropout = 0.0
-        yield
-    finally:
-        for module in training:
-            module.training = True
-        for module, rate in rates:
-            module.dropout = rate
+        elif module.training:
+            module.training = False
 
 
 def interacting(kind: InteractionType | None) -> set_interaction_type:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch.nn import functional
 from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import can_read_freely
+from pipeline.envs.policies import check_carried
 from pipeline.keys import DONE, NEXT, TIME, Key, as_key, join
 from pipeline.specs import Unbounded
 from pipeline.transforms import TensorDictPrimer
@@ -72,14 +72,15 @@ class Recurrent(TensorDictModuleBase):
             return entry.movedim(dim, data.ndim - 1).reshape(-1, shape[-1], entry.shape[-1])
 
         firsts, stored = by_row(self._read(data, self.init_key)), by_row(stored)
+        starts = self._starts(firsts, by_row(data[DONE]) if DONE in data else None)
         can_look = can_read_freely(firsts)
         if can_look:
-            self._check_carried(stored, firsts)
+            check_carried(self.state_key, stored, firsts, starts)
             if self.out_keys[1] in data and (NEXT, DONE) in data:
                 written, done = by_row(data[self.out_keys[1]]), by_row(data[NEXT, DONE])
                 _check_order(stored, written, firsts[:, 1:] | done[:, :-1])
         over_time = self._by_episode if can_look else self._by_step
-        outputs = over_time(by_row(inputs), stored, firsts)
+        outputs = over_time(by_row(inputs), stored, starts)
         return outputs.reshape(*shape, self.hidden_size).movedim(data.ndim - 1, dim)
 
     def _read(self, data: TensorDictBase, key: Key) -> Tensor:
@@ -91,40 +92,35 @@ class Recurrent(TensorDictModuleBase):
             )
         return entry
 
-    def _check_carried(self, stored: Tensor, firsts: Tensor) -> None:
-        if not stored.any() and not firsts[:, 1:].all():
-            warnings.warn(
-                f"{self.state_key!r} is zero throughout, so the network that has this memory did "
-                "not run while the data was collected, and forgets at the start of each rollout. "
-                "To run a critic too, collect with TensorDictSequential(actor, critic).",
-                stacklevel=2,
-            )
+    @staticmethod
+    def _starts(firsts: Tensor, done: Tensor | None) -> Tensor:
+        """Return where the stored state is read. Under "next", only ``done`` marks an episode."""
+        later = firsts[:, 1:] if done is None else firsts[:, 1:] | done[:, :-1]
+        return torch.cat([torch.ones_like(firsts[:, :1]), later], 1)
 
-    def _by_step(self, inputs: Tensor, stored: Tensor, firsts: Tensor) -> Tensor:
+    def _by_step(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
         """Run over ``[rows, time]`` with fixed shapes, which needs no look at the data."""
         state, states = stored[:, 0], []
         for t, gates in enumerate(self._from_inputs(inputs).unbind(1)):
-            state = self._step(gates, torch.where(firsts[:, t], stored[:, t], state))
+            state = self._step(gates, torch.where(starts[:, t], stored[:, t], state))
             states.append(state)
         return torch.stack(states, 1)[..., : self.hidden_size]
 
-    def _by_episode(self, inputs: Tensor, stored: Tensor, firsts: Tensor) -> Tensor:
+    def _by_episode(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
         """The same through torch's own loop, several times as fast: each episode is a sequence."""
-        starts = firsts[..., 0].clone()
-        starts[:, 0] = True
         episode = starts.flatten().cumsum(0) - 1
         first_steps = starts.flatten().nonzero()[:, 0]
         time = torch.arange(len(episode)) - first_steps[episode]
         length, count = int(time.max()) + 1, len(first_steps)
         if length * count > _MOST_PADDING * len(episode):
-            return self._by_step(inputs, stored, firsts)
+            return self._by_step(inputs, stored, starts)
         places = time * count + episode
         padded = inputs.new_zeros(length * count, inputs.shape[-1])
         padded = padded.index_copy(0, places, inputs.flatten(0, 1)).unflatten(0, (length, count))
         cell = self.cell
         weights = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
-        outputs = self._sequences(padded, stored[starts].unsqueeze(0), weights)
-        return outputs.flatten(0, 1).index_select(0, places).unflatten(0, starts.shape)
+        outputs = self._sequences(padded, stored[starts[..., 0]].unsqueeze(0), weights)
+        return outputs.flatten(0, 1).index_select(0, places).unflatten(0, starts.shape[:2])
 
     def _from_inputs(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.cell.weight_ih, self.cell.bias_ih)

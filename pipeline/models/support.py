@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from pipeline.envs import TransformedEnv
+from pipeline.envs.policies import note_memories
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import Key
 from pipeline.models.recurrent import Recurrent
@@ -20,7 +21,8 @@ def carry_memory(env: TransformedEnv, *networks: nn.Module) -> None:
     """Make ``env`` carry the state of each ``GRUModule`` and ``LSTMModule`` in ``networks``.
 
     The state is cleared with each episode. It is added after the chain, so ``env.transform`` stays
-    as it is and can be edited freely. ``GRUModule`` has an example.
+    as it is and can be edited freely. A rollout runs those of the networks that its policy leaves
+    out, such as a critic, so that their states move on too. ``GRUModule`` has an example.
     """
     if not isinstance(env, TransformedEnv):
         raise TypeError(
@@ -34,6 +36,7 @@ def carry_memory(env: TransformedEnv, *networks: nn.Module) -> None:
             members[key] = member
     if list(members.values()) != list(core.support):
         core.set_support(list(members.values()))
+    note_memories(core, {n: [each.state_key for each in _recurrent_in(n)] for n in networks})
 
 
 def support_for(specs: FrameSpecs, networks: Iterable[nn.Module]) -> dict[Key, Transform]:
@@ -47,7 +50,7 @@ def support_for(specs: FrameSpecs, networks: Iterable[nn.Module]) -> dict[Key, T
         needed += [
             ShownMask(key) for key in masks if key and key in getattr(network, "in_keys", ())
         ]
-        for module in (each for each in network.modules() if isinstance(each, Recurrent)):
+        for module in _recurrent_in(network):
             if modules.setdefault(module.state_key, module) is not module:
                 raise ValueError(
                     f"Two recurrent modules keep their state in {module.state_key!r}. Give each "
@@ -55,6 +58,10 @@ def support_for(specs: FrameSpecs, networks: Iterable[nn.Module]) -> dict[Key, T
                 )
             needed += [InitTracker(module.init_key), module.make_tensordict_primer()]
     return {_written(member): member for member in needed if _written(member) not in specs}
+
+
+def _recurrent_in(network: nn.Module) -> list[Recurrent]:
+    return [each for each in network.modules() if isinstance(each, Recurrent)]
 
 
 def _written(member: Transform) -> Key:

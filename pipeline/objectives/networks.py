@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.keys import Key
 from pipeline.objectives.entries import missing_key, read_column
+from pipeline.objectives.sequence_mode import over_time
 
 __all__: list[str] = []
 
@@ -29,8 +30,10 @@ def run(
     network: Any, call: Callable[[TensorDictBase], _Result], data: TensorDictBase, where: str = ""
 ) -> _Result:
     """Return ``call(data)``, and if that fails for want of one of ``network.in_keys``, name it."""
+    mode = over_time(network, data)
     try:
-        return call(data)
+        with mode:
+            return call(data)
     except Exception as error:
         # Looking afterwards costs a good call nothing, and leaves optional inputs optional.
         for key in network.in_keys:

@@ -8,7 +8,15 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule, TensorDictSequential
 from torch import Tensor
-from torch.distributions import Distribution, kl_divergence
+from torch.distributions import (
+    Bernoulli,
+    Categorical,
+    Distribution,
+    Independent,
+    OneHotCategorical,
+    kl_divergence,
+)
+from torch.nn import functional
 
 from pipeline.keys import Key, as_key, as_keys
 from pipeline.objectives.entries import read
@@ -108,8 +116,22 @@ def _entropy(head: Distribution, samples: int) -> Tensor:
 
 
 def _divergence(old: Distribution, new: Distribution, samples: int) -> Tensor:
+    if isinstance(old, Independent) and isinstance(new, Independent):
+        return _divergence(old.base_dist, new.base_dist, samples)  # joint sums over the rest.
+    before, after = _log_probabilities(old), _log_probabilities(new)
+    if before is not None and after is not None:
+        # Torch's own form is infinite wherever a new probability rounds to 0.
+        weights = before.exp()
+        return (weights * torch.where(weights > 0, before - after, 0)).sum(-1)
     try:
         return kl_divergence(old, new)
     except NotImplementedError:
         draws = old.sample(torch.Size([samples]))
         return (old.log_prob(draws) - new.log_prob(draws)).mean(0)
+
+
+def _log_probabilities(head: Distribution) -> Tensor | None:
+    """Return those of all choices along the last dimension, if the head chooses among a few."""
+    if isinstance(head, Bernoulli):
+        return functional.logsigmoid(torch.stack([-head.logits, head.logits], -1))
+    return head.logits if isinstance(head, (Categorical, OneHotCategorical)) else None

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_count, as_number
 from pipeline.arrays import can_read_freely
+from pipeline.engine.modes import make_repeatable
 from pipeline.keys import ACTION, TIME, VALID, Key, join, path
 from pipeline.objectives import losses, policy
 from pipeline.objectives.advantages import standardize_advantage
@@ -21,6 +22,7 @@ from pipeline.objectives.reductions import mean
 
 __all__ = ["ClipPPOLoss", "KLPENPPOLoss", "PPOLoss"]
 
+_ENTROPY_COEFF, _DISTANCE = 0.01, "smooth_l1"
 _RUN_GAE = "Run GAE on the rollout first, or pass the name that it has to set_keys."
 _KEEP_LOG_PROB = "Build the actor with return_log_prob=True, or call set_keys(sample_log_prob=...)."
 
@@ -48,7 +50,8 @@ class PPOLoss(nn.Module):
 
     Args:
         actor_network: A probabilistic ``tensordict.nn`` module. Log-probabilities, entropies and
-            divergences are summed over its heads and action dimensions.
+            divergences are summed over its heads and action dimensions. It is put in evaluation
+            mode, because dropout and batch statistics would falsify the ratios.
         critic_network: A ``tensordict.nn`` module that writes ``state_value``, or ``None``.
         entropy_bonus: Whether to compute the entropy terms.
         samples_mc_entropy: Draws that estimate the entropy where it has no closed form.
@@ -81,10 +84,10 @@ class PPOLoss(nn.Module):
         *,
         entropy_bonus: bool = True,
         samples_mc_entropy: int = 1,
-        entropy_coeff: float = 0.01,
+        entropy_coeff: float = _ENTROPY_COEFF,
         log_explained_variance: bool = True,
         critic_coeff: float = 1.0,
-        loss_critic_type: str = "smooth_l1",
+        loss_critic_type: str = _DISTANCE,
         normalize_advantage: bool = False,
         clip_value: float | None = None,
         log_kl: bool = False,
@@ -104,12 +107,32 @@ class PPOLoss(nn.Module):
         self.normalize_advantage = normalize_advantage
         self.clip_value = None if clip_value is None else as_number("clip_value", clip_value)
         self.log_kl = log_kl
+        self._check_options_apply()
+        make_repeatable(actor_network)
         self.tensor_keys = _PPOKeys()
         if actions := getattr(actor_network, "dist_sample_keys", None):
             self.set_keys(action=list(actions))
         if log_probs := getattr(actor_network, "log_prob_keys", None):
             self.set_keys(sample_log_prob=list(log_probs))
         self._actor_log_prob_keys = self.tensor_keys.sample_log_prob
+
+    def _check_options_apply(self) -> None:
+        """A weight of 0 asks for no effect, and so is accepted without its term."""
+        changed = {}
+        if not self.entropy_bonus:
+            changed["entropy_bonus=True"] = {
+                "entropy_coeff": self.entropy_coeff not in (0, _ENTROPY_COEFF),
+                "samples_mc_entropy": self.samples_mc_entropy != 1,
+            }
+        if self.critic_network is None:
+            changed["a critic_network"] = {
+                "critic_coeff": self.critic_coeff not in (0, 1),
+                "loss_critic_type": self.loss_critic_type != _DISTANCE,
+                "clip_value": self.clip_value is not None,
+            }
+        for needed, options in changed.items():
+            if idle := [name for name, is_changed in options.items() if is_changed]:
+                raise ValueError(f"{idle[0]} has no effect without {needed}.")
 
     def set_keys(self, **keys: Key | list[Key]) -> None:
         """Change the keys that are read; ``tensor_keys`` shows the current ones.
@@ -140,6 +163,8 @@ class PPOLoss(nn.Module):
         """Return the losses and metrics of a batch, as a TensorDict of scalars."""
         check_tensordict(data, type(self).__name__)
         keys, actor = self.tensor_keys, self.actor_network
+        if actor.training:  # As after train().
+            make_repeatable(actor)
         advantage = read_column(data, keys.advantage, _RUN_GAE)
         valid = read_valid(data, keys.valid)
         if not advantage.numel():
@@ -325,6 +350,12 @@ class KLPENPPOLoss(PPOLoss):
         self.increment = as_number("increment", increment, low=1)
         self.decrement = as_number("decrement", decrement, high=1)
         self.samples_mc_kl = as_count("samples_mc_kl", samples_mc_kl)
+        has_parameters = any(isinstance(m, ProbabilisticTensorDictModule) for m in self.modules())
+        if self.samples_mc_kl != 1 and not has_parameters:
+            raise ValueError(
+                "samples_mc_kl has no effect without a ProbabilisticTensorDictModule in the actor, "
+                "whose divergence is estimated from the ratios."
+            )
         self._first_beta = as_number("beta", beta)
         self.register_buffer("beta", torch.tensor(self._first_beta))
 

@@ -10,6 +10,7 @@ from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from pipeline.arrays import upload
+from pipeline.engine.modes import make_repeatable
 from pipeline.envs import EnvBase
 from pipeline.keys import NEXT, RAW, REWARD, VALID, Frame, Key, flatten, nest
 from pipeline.models.actor_critic import Actor
@@ -30,6 +31,7 @@ from pipeline.train.networks import act, action_key_of
 from pipeline.train.ranks import Ranks
 
 _RATE_FACTOR, _LEAST_RATE, _GREATEST_RATE = 1.5, 1e-5, 1e-2  # For target_kl, as in rsl_rl.
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _FINITE_DATA = (
     "the data is finite, so lower the learning rate, or normalise observations and rewards"
 )
@@ -50,8 +52,12 @@ class PPO:
         self._built_as = self._layers()
         self.adapted_rate = torch.tensor(config.learning_rate, device=self.device)
         self.gae = GAE(config.gamma, config.lmbda, critic)
-        self._gradients = Gradients(actor, critic, config, standardise=ranks.size == 1)
         self._critic_remembers = writes_memory(critic)
+        # An update has to find from these what they gave while the data was collected.
+        self._repeatable = nn.ModuleList([actor, critic] if self._critic_remembers else [actor])
+        layers = self._repeatable.modules()
+        self._batch_norms = [each for each in layers if isinstance(each, _NORMS) and each.training]
+        self._gradients = Gradients(actor, critic, config, standardise=ranks.size == 1)
         self._through_time = writes_memory(actor) or self._critic_remembers
         compiled = Compiled(self._written_by_policy, self.device) if config.compile else None
         self._compiled_policy = compiled
@@ -65,6 +71,7 @@ class PPO:
 
     def explorer(self, env: EnvBase) -> Callable[[TensorDictBase], TensorDictBase]:
         """Return the policy for one rollout. Log-probabilities cost less later, all at once."""
+        make_repeatable(self._repeatable)
         can_use_numpy = env.device.type == "cpu" and not self._critic_remembers
         return (can_use_numpy and host_sampler(self.actor, env.batch_size.numel())) or self._explore
 
@@ -112,6 +119,7 @@ class PPO:
             causes = self.ranks.gather(_cause(data, self._keys_read(specs)))
             cause = next(filter(None, causes), _FINITE_DATA)
             raise FloatingPointError(f"The loss turned NaN or infinite: {cause}.")
+        self._update_batch_norms(data)
         self.copy_first_ranks_networks()
         return {"learning_rate": learning_rate} | dict(zip(metrics, numbers))
 
@@ -129,6 +137,22 @@ class PPO:
             return pooled.judged(self.ranks, entropy, value, target, valid)
         fit = explained_variance(value, target, valid=valid)
         return {"entropy": mean(entropy, valid), "explained_variance": fit}
+
+    @torch.no_grad()
+    def _update_batch_norms(self, data: TensorDictBase) -> None:
+        """They hold still from the start of a rollout until its update is over, and move here."""
+        if not self._batch_norms:
+            return
+        valid, steps = read_valid(data), data.exclude(NEXT)
+        steps = steps.reshape(-1) if valid is None else steps[valid.squeeze(-1)]
+        if len(steps) < 2:
+            return
+        try:
+            for layer in self._batch_norms:
+                layer.train()
+            self._policy(steps)
+        finally:
+            make_repeatable(self._repeatable)
 
     def _keys_read(self, specs: FrameSpecs) -> list[Key]:
         return [*keys_read(self.actor, specs), *keys_read(self.critic, specs)]

@@ -3,12 +3,19 @@ import numpy as np
 import pytest
 import torch
 from tensordict import TensorDict
-from tensordict.nn import TensorDictModule, TensorDictSequential
+from tensordict.nn import (
+    ProbabilisticTensorDictModule,
+    ProbabilisticTensorDictSequential,
+    TensorDictModule,
+    TensorDictSequential,
+)
+from torch.distributions import Categorical
 
 import pipeline.transforms as T
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
 from pipeline.models import GRUModule, LSTMModule, carry_memory, make_actor_critic
 from pipeline.objectives import GAE, ClipPPOLoss
+from pipeline.specs import Unbounded
 from tests.toys import Opaque, Sampling
 from tests.train.worlds import register, train
 
@@ -90,8 +97,8 @@ def test_misuse_of_memory_is_explained():
     with pytest.raises(TypeError, match="TransformedEnv"):
         make_actor_critic(GymEnv("CartPole-v1"), memory="gru")
     carry_memory(env, module)
-    with pytest.warns(UserWarning, match="did not run while the data was collected"):
-        module(collect(env))
+    with pytest.raises(ValueError, match="did not run while the data was collected"):
+        GRUModule(3, 5)(collect(env).set("recurrent_state", torch.zeros(3, 12, 5)))
     shuffled = collect(env, module)[:, torch.randperm(12)].refine_names(None, "time")
     with pytest.raises(ValueError, match="do not follow each other"):
         module(shuffled)
@@ -112,18 +119,65 @@ def test_gae_gives_each_next_frame_the_value_that_its_own_history_leads_to(kind)
         torch.testing.assert_close(side["state_value"].flatten(0, 1), expected["state_value"])
 
 
-def test_gae_is_right_for_torchrls_gru_in_recurrent_mode():
+@KINDS
+def test_a_network_on_next_forgets_at_an_episodes_end(kind):
+    env, module = batch(), kind(3, 5)
+    carry_memory(env, module)
+    after = collect(env, module)["next"]
+    assert after["done"][:, :-1].any()
+    expected = module(after.reshape(-1).copy())["features"]
+    torch.testing.assert_close(module(after.copy())["features"].flatten(0, 1), expected)
+
+
+def with_torchrls_gru():
+    from torchrl.modules import GRUModule as TheirGRU
+
+    env = batch(T.InitTracker(), T.TensorDictPrimer({"recurrent_state": Unbounded((1, 5))}))
+    gru = TheirGRU(input_size=3, hidden_size=5, in_key="observation", out_key="features")
+    actor = ProbabilisticTensorDictSequential(
+        gru,
+        TensorDictModule(torch.nn.Linear(5, 2), ["features"], ["logits"]),
+        ProbabilisticTensorDictModule(
+            ["logits"], ["action"], distribution_class=Categorical, return_log_prob=True
+        ),
+    )
+    return env, actor
+
+
+def test_torchrls_gru_in_an_actor_gets_its_gradient_through_time():
+    env, actor = with_torchrls_gru()
+    env.rollout(2, actor, break_when_any_done=False)
+    data = env.rollout(12, actor, break_when_any_done=False, auto_reset=False)
+    data["advantage"] = torch.randn(3, 12, 1)
+    loss = ClipPPOLoss(actor)(data)["loss_objective"]
+
+    state, terms = data["recurrent_state"][:, 0].transpose(0, 1), []
+    for step in data.unbind(1):
+        output, state = actor[0].gru(step["observation"][:, None], state * ~step["is_init"])
+        log_prob = Categorical(logits=actor[1].module(output[:, 0])).log_prob(step["action"])
+        terms.append((log_prob - step["action_log_prob"]).exp() * step["advantage"][:, 0])
+    totals, weights = (loss, -torch.stack(terms).mean()), list(actor.parameters())
+    torch.testing.assert_close(*(torch.autograd.grad(total, weights) for total in totals))
+
+
+def test_torchrls_gru_that_did_not_run_in_a_rollout_is_refused():
+    env, actor = with_torchrls_gru()
+    data = collect(env).update({"advantage": torch.ones(3, 12, 1)})
+    with pytest.raises(ValueError, match="did not run while the data was collected"):
+        ClipPPOLoss(actor)(data)
+
+
+@pytest.mark.parametrize("mode", [None, True])
+def test_gae_is_right_for_torchrls_gru(mode):
     from torchrl.modules import GRUModule as TheirGRU
     from torchrl.modules import set_recurrent_mode
-
-    from pipeline.specs import Unbounded
 
     env = batch(T.InitTracker(), T.TensorDictPrimer({"recurrent_state": Unbounded((1, 5))}))
     gru = TheirGRU(input_size=3, hidden_size=5, in_key="observation", out_key="features")
     critic = TensorDictSequential(gru, value_head(5))
     data = collect(env, critic)
     expected = critic(data["next"].reshape(-1).copy())["state_value"]
-    with set_recurrent_mode(True):
+    with set_recurrent_mode(mode):
         GAE(0.9, 0.9, critic)(data)
     following, goes_on = data["state_value"][:, 1:], ~data["next", "done"][:, :-1]
     assert data["next", "state_value"][:, :-1][goes_on].equal(following[goes_on])
@@ -177,5 +231,6 @@ register("Recall-v0", Recall)
 )
 def test_only_memory_solves_a_task_of_recall(memory, low, high):
     sizes = {"steps": 8000, "envs": 16, "rollout_steps": 18, "minibatch_size": 144, "epochs": 4}
-    trainer = train("Recall-v0", memory=memory, memory_size=16, learning_rate=0.01, **sizes)
+    sizes |= {"memory_size": 16} if memory else {}
+    trainer = train("Recall-v0", memory=memory, learning_rate=0.01, **sizes)
     assert low <= np.mean(trainer.metrics["returns"]) <= high

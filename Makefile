@@ -14,7 +14,7 @@ INSTALL := pip install --quiet --no-compile -c constraints.txt
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/pipeline train CartPoleNoVel-v1 --import examples.hidden_velocity \
-		--chain examples/one_frame.json --chain-at 20000 examples/four_frames.json --refit \
+		--chain examples/one_frame.json --chain-at 20000 examples/four_frames.json \
 		--target-return 475
 
 test: $(DEV)/.installed

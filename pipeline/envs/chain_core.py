@@ -346,14 +346,6 @@ class ChainCore(Wrapper, ChainHolder):
     def inner_cores(self) -> Sequence[Core]:
         return (self.base,)
 
-    def why_evaluation_would_be_wrong(self) -> str | None:
-        for step in self.prepare().plan.steps:
-            if REWARD in step.writes:
-                return f"the {step.name} can change the reward"
-            if step.node.hooks().learn and not step.node.frozen:
-                return f"the {step.name} is learning"
-        return super().why_evaluation_would_be_wrong()
-
     def seed(self, seed: int) -> None:
         self.base.seed(seed)
         # The chains inside this env, or in its first row, get the same seed.

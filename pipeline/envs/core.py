@@ -307,11 +307,6 @@ class Core:
         """Return the core that moves the simulators, or the batch of envs, for this one."""
         raise NotImplementedError
 
-    def why_evaluation_would_be_wrong(self) -> str | None:
-        """Name a transform in this env that learns, or that may change the reward."""
-        reasons = (inner.why_evaluation_would_be_wrong() for inner in self.inner_cores())
-        return next(filter(None, reasons), None)
-
     def set_evaluating(self, evaluating: bool) -> None:
         """Put the chains in this env into evaluation mode, or back into the modes that they had."""
         for inner in self.inner_cores():

@@ -12,7 +12,7 @@ from pipeline.specs.masks import choices_of, is_continuous
 from pipeline.specs.spec import effective
 
 _ADVICE = "Undo the edit, or start a new run with this chain."
-_REFIT = "With refit=True, or --refit, the networks are carried over to new inputs."
+_REFIT = "Without refit=False, or --no-refit, the networks are carried over to new inputs."
 
 
 def keys_read(network: Any, specs: FrameSpecs) -> list[Key]:
@@ -35,6 +35,13 @@ class Fit:
         keys = [key for network in networks for key in keys_read(network, specs)]
         self._inputs = {key: Input.of(specs[key]) for key in keys}
         self._actions = _actions(specs)
+
+    def holds_for(self, specs: FrameSpecs) -> bool:
+        try:
+            self.check(specs)
+        except ValueError:
+            return False
+        return True
 
     def check(self, specs: FrameSpecs) -> None:
         """Raise unless an env with these specs gives what was read, and takes what is written."""

@@ -32,9 +32,6 @@ _AS_KEY = tyro.constructors.PrimitiveConstructorSpec(
     str_from_instance=lambda value: [str(value)],
 )
 _Key = Annotated[Any, _AS_KEY]
-_AS_NO_ANNEAL = tyro.conf.arg(
-    help="Keep the learning rate constant.", help_behavior_hint="(default: it falls to zero)"
-)
 
 _COUNTS: tuple[str, ...] = ("steps", "envs", "rollout_steps", "minibatch_size", "epochs", "threads")
 _COUNTS += ("eval_every", "eval_episodes")
@@ -42,6 +39,7 @@ _LIMITS = {"envs": limits.ROWS, "threads": limits.THREADS}
 _FRACTIONS = ("gamma", "lmbda")
 _POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "target_kl", "clip_value")
 _WEIGHTS = ("entropy_coeff", "critic_coeff")
+_NEEDS = {"eval_episodes": "eval_every", "refit_max_kl": "refit"}
 _KEPT_BY_CHECKPOINTS = ("first_rules", "separate_encoders")
 NETWORK_OPTIONS = [x.name for x in fields(NetworkOptions) if x.name not in _KEPT_BY_CHECKPOINTS]
 
@@ -88,7 +86,7 @@ class TrainConfig:
     """Passes over each rollout."""
     learning_rate: float | None = None
     """Adam's step size at the start."""
-    anneal: Annotated[bool, _AS_NO_ANNEAL] = True
+    anneal: bool = True
     """Lower the learning rate linearly, to zero at the last step."""
     gamma: float | None = None
     """The discount."""
@@ -132,8 +130,8 @@ class TrainConfig:
     """Log the means of these entries of the env's info. Type a nested entry as a/b."""
     compile: bool = False
     """Compile the policy and the update, and on a GPU capture them in CUDA graphs."""
-    refit: bool = False
-    """Carry the networks over to their new inputs after each edit of the chain."""
+    refit: bool = True
+    """Carry the networks over each edit of the chain, and refuse one that would lose the policy."""
     refit_max_kl: float = MAX_KL
     """Refuse an edit if the refitted policy has a larger KL than this from the one before."""
     ray: bool = False
@@ -163,6 +161,9 @@ class TrainConfig:
         for name in "compile", "refit", "ray":
             check_bool(name, options[name])
         options["refit_max_kl"] = as_max_kl("refit_max_kl", self.refit_max_kl)
+        for name, needed in _NEEDS.items():
+            if options[name] != getattr(TrainConfig, name) and not options[needed]:
+                raise ValueError(f"{name} would do nothing without {needed}. Leave it out.")
         if not isinstance(self.env_kwargs, dict):
             raise TypeError(f"env_kwargs must map names to values, but got {self.env_kwargs!r}.")
         for name in (name for name in ("out", "chain") if options[name] is not None):

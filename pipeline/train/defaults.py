@@ -7,14 +7,13 @@ from typing import Any, cast
 
 import torch
 
-from pipeline.keys import NEXT, REWARD_VECTOR, join
 from pipeline.models.encoder import is_image
-from pipeline.models.masks import is_mask
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import is_continuous
 from pipeline.train.config import TrainConfig
 from pipeline.transforms import ActionClip, CatFrames, Compose, RewardClipping, RewardNorm, VecNorm
+from pipeline.transforms.default_keys import measurements
 
 ENVS = 16
 _DISCRETE: dict[str, Any] = {
@@ -89,11 +88,10 @@ def default_chain(config: ResolvedConfig, specs: FrameSpecs, is_atari: bool) -> 
         return chain.extend([CatFrames(4, -3, ["observation"]), RewardClipping(-1, 1)])
     measured = [
         key
-        for key in specs.observation_keys
+        for key in measurements(specs)
         if isinstance(specs[key], (Bounded, Unbounded))
         and specs[key].dtype != torch.bool
-        and not (is_image(specs[key]) or is_mask(specs, key) or key == REWARD_VECTOR)
-        and join(NEXT, key) not in specs.action_keys
+        and not is_image(specs[key])
     ]
     if measured:
         chain.append(VecNorm(measured, clip=10.0))

@@ -8,10 +8,9 @@ from typing import Any
 
 from pipeline.envs import TransformedEnv
 from pipeline.specs import FrameSpecs
-from pipeline.train.chain_files import change_chain
+from pipeline.train.chain_changes import change_chain
 from pipeline.train.refits.chains import without_statistics
-from pipeline.train.runs.checkpoints import chain_digest
-from pipeline.train.runs.saved_chains import chain_to_config
+from pipeline.train.runs.saved_chains import chain_digest, chain_to_config
 from pipeline.transforms import Compose
 
 

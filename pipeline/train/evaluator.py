@@ -1,58 +1,96 @@
-"""Evaluating a policy while it trains, without changing anything in its training."""
+"""Evaluating a policy while it trains, without changing its training, and keeping the best one."""
 
 from __future__ import annotations
 
 import copy
+import math
 import statistics
-import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from torch import nn
 
+from pipeline.engine.plan import Lineage
 from pipeline.envs import EnvBase, TransformedEnv
-from pipeline.envs.transformed import layers_of
-from pipeline.seeds import keeping_globals, seed_globals, seeding_workers
+from pipeline.envs.transformed import chain_core_of
+from pipeline.keys import Key
+from pipeline.models.fit import keys_read
+from pipeline.seeds import keeping_globals, seed_globals
 from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.evaluation import evaluate, frozen_like
 from pipeline.train.networks import act
-from pipeline.train.runs.saved_chains import chain_to_config, chains_in, take_over_chains
-from pipeline.train.setup import closing_on_error
-from pipeline.train.simulators import EnvMaker
+from pipeline.train.refits.refitting import NOTHING_LOST, Refit
+from pipeline.train.runs.checkpoints import Checkpoint
+from pipeline.train.runs.folder import RunFolder
+from pipeline.train.spare_envs import SpareEnvs
+
+
+class _Inputs(NamedTuple):
+    """The entries under the chain that reach an actor, and the transforms on their way."""
+
+    sources: set[Key]
+    lineage: Lineage
+
+    @classmethod
+    def of(cls, env: TransformedEnv, actor: nn.Module) -> _Inputs:
+        core = chain_core_of(env)
+        prepared, keys = core.prepare(), keys_read(actor, core.specs_after_chain())
+        sources = prepared.plan.sources()
+        return cls(
+            {source for key in keys for source in sources[key] if source in prepared.plan.before},
+            {key: prepared.lineage.get(key, ()) for key in keys},
+        )
 
 
 class Evaluator:
-    """Holds envs of its own. Every evaluation has the same seed, which training never has."""
+    """Every evaluation has the same seed, which training never has.
 
-    def __init__(self, maker: EnvMaker, config: ResolvedConfig) -> None:
-        self._episodes, self._device = config.eval_episodes, torch.device(config.device)
-        self._seed = 2**30 + config.seed % 2**29
-        with keeping_globals(self._device), seeding_workers(self._seed):
-            self._made = maker.batch(min(config.envs, config.eval_episodes))
-        self._bare = layers_of(self._made)[0]
-        with closing_on_error(self._made):
-            frozen_like(self._bare, self._bare)  # What cannot be evaluated is refused now.
+    Attributes:
+        best_is_outdated: Whether none has been made since an edit took inputs from the actor.
+    """
 
-    def mean_return(self, env: TransformedEnv, actor: Any) -> float:
-        """Evaluate a copy of ``actor`` behind the chains of ``env``."""
-        self._follow_chains_inside(layers_of(env)[0])
-        frozen, actor = frozen_like(env, self._bare), copy.deepcopy(actor).eval()
+    def __init__(
+        self,
+        env: TransformedEnv,
+        actor: nn.Module,
+        spare: SpareEnvs,
+        config: ResolvedConfig,
+        folder: RunFolder | None,
+    ) -> None:
+        self._env, self._spare, self._config, self._folder = env, spare, config, folder
+        self._best = folder.best_return() if folder else -math.inf
+        self._inputs, self.best_is_outdated = _Inputs.of(env, actor), False
+        self._bare()  # If they cannot be made, that shows now.
+
+    def _bare(self) -> EnvBase:
+        return self._spare.like_trained(min(self._config.envs, self._config.eval_episodes))
+
+    def mean_return(self, actor: nn.Module) -> float:
+        """Evaluate a copy of ``actor`` behind the chains of the run."""
+        frozen, actor = frozen_like(self._env, self._bare()), copy.deepcopy(actor).eval()
+        device, seed = torch.device(self._config.device), self._spare.seed
 
         def policy(root: TensorDictBase) -> TensorDictBase:
-            return act(actor, root.to(self._device))
+            return act(actor, root.to(device))
 
-        with keeping_globals(self._device):
-            seed_globals(self._seed)
-            return statistics.fmean(evaluate(frozen, policy, self._episodes, seed=self._seed))
+        with keeping_globals(device):
+            seed_globals(seed)
+            return statistics.fmean(evaluate(frozen, policy, self._config.eval_episodes, seed=seed))
 
-    def _follow_chains_inside(self, trained: EnvBase) -> None:
-        config = chain_to_config(chains_in(trained))
-        if not take_over_chains(self._bare, config, trained.state_dict()):
-            warnings.warn(
-                "The chains inside the batch have been edited, but evaluation has them as the "
-                "factory builds them. Put what you edit in a chain around the batch.",
-                stacklevel=5,
-            )
+    def keep_if_best(self, score: float, checkpoint: Callable[[], Checkpoint]) -> None:
+        self.best_is_outdated = False
+        if score > self._best and self._folder is not None:
+            self._folder.save_as_best(checkpoint())
+            self._best = score
 
-    def close(self) -> None:
-        self._made.close()
+    def follow_edit(self, actor: nn.Module, refit: Refit | None, step: int) -> None:
+        """Set the best policy aside if it read something that the actor may now be denied."""
+        old, new = self._inputs, _Inputs.of(self._env, actor)
+        self._inputs = new
+        loses = old.lineage != new.lineage if refit is None else refit.unexplained > NOTHING_LOST
+        if step and (loses or old.sources - new.sources):
+            self._best, self.best_is_outdated = -math.inf, True
+            if self._folder is not None:
+                self._folder.outdate_best(step)

@@ -9,6 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from pipeline.envs import TransformedEnv
+from pipeline.envs.backends.source import source_of
+from pipeline.envs.base import core_of
 from pipeline.envs.origin import Origin
 from pipeline.keys import path
 from pipeline.seeds import global_states, set_global_states
@@ -16,6 +18,7 @@ from pipeline.train.config import TrainConfig
 from pipeline.train.ppo import PPO
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.saved_chains import chain_to_config
+from pipeline.train.runs.saved_simulators import simulators_to_config
 from pipeline.train.runs.space_config import origin_to_config
 from pipeline.transforms import Compose
 from pipeline.transforms.config import names_taken_over
@@ -35,7 +38,9 @@ def saved_options(config: TrainConfig) -> dict[str, Any]:
 
 def saved_env(env: TransformedEnv, origin: Origin, from_factory: bool) -> Checkpoint:
     env_chain = Compose(*(chain.clone() for chain in origin.chains))
+    simulators, tensors = simulators_to_config(source_of(core_of(env)).simulator_state())
     run = {
+        "simulators": simulators,
         "chain": chain_to_config(env.transform),
         "own_types": names_taken_over(),
         "has_env_factory": from_factory,
@@ -43,7 +48,7 @@ def saved_env(env: TransformedEnv, origin: Origin, from_factory: bool) -> Checkp
         "envs_are_alike": origin.is_uniform,
         **origin_to_config(origin),
     }
-    tensors = _under("chain", env.transform.state_dict())
+    tensors |= _under("chain", env.transform.state_dict())
     tensors |= _under("env", env.base_env.state_dict() if from_factory else {})
     return Checkpoint(
         run, tensors | _under("env_chain", env_chain.state_dict() if origin.chains else {})

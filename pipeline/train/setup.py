@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from pipeline import limits
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.transformed import chain_core_of
-from pipeline.keys import DONE, STATE, Key, as_keys, nest
+from pipeline.keys import DONE, STATE, as_keys, nest
 from pipeline.models import carry_memory
 from pipeline.models.masks import warn_of_unfollowed_masks
 from pipeline.models.networks import build_networks
@@ -28,6 +27,7 @@ from pipeline.train.networks import MakeNetworks, given_networks
 from pipeline.train.ranks import Ranks
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.simulators import EnvMaker, MakeBatch
+from pipeline.train.spare_envs import SpareEnvs
 from pipeline.train.unsteady_layers import warn_of_unsteady_layers
 from pipeline.transforms import Compose
 
@@ -77,22 +77,10 @@ def make_networks(
     else:
         actor, critic = build_networks(specs, network_options(config))
         warn_of_unfollowed_masks(env, actor.masks)
-        if env.agent_names and config.actor_keys is None:
-            _warn_of_state_in_actor(env, actor.in_keys)
     warn_of_unsteady_layers(actor)
     carry_memory(env, actor, critic)
     fill_lazy_layers(actor, critic, specs)
     return actor, critic
-
-
-def _warn_of_state_in_actor(env: TransformedEnv, inputs: list[Key]) -> None:
-    sources = chain_core_of(env).prepare().plan.sources()
-    for key in (key for key in inputs if STATE in sources.get(key, ())):
-        warnings.warn(
-            f"The actor reads {key!r}, which the chain computes from the world's state, so no "
-            "agent could act alone. Give that transform its in_keys, or choose the actor_keys.",
-            stacklevel=6,
-        )
 
 
 def fill_lazy_layers(actor: Any, critic: Any, specs: FrameSpecs) -> None:
@@ -115,11 +103,12 @@ def refuse_network_options(config: TrainConfig) -> None:
 
 
 @contextlib.contextmanager
-def closing_on_error(env: EnvBase) -> Iterator[None]:
+def closing_on_error(*envs: EnvBase | SpareEnvs) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        env.close()
+        for each in envs:
+            each.close()
         raise
 
 

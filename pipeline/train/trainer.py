@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
@@ -31,8 +32,9 @@ from pipeline.train.collector import Collector
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import ResolvedConfig, default_chain
 from pipeline.train.edits import Edits
-from pipeline.train.evaluation import EndlessEpisodeError, being_trained
+from pipeline.train.evaluation import EndlessEpisodeError
 from pipeline.train.evaluator import Evaluator
+from pipeline.train.live_runs import LiveRun
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
@@ -42,10 +44,12 @@ from pipeline.train.refits.refitting import Refit, RefitError
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.folder import RunFolder
 from pipeline.train.runs.metrics import MetricsLog, as_json
+from pipeline.train.runs.saved_chains import chain_to_config
 from pipeline.train.saved_parts import restore_learner, saved_env, saved_learner, saved_options
 from pipeline.train.signals import deferred_signals
 from pipeline.train.simulators import EnvMaker, MakeBatch, without_module
-from pipeline.transforms import Compose, Transform, to_config
+from pipeline.train.spare_envs import SpareEnvs
+from pipeline.transforms import Compose, Transform
 
 RECENT_EPISODES = 20
 _FIXED_PARTS = {"actor": "networks", "critic": "networks", "env": "env"}
@@ -83,6 +87,8 @@ class Trainer:
     step: int
     metrics: dict[str, Any]
     _ranks: Ranks
+    _refitter: Refitter | None
+    _evaluator: Evaluator | None
 
     def __init__(
         self,
@@ -102,7 +108,7 @@ class Trainer:
         self._ranks = ranks_for(vars(config), distributed)
         self._open_folder(config.out, None)
         files = sorted(config.chain_at.items())
-        self._edits = Edits({step: to_config(read_chain(file)) for step, file in files})
+        self._edits = Edits({step: chain_to_config(read_chain(file)) for step, file in files})
         chain = read_chain(config.chain) if config.chain else transform
         self._build(config, chain, env, networks, None)
 
@@ -149,6 +155,8 @@ class Trainer:
             "workers": workers,
             "device": device,
         }
+        if refit is False and refit_max_kl is None:
+            refit_max_kl = TrainConfig.refit_max_kl
         given |= {"refit": refit, "refit_max_kl": refit_max_kl, "ray": ray}
         changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
         self = cls.__new__(cls)
@@ -176,14 +184,13 @@ class Trainer:
             deferred_signals() as interrupted,
             contextlib.nullcontext() if self._folder is None else self._folder.locked(),
             _torch_threads(config.threads),
-            self._marked_as_training(),
             Progress(self.step, config.steps, progress and not ranks.rank) as self._display,
         ):
             self._follow_edits_together()
             self.save()
             log = self._folder and MetricsLog(self._folder.path, self.step)
             self._edit(None)
-            while self.step < config.steps and not self.reached_target:
+            while not self._is_finished:
                 if ranks.any(bool(interrupted)):
                     interrupted.append(signal.SIGINT)  # For a rank that got no signal itself.
                     break
@@ -199,6 +206,8 @@ class Trainer:
                         log.write(self.metrics)
                 self._display.show(self.metrics)
                 self._edit(callback)
+                if self._is_finished and self._evaluator and self._evaluator.best_is_outdated:
+                    self._evaluate(self._evaluator)
                 self.metrics.update(self._refit_metrics())
                 if log:
                     log.amend(self.metrics)
@@ -213,21 +222,30 @@ class Trainer:
 
     @restoring_modes
     def update(self) -> dict[str, Any]:
-        """Collect one rollout, learn from it, and return the metrics. It writes no files."""
+        """Make the edits that are due, learn from one rollout, and return the metrics.
+
+        It writes no files.
+        """
         config = self.config
         left, started = config.steps - self.step, time.perf_counter()
         if left <= 0:
             raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
         self._follow_edits_together()
+        self._make_planned_edits()
 
+        self._has_unsaved_updates = False  # One that fails half-way is not for close() to save.
         envs = config.envs * self._ranks.size
         length = min(config.rollout_steps, math.ceil(left / envs))
+        learning_rate = config.learning_rate * (left / config.steps if config.anneal else 1)
         rollout = self._collector.collect(length, self._ppo.explorer(self.env))
         self._ranks.merge_statistics(self._chains())
-        learning_rate = config.learning_rate * (left / config.steps if config.anneal else 1)
-        if self._refitter is not None:
-            self._refitter.add(rollout)
-        losses = self._ppo.update(rollout, self.env.specs, learning_rate)
+        self._prepared = chain_core_of(self.env).prepare()
+        try:
+            losses = self._ppo.update(rollout, self.env.specs, learning_rate)
+        finally:
+            if self._refitter is not None:
+                self._refitter.add(rollout)
+                self._refitter.remember(self._ppo)
         returns, of_rollout = self._collector.outcome()
 
         self.step += envs * length
@@ -244,6 +262,8 @@ class Trainer:
             **self._refit_metrics(),
             "returns": returns,
         }
+        self._has_unsaved_updates = True
+        self._live.is_training = not self._is_finished
         return self.metrics
 
     @property
@@ -253,26 +273,31 @@ class Trainer:
         full = len(recent) == RECENT_EPISODES
         return target is not None and full and statistics.fmean(recent) >= target
 
+    @property
+    def _is_finished(self) -> bool:
+        return self.step >= self.config.steps or self.reached_target
+
     def save(self) -> None:
         """Write the checkpoint now, if the run has a folder. Only rank 0 writes."""
-        if self._ranks.size > 1 and self._is_edited():
+        if self._is_edited():
             self._follow_edits_together()
         if self._folder is not None:
             self._folder.save(self._checkpoint())
-        self._saved_at = time.monotonic()
+        self._saved_at, self._has_unsaved_updates = time.monotonic(), False
 
     def close(self) -> None:
-        """Close the envs. It does not save."""
-        try:
-            self.env.close()
-        finally:
-            if self._evaluator is not None:
-                self._evaluator.close()
+        """Save the run if it has had updates since the last save, and close the envs."""
+        with contextlib.closing(self._live), contextlib.closing(self.env):
+            if self._has_unsaved_updates:
+                with self._saving_if_refused():
+                    self.save()
 
     def __enter__(self) -> Trainer:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is not None:  # It may have left the run in any state.
+            self._has_unsaved_updates = False
         self.close()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -306,7 +331,9 @@ class Trainer:
         self._refit: Refit | None = None  # The last one, until it is in the metrics.
         self._display = Progress(0, config.steps, enabled=False)
         self._prepared: object = None  # What the env had prepared when edits were last followed.
-        with setup.closing_on_error(batch), _torch_threads(config.threads):
+        self._has_unsaved_updates = False
+        spare = SpareEnvs(maker, config, layers_of(batch)[0])
+        with setup.closing_on_error(batch, spare), _torch_threads(config.threads):
             self._origin = core_of(batch).origin()
             chain = default_chain(config, batch.specs, maker.is_atari) if chain is None else chain
             self.env = TransformedEnv(batch, chain, keep_raw=True)
@@ -314,7 +341,7 @@ class Trainer:
             self._collector = Collector(self.env, config.log_info, self._ranks)
             if saved is not None:
                 saved.check_spaces(self._origin)
-                saved.restore_chains_in(batch)
+                saved.restore_env(batch)
             self.actor, self.critic = setup.make_networks(self.env, config, networks, saved)
             self._has_default_networks = networks is None
             self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
@@ -324,27 +351,24 @@ class Trainer:
             if self._ranks.rank:  # So far, its generators are like those of rank 0.
                 seed_globals(self._ranks.own_seed(config.seed, self.step))
             self._first_step = self.step
-            self._refitter = Refitter(self.env, networks) if config.refit else None
+            self._refitter = self._evaluator = None
+            if config.refit:
+                self._refitter = Refitter(self.env, spare, self._ppo, networks, self.step > 0)
             same_actions = functools.partial(check_same_actions, self.env.specs)
             check = same_actions if config.refit else self._fit.check
             self._edits.rehearse(self.env, config.steps, check, config.refit)
-            self._best = self._folder.best_return() if self._folder else -math.inf
-            self._evaluator = Evaluator(maker, config) if config.eval_every else None
-
-    @contextlib.contextmanager
-    def _marked_as_training(self) -> Iterator[None]:
-        token = being_trained.set(core_of(self.env).simulation)
-        try:
-            yield
-        finally:
-            being_trained.reset(token)
+            if config.eval_every:
+                self._evaluator = Evaluator(self.env, self.actor, spare, config, self._folder)
+        self._live = LiveRun(spare, self._follow_edits_for_caller)
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
-        if self._evaluator is None or not every or self.step // every == before // every:
-            return
+        if self._evaluator is not None and every and self.step // every != before // every:
+            self._evaluate(self._evaluator)
+
+    def _evaluate(self, evaluator: Evaluator) -> None:
         try:
-            own = self._evaluator.mean_return(self.env, self.actor)
+            own = evaluator.mean_return(self.actor)
         except EndlessEpisodeError:
             own = None
         score = self._ranks.gather(own)[0]  # Each rank evaluates, so that none waits for long.
@@ -352,45 +376,77 @@ class Trainer:
             warnings.warn(
                 f"The evaluation at step {self.step:,} is left out, because an episode did not "
                 "end. Give the env a time limit, such as a StepCounter(max_steps) in the chain.",
-                stacklevel=3,
+                stacklevel=4,
             )
             return
         self.metrics["eval_return"] = score
         self._display.say(f"Evaluated at step {self.step:,}: return {score:.2f}")
-        if score > self._best and self._folder is not None:
-            self._folder.save_as_best(self._checkpoint())
-            self._best = score
+        evaluator.keep_if_best(score, self._checkpoint)
 
     def _edit(self, callback: Callable[[Trainer], object] | None) -> None:
         """Make the edits that are due. If one fails, save the run as it was before them."""
-        if not (self._edits.are_due(self.step) or callback):
+        if not (self._edits.are_due(self._edits_due_by) or callback):
             return
         folder = self._folder
         before = None if folder is None else self._checkpoint()
+        with self._saving_if_refused():
+            try:
+                self._make_planned_edits()
+                if callback is not None:
+                    callback(self)
+                self._follow_edits_together()
+                if folder is not None:
+                    self._ppo.check_layers()
+            except BaseException as error:
+                self._has_unsaved_updates = False
+                if before is not None and folder is not None and not isinstance(error, RefitError):
+                    folder.save(before)
+                raise
+
+    @contextlib.contextmanager
+    def _saving_if_refused(self) -> Iterator[None]:
         try:
-            for change in self._edits.make_due(self.env.transform, self.step):
-                self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
-            if callback is not None:
-                callback(self)
-            self._follow_edits_together()
-            if folder is not None:
-                self._ppo.check_layers()
+            yield
         except RefitError:
             self.save()  # Without the edit, which would only be refused again.
             raise
-        except BaseException:
-            if before is not None and folder is not None:
-                folder.save(before)
-            raise
+
+    @property
+    def _edits_due_by(self) -> int:
+        """Those that fall inside the last rollout come before it, so that it trains on them."""
+        config = self.config
+        if self._is_finished:
+            return -1
+        is_last = self.step + config.envs * self._ranks.size * config.rollout_steps >= config.steps
+        return config.steps if is_last else self.step
+
+    def _make_planned_edits(self) -> None:
+        if self._edits.are_due(due_by := self._edits_due_by):
+            for change in self._edits.make_due(self.env.transform, due_by):
+                self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
+            self._follow_edits_together()
 
     def _follow_edits_together(self) -> None:
         if self._ranks.any(self._is_edited()):
             self._share_chains()
         self._follow_edits()
 
+    def _follow_edits_for_caller(self) -> tuple[nn.Module, nn.Module]:
+        actor = self.actor
+        if self._refitter is not None and self._is_edited() and self._refitter.is_due():
+            if self._ranks.size > 1:
+                raise RuntimeError(
+                    "The networks have yet to follow an edit, which all ranks must do together. "
+                    "Call trainer.save() on each of them first."
+                )
+            self._follow_edits()
+        return actor, self.actor
+
     def _is_edited(self) -> bool:
         prepared = chain_core_of(self.env).prepared
-        return prepared is None or prepared is not self._prepared
+        if prepared is None or prepared is not self._prepared:
+            return True
+        return self._refitter is not None and self._refitter.sees_edit()
 
     def _share_chains(self) -> None:
         self._ranks.check_same_chains(self._chains())
@@ -403,8 +459,7 @@ class Trainer:
         """Refit the networks, or raise if the chain no longer fits them. Then record the chain."""
         if self._is_edited():
             core = chain_core_of(self.env)
-            if self._refitter is not None:
-                self._refit_networks(self._refitter)
+            refit = None if self._refitter is None else self._refit_networks(self._refitter)
             specs = core.specs_after_chain()
             self._fit.check(specs)
             if isinstance(self.actor, Actor):
@@ -413,14 +468,17 @@ class Trainer:
             self._edits.note(self.env.transform, self.step)
             self._prepared = core.prepare()
             if self._refitter is not None:
-                self._refitter.remember_chains()
+                self._refitter.remember(self._ppo)
+            if self._evaluator is not None:
+                self._evaluator.follow_edit(self.actor, refit, self.step)
 
-    def _refit_networks(self, refitter: Refitter) -> None:
+    def _refit_networks(self, refitter: Refitter) -> Refit | None:
         self._ppo, refit = refitter.follow_edit(self._ppo)
         if refit is not None:
             vars(self).update(actor=self._ppo.actor, critic=self._ppo.critic, _refit=refit)
             self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
             self._display.say(f"Refitted the networks at step {self.step:,}: {refit}.")
+        return refit
 
     def _refit_metrics(self) -> dict[str, float]:
         refit, self._refit = self._refit, None

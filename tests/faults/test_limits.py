@@ -10,7 +10,7 @@ import pytest
 
 from pipeline import transforms as T
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
-from pipeline.train import chain_files
+from pipeline.train import chain_changes, chain_files
 from tests.toys import Counting
 
 ROOT = Path(__file__).parents[2]
@@ -94,7 +94,7 @@ def scalings(count, start=1):
 
 def changing(count):
     chain, config = scalings(count), T.to_config(scalings(count, start=count // 2))
-    return lambda: chain_files.change_chain(chain, config)
+    return lambda: chain_changes.change_chain(chain, config)
 
 
 def loading_a_chain(count):

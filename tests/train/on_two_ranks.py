@@ -46,7 +46,6 @@ def train(folder):
         steps=256,
         out=folder,
         env_kwargs={"max_episode_steps": 8},
-        refit=True,
         eval_every=128,
         eval_episodes=1,
         **SMALL,

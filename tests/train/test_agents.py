@@ -43,10 +43,11 @@ def test_steps_and_returns_are_those_of_worlds(options, tmp_path):
     assert first.get("refit_kl", 0) < 1e-9 and ("refit_kl" in first) == ("refit" in options)
 
 
-def test_a_chain_that_hands_the_state_to_the_actor_gets_a_warning():
+def test_joining_the_observations_keeps_the_state_from_the_actor():
     config = TrainConfig("mpe/simple_spread-v4", critic_keys=["state"], **SMALL)
-    with pytest.warns(UserWarning, match="'observation_vector', which the chain computes from"):
-        Trainer(config, transform=T.CatTensors(del_keys=False)).close()
+    with Trainer(config, transform=T.CatTensors()) as trainer:
+        assert trainer.env.specs["observation_vector"].shape == (18,)
+        assert trainer.actor.in_keys == ["observation_vector"]
     with pytest.raises(ValueError, match="PettingZoo has 'mpe/simple_spread-v4'"):
         Trainer(TrainConfig("mpe/simple_spread-v3"))
 

@@ -9,7 +9,8 @@ import torch
 import pipeline.transforms as T
 from pipeline.envs import GymEnv, TransformedEnv
 from pipeline.specs import Bounded, Unbounded
-from pipeline.train.chain_files import change_chain, read_chain
+from pipeline.train.chain_changes import change_chain
+from pipeline.train.chain_files import read_chain
 from pipeline.transforms import from_config, register_transform, to_config
 from tests.toys import assert_same
 
@@ -102,7 +103,7 @@ def test_a_nested_and_partly_frozen_chain_gives_the_same_rollout():
 def test_default_keys_stay_open_after_the_chain_has_run():
     env = TransformedEnv(GymEnv("CartPole-v1"), T.VecNorm())
     env.reset()
-    assert to_config(env.transform) == {"version": 1, "transforms": [{"type": "VecNorm"}]}
+    assert to_config(env.transform) == {"version": 3, "transforms": [{"type": "VecNorm"}]}
 
 
 def test_a_version_1_file_loads():
@@ -145,8 +146,8 @@ def test_loading_never_imports_what_a_file_names():
 
 
 def test_a_newer_version_is_refused():
-    with pytest.raises(ValueError, match="version 3.*Upgrade"):
-        from_config({"version": 3, "steps": []})
+    with pytest.raises(ValueError, match="version 9.*Upgrade"):
+        from_config({"version": 9, "steps": []})
 
 
 class Unregistered(T.VecNorm):

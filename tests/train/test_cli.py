@@ -219,8 +219,3 @@ def test_the_curriculum_example_runs_through_its_stages(capsys, monkeypatch):
 def test_a_bad_value_is_named_by_its_option(capsys):
     assert main(["train", "CartPole-v1", "--gamma", "2"]) == 2
     assert capsys.readouterr().err == "pipeline: gamma must be from 0 to 1, but got 2.0.\n"
-
-
-def test_the_help_says_what_no_anneal_does(capsys):
-    assert main(["train", "--help"]) == 0
-    assert re.search(r"--no-anneal\s+Keep the learning rate constant", capsys.readouterr().out)

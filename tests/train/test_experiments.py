@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensordict.nn import TensorDictModule, TensorDictSequential
 
 import pipeline.transforms as T
 from pipeline.envs import ParallelEnv, SerialEnv
@@ -46,8 +47,8 @@ def state(trainer):
 @pytest.mark.parametrize(("env_id", "memory"), [("Noisy-v0", None), ("CartPole-v1", "gru")])
 def test_evaluating_changes_nothing_in_training(env_id, memory):
     plain, watched = (
-        train(env_id, steps=128, memory=memory, eval_every=every, eval_episodes=2)
-        for every in (None, 32)
+        train(env_id, steps=128, memory=memory, **options)
+        for options in ({}, {"eval_every": 32, "eval_episodes": 2})
     )
     torch.testing.assert_close(state(watched), state(plain), rtol=0, atol=0)
     assert watched.metrics["returns"] == plain.metrics["returns"]
@@ -70,10 +71,30 @@ def test_the_best_checkpoint_stays_beside_the_last_also_after_resuming(tmp_path)
     assert [load_policy(run).act([1.0]) for run in (tmp_path / "best", tmp_path)] == [1, 0]
 
 
-def test_evaluating_the_training_env_in_a_callback_warns():
-    with pytest.warns(UserWarning, match="eval_every") as caught:
-        train(callback=lambda trainer: evaluate(trainer.env, trainer.actor, 1))
-    assert caught[0].filename == __file__
+def test_evaluating_the_trainers_env_changes_nothing_in_training():
+    def score(trainer):
+        scores.append(evaluate(trainer.env, trainer.actor, 2, seed=0))
+
+    scores = []
+    plain, watched = (train(steps=128, callback=callback) for callback in (None, score))
+    torch.testing.assert_close(state(watched), state(plain), rtol=0, atol=0)
+    assert watched.metrics["episodes"] == plain.metrics["episodes"] and len(scores) == 4
+
+
+def test_evaluating_between_two_updates_cuts_no_episode_and_sees_what_was_set():
+    with Trainer(small("Counting-v0")) as trainer:
+        trainer.env.set_attr("length", 20)
+        trainer.update()
+        assert evaluate(trainer.env, trainer.actor, 2) == [210, 210]
+        assert trainer.update()["returns"] == [210, 210]
+
+
+def test_evaluate_leaves_batch_statistics_and_modes_as_they_were():
+    layers = torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2)
+    choose = TensorDictModule(lambda x: x.argmax(-1), ["logits"], ["action"])
+    logits = TensorDictModule(torch.nn.Sequential(*layers), ["observation"], ["logits"])
+    evaluate(parts.cartpoles(2), TensorDictSequential(logits, choose), 2)
+    assert layers[0].training and not layers[0].num_batches_tracked
 
 
 @pytest.mark.parametrize(

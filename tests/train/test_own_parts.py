@@ -226,8 +226,8 @@ def test_evaluation_gets_the_weights_of_the_chains_inside_the_batch(tmp_path):
     def edit(trainer):
         trainer.env.edit_transforms(lambda chain: setattr(chain[0], "clip", 1.0))
 
-    with pytest.warns(UserWarning, match="inside the batch have been edited"):
-        train(env=make, eval_every=32, eval_episodes=1, callback=edit)
+    train(env=make, eval_every=32, eval_episodes=1, callback=edit, refit=False)
+    assert seen[3].observation_spec["observation"].high.max() == 1
 
 
 def test_a_factory_that_gives_one_env_twice_is_refused():

@@ -187,7 +187,9 @@ def test_joining_the_critics_group_into_the_actors_input_is_refused():
     env = batch(Masked, [T.Exclude("action_mask")])
     actor, critic = make_actor_critic(env)
     with pytest.raises(ValueError, match="joined with entries that it did not read"):
-        refit(env, add(T.CatTensors()), collect(env, actor, critic), actor, critic)
+        refit(
+            env, add(T.CatTensors(["policy", "critic"])), collect(env, actor, critic), actor, critic
+        )
 
 
 def pictures():
@@ -232,7 +234,7 @@ def test_a_loss_is_measured_and_above_the_limit_everything_is_put_back():
     old_logits = old.get_dist(env.transform(raw)).logits.log_softmax(-1)
     result = refit(env, blind, data, actor, critic, max_kl=math.inf)
     new_logits = actor.get_dist(env.transform(raw)).logits.log_softmax(-1)
-    kl = (old_logits.exp() * (old_logits - new_logits)).sum(-1)[:, 72:].mean().item()
+    kl = (old_logits.exp() * (old_logits - new_logits)).sum(-1).mean().item()
     assert result.kl == pytest.approx(kl, rel=0.15) and 0.3 < result.unexplained <= 1
 
 
@@ -341,11 +343,12 @@ def test_a_copy_that_only_the_critic_read_stays_hidden_from_the_actor(edit):
     assert actor.in_keys == ["observation"] and "observation" not in critic.in_keys
 
 
-def test_an_edit_of_what_actions_do_gets_a_warning():
+def test_an_edit_of_what_actions_do_is_refused():
     env = batch(cartpole, [])
     actor, critic = make_actor_critic(env)
-    with pytest.warns(UserWarning, match="how actions reach the env"):
+    with pytest.raises(ValueError, match="what the policy's actions do"):
         refit(env, add(T.Delay(2, in_keys_inv=["action"])), collect(env, actor, critic), actor)
+    assert not len(env.transform)
 
 
 def test_bad_arguments_are_refused_before_the_edit():
@@ -377,7 +380,7 @@ def at(step, edit):
 )
 def test_a_refitted_run_goes_on_resumes_and_exports(options, tmp_path):
     edit = lambda chain: chain.insert(0, frames(3))  # noqa: E731
-    train(transform=T.VecNorm(), out=tmp_path, refit=True, callback=at(32, edit), **options)
+    train(transform=T.VecNorm(), out=tmp_path, callback=at(32, edit), **options)
     given = {name: options.get(name) for name in ("networks", "env")}
     with Trainer.resume(tmp_path, steps=96, **given) as trainer:
         edit(trainer.env.transform)  # Before the resumed run has seen any step.
@@ -391,7 +394,7 @@ def test_a_refitted_run_goes_on_resumes_and_exports(options, tmp_path):
 
 
 def test_adams_state_follows_in_the_trainer():
-    with Trainer(small(refit=True), transform=frames(1)) as trainer:
+    with Trainer(small(), transform=frames(1)) as trainer:
         trainer.update()
         actor, weight = trainer.actor, trainer.actor.body[0].weight
         old = copy.deepcopy(trainer._ppo.optimizer.moments)
@@ -415,7 +418,7 @@ BATCHES = {
 @pytest.mark.parametrize("name", BATCHES)
 def test_any_batch_is_refitted(name):
     edit = at(32, lambda chain: chain.append(frames(2)))
-    assert train(env=BATCHES[name], refit=True, callback=edit, steps=32).metrics["refit_kl"] < 1e-6
+    assert train(env=BATCHES[name], callback=edit, steps=32).metrics["refit_kl"] < 1e-6
 
 
 def test_an_added_group_splits_the_shared_convolutions_and_the_run_loads(tmp_path):
@@ -428,7 +431,7 @@ def test_an_added_group_splits_the_shared_convolutions_and_the_run_loads(tmp_pat
         else:
             trainer.env.transform.pop()
 
-    trainer = train(env=make, refit=True, refit_max_kl=1, callback=edit, out=tmp_path)
+    trainer = train(env=make, refit_max_kl=1, callback=edit, out=tmp_path)
     with Trainer.resume(tmp_path, env=make) as resumed:
         assert resumed.actor.encoder is not resumed.critic.encoder
         torch.testing.assert_close(resumed.actor.state_dict(), trainer.actor.state_dict())
@@ -437,7 +440,7 @@ def test_an_added_group_splits_the_shared_convolutions_and_the_run_loads(tmp_pat
 def test_a_refused_edit_leaves_the_run_as_it_was(tmp_path, capsys):
     chain = tmp_path / "chain.json"
     chain.write_text(json.dumps([{"type": "ClipTransform", "low": 0, "high": 0}]))
-    words = f"train CartPole-v1 --steps 2048 --out {tmp_path}/run --chain-at 1024 {chain} --refit"
+    words = f"train CartPole-v1 --steps 2048 --out {tmp_path}/run --chain-at 1024 {chain}"
     assert main([*words.split(), "--refit-max-kl", "1e-9"]) == 1
     assert "raise refit_max_kl" in capsys.readouterr().err
     with Trainer.resume(tmp_path / "run") as trainer:
@@ -449,9 +452,9 @@ def test_a_refused_edit_leaves_the_run_as_it_was(tmp_path, capsys):
     assert load_policy(tmp_path / "other").act(np.zeros(4, np.float32)) in (0, 1)
 
 
-def test_without_the_option_a_misfit_names_it():
-    with pytest.raises(ValueError, match="refit=True, or --refit"):
-        train(callback=at(32, add(frames(2))))
+def test_without_refitting_a_misfit_names_the_option():
+    with pytest.raises(ValueError, match="refit=False, or --no-refit"):
+        train(callback=at(32, add(frames(2))), refit=False)
 
 
 def test_a_schedule_needs_no_refit_and_refit_alone_changes_nothing():
@@ -462,22 +465,16 @@ def test_a_schedule_needs_no_refit_and_refit_alone_changes_nothing():
             transform=T.Compose(noise, T.VecNorm()), callback=schedule, steps=96, **options
         )
 
-    plain, refitting = run(), run(refit=True)
+    plain, refitting = run(refit=False), run()
     assert "refit_kl" not in refitting.metrics
     torch.testing.assert_close(
         refitting.actor.state_dict(), plain.actor.state_dict(), rtol=0, atol=0
     )
 
 
-def test_networks_of_a_fixed_size_and_edits_inside_the_batch_are_refused():
+def test_networks_of_a_fixed_size_are_refused():
     def fixed(specs):
         return parts.linear_networks(cartpole().specs)
 
     with pytest.raises(ValueError, match="take their sizes from the specs"):
-        train(networks=fixed, refit=True, callback=at(32, add(frames(2))))
-    with pytest.raises(ValueError, match="inside the batch have been edited"):
-        train(
-            env=lambda n: SerialEnv(n, lambda: TransformedEnv(cartpole())),
-            refit=True,
-            callback=lambda t: t.env.edit_transforms(lambda c: c.append(T.ObservationNorm(0, 9))),
-        )
+        train(networks=fixed, callback=at(32, add(frames(2))))

@@ -66,13 +66,8 @@ def test_returns_stay_raw_whatever_the_chain_does(tmp_path):
     assert [(row["step"], row["episodes"]) for row in rows] == [(32, 6), (64, 12), (80, 16)]
 
 
-@pytest.mark.parametrize(
-    "disturb",
-    [lambda t: t.env.reset(), lambda t: evaluate(t.env, t.actor, 1)],
-    ids=["reset", "eval"],
-)
-def test_a_callback_that_moves_the_env_leaves_no_mixed_return(disturb):
-    trainer = train("Counting-v0", callback=disturb, env_kwargs={"length": 5})
+def test_a_callback_that_moves_the_env_leaves_no_mixed_return():
+    trainer = train("Counting-v0", callback=lambda t: t.env.reset(), env_kwargs={"length": 5})
     assert trainer.metrics["returns"] == [15.0] * 6
 
 
@@ -135,7 +130,7 @@ def test_a_planned_edit_outlives_its_file_and_keeps_statistics(tmp_path):
 def test_a_planned_edit_that_cannot_fit_fails_before_training(tmp_path):
     file = chain_file(tmp_path / "c.json", T.CatFrames(2, -1))
     with pytest.raises(ValueError, match=r"for step 32.*shape \(4,\).*shape \(8,\)"):
-        Trainer(small(chain_at={32: file}))
+        Trainer(small(chain_at={32: file}, refit=False))
 
 
 @pytest.mark.parametrize(
@@ -146,8 +141,9 @@ def test_a_planned_edit_that_cannot_fit_fails_before_training(tmp_path):
         (T.ActionDiscretizer(3), "no longer fits the networks: they write"),
     ],
 )
-def test_a_bad_edit_is_named_and_loses_no_work(tmp_path, member, message):
-    with Trainer(small("Pendulum-v1", out=tmp_path), transform=T.Compose()) as trainer:
+def test_without_refitting_a_bad_edit_is_named_and_loses_no_work(tmp_path, member, message):
+    config = small("Pendulum-v1", out=tmp_path, refit=False)
+    with Trainer(config, transform=T.Compose()) as trainer:
         with pytest.raises((TypeError, ValueError), match=message):
             trainer.train(lambda t: t.env.transform.append(member))
         saved = Checkpoint.load(tmp_path)
@@ -185,7 +181,7 @@ def test_a_run_is_never_overwritten(tmp_path):
         (lambda b: b[:-9], "is damaged"),
         (lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], "checksum"),
         (lambda b: b.replace(b"CartPole", b"CartPale"), "checksum"),
-        (lambda b: b.replace(b'"version":"1"', b'"version":"4"'), "version 4.*Upgrade"),
+        (lambda b: b.replace(b'"version":"1"', b'"version":"9"'), "version 9.*Upgrade"),
     ],
 )
 def test_a_damaged_or_newer_checkpoint_is_refused(tmp_path, damage, message):
@@ -268,16 +264,9 @@ def test_an_endless_episode_ends_the_evaluation():
         evaluate(GymWrapper(gym.make("CliffWalking-v1")), stay, 1, max_steps=50)
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [(T.VecNorm, "VecNorm at position 0 is learning"), (lambda: T.RewardScaling(0, 2), "reward")],
-)
-def test_evaluate_refuses_a_chain_inside_a_batch_that_would_spoil_it(make, cause):
-    def stay(root):
-        return root.set("action", torch.zeros(2, dtype=torch.int64))
-
-    env = SerialEnv(2, lambda: TransformedEnv(Counting(), make()))
-    with pytest.raises(ValueError, match=cause):
-        evaluate(env, stay, 2)
-    env.edit_transforms(lambda chain: chain.__setitem__(0, T.VecNorm().freeze()))
+def test_evaluation_is_raw_under_chains_inside_a_batch_and_teaches_them_nothing():
+    env = SerialEnv(2, lambda: TransformedEnv(Counting(), T.Compose(T.VecNorm(), T.RewardNorm())))
+    env.rollout(2)
+    before = env.state_dict()
     assert evaluate(env, stay, 2) == [3, 3]
+    equal(env.state_dict(), before)

@@ -301,10 +301,6 @@ class RemoteCore(SimulatorCore, ForkAware):
     def last_raw(self) -> Frame:
         return blocks.read(self._blocks["raw"])
 
-    def why_evaluation_would_be_wrong(self) -> str | None:
-        self.check_open()
-        return next(filter(None, self.pool.ask_all("why_evaluation_would_be_wrong").values()), None)
-
     def set_evaluating(self, evaluating: bool) -> None:
         self._switch("set_evaluating", evaluating)
 

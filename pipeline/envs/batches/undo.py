@@ -30,8 +30,8 @@ class Undo:
         self._statistics: list[Callable[[], None]] = [
             moments_of(each).snapshot() for each in statistics
         ]
-        tensors = {tensor for t in transforms for tensor in t.buffers(recurse=False)}
-        self._buffers = [(tensor, tensor.clone()) for tensor in tensors]
+        tensors = {tensor for t in transforms for tensor in (*t.parameters(), *t.buffers())}
+        self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
     def restore(self) -> None:
         # Transforms that the edit brought in are free again.
@@ -47,7 +47,7 @@ class Undo:
         for restore in self._statistics:
             restore()
         with torch.no_grad():
-            for tensor, values in self._buffers:
+            for tensor, values in self._tensors:
                 tensor.copy_(values)
 
 

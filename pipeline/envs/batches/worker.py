@@ -228,9 +228,6 @@ class Worker:
     def origin(self) -> bytes:
         return cloudpickle.dumps(self._core.origin())
 
-    def why_evaluation_would_be_wrong(self) -> str | None:
-        return self._core.why_evaluation_would_be_wrong()
-
     def set_evaluating(self, evaluating: bool) -> None:
         self._core.set_evaluating(evaluating)
 

@@ -166,8 +166,8 @@ class _Eval(Parts):
         if films and maker.takes("render_mode"):
             maker = dataclasses.replace(maker, kwargs={**maker.kwargs, "render_mode": "rgb_array"})
         seed_globals(self.seed)
-        with seeding_workers(self.seed), maker.smallest() as made:
-            saved.restore_chains_in(made)
+        with seeding_workers(self.seed), maker.batch(1) as made:
+            saved.restore_env(made)
             env = TransformedEnv(made, saved.chain(parts["transform"]))
             actor = saved.networks(env.specs, parts["networks"])[0].to(env.device).eval()
             carry_memory(env, actor)
@@ -312,7 +312,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             description="Train, evaluate and deploy a policy together with its preprocessing. "
             "Add --traceback to any command to see where an error came from.",
             args=words,
-            config=(tyro.conf.FlagCreatePairsOff,),
         )
         if isinstance(command, _Train):
             TrainConfig.__post_init__(command)
@@ -321,7 +320,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (TypeError, ValueError) as error:
         _complain(error)
         return BAD_USAGE
-    typed = {word[2:].partition("=")[0].replace("-", "_") for word in words if word[:2] == "--"}
+    options = (word[2:].partition("=")[0] for word in words if word[:2] == "--")
+    typed = {option.removeprefix("no-").replace("-", "_") for option in options}
     try:
         return command.execute(typed) if isinstance(command, _Train) else command.execute()
     except _UsageError as error:

@@ -2,50 +2,64 @@
 
 from __future__ import annotations
 
-import copy
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from tensordict import TensorDict
 from torch import nn
 
-from pipeline.arrays import as_tensor
-from pipeline.engine.draws import Draw, Generators
-from pipeline.engine.plan import Plan, Step, resolve
-from pipeline.engine.replay import Replay
+from pipeline.engine.plan import Plan, resolve
 from pipeline.envs import TransformedEnv
 from pipeline.envs.batches.undo import Undo
+from pipeline.envs.chain_core import PreparedChain
+from pipeline.envs.core import Prepared
 from pipeline.envs.origin import have_equal_state
-from pipeline.envs.transformed import chain_core_of
-from pipeline.keys import DONE, TIME, VALID, flatten, nest
+from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models.support import support_for
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
+from pipeline.train.refits.inner_chains import InnerChains, Row
+from pipeline.train.refits.replays import replayed
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode, leaves_of
 
 
 class Chains:
-    """The chains of nested envs, given from the inside out, and what they are like now.
+    """The chains of an env as they are now, to compare with later or to go back to.
+
+    Args:
+        skipped: How many chains around the simulators or their batch lie under the raw steps.
 
     Attributes:
-        base_specs: Those of the env under all of them.
-        old: A snapshot of them as one chain, without what only the networks need.
+        base_specs: Those of the raw steps.
+        old: A copy of them as one chain, without what only the networks need.
+        inner: The chains inside the batch. They count once ``reach_inside`` has been called.
     """
 
-    def __init__(self, layers: Sequence[TransformedEnv]) -> None:
-        self._cores = [chain_core_of(layer) for layer in layers]
-        self._prepared, self._base = self._cores[-1].prepare(), self._cores[0].base.prepare()
+    def __init__(self, env: TransformedEnv, skipped: int = 0) -> None:
+        bare, layers = layers_of(env)
+        every = [chain_core_of(layer) for layer in layers]
+        self._cores, self._inside = every[skipped:], list[Compose]()
+        self._prepared = [core.prepare() for core in self._cores]
+        self._base = self._cores[0].base.prepare()
         self.base_specs = self._cores[0].base_specs()
-        self.old = Compose(*map(snapshot, self._live()))
+        self.old = Compose(*map(_copied, self._live()))
         self._copies = dict(zip(self._live_leaves(), leaves_of(self.old)))
-        self._undo = Undo(self._cores)
+        self.inner, self._undo, self._innermost = InnerChains(bare), Undo(every), every[0]
+        self._is_undone = False
+
+    @property
+    def specs_before_edit(self) -> FrameSpecs:
+        return self._prepared[-1].layout.specs
+
+    def reach_inside(self, new: Row, specs: FrameSpecs) -> None:
+        """Take the raw steps to come from under the inner chains. One row stands for all."""
+        self.old[:0] = [chain.clone() for chain in self.inner.old[0]]
+        self._inside, self.base_specs = list(new), specs
 
     def _live(self) -> list[Compose]:
-        return [chain for core in self._cores for chain in (core.chain, core.support)][:-1]
+        around = [chain for core in self._cores for chain in (core.chain, core.support)]
+        return [*self._inside, *around[:-1]]
 
     def _live_leaves(self) -> list[Transform]:
         return [leaf for chain in self._live() for leaf in leaves_of(chain)]
@@ -59,38 +73,73 @@ class Chains:
         return without_statistics(self.new()).transform_specs(self.base_specs)
 
     def undo(self) -> None:
-        self._undo.restore()
-        self._cores[0].note_edit()
+        if not self._is_undone:
+            self._is_undone = True
+            self.inner.undo()
+            self._undo.restore()
+            self._innermost.note_edit()
 
-    def check_base(self) -> None:
-        now = self._cores[0].base.prepare()
-        if (now.layout.specs, now.lineage) != (self._base.layout.specs, self._base.lineage):
-            raise ValueError(
-                "The chains inside the batch have been edited. That changes the raw steps, so it "
-                "cannot be refitted, and it has not been undone. Edit a chain around the batch."
-            )
+    def base_is_edited(self) -> bool:
+        """Whether the raw steps have become others."""
+        base = self._cores[0].base
+        if not (self.inner.mean_the_same() and base.resolves()):
+            return True
+        return _meaning(base.prepare()) != _meaning(self._base)
 
-    def mean_the_same(self) -> bool:
-        """Whether no edit can have changed a value, other than by a setting meant for schedules."""
+    def have_other_tensors(self) -> bool:
+        """Whether something has written into a parameter or a buffer, which tells no env."""
+        return self.inner.have_changed() or not all(
+            _have_equal_tensors(leaf, old) for leaf, old in self._copies.items()
+        )
+
+    def have_same_settings(self) -> bool:
+        """Whether the same transforms make observations and actions, whatever their state is.
+
+        A setting that is meant for schedules may have another value.
+        """
         if not self._cores[-1].resolves():
             return False
-        now, then = self._cores[-1].prepare(), self._prepared
-        if (now.layout.specs, now.lineage) != (then.layout.specs, then.lineage):
+        now, then = [core.prepare() for core in self._cores], self._prepared
+        return _meaning(now[-1]) == _meaning(then[-1]) and _action_maps(now) == _action_maps(then)
+
+    def mean_the_same(self) -> bool:
+        """Whether those transforms also have the state that they had."""
+        if not self.have_same_settings():
             return False
-        pairs = ((leaf, self._copies.get(leaf)) for leaf in self._live_leaves() if leaf.statistics)
-        return all(old is not None and have_equal_state(leaf, old) for leaf, old in pairs)
+        last = self._prepared[-1]
+        entries = (
+            x for key in last.layout.specs.observation_keys for x in last.lineage.get(key, ())
+        )
+        used = {each[0] for each in (*filter(_is_step, entries), *_action_maps(self._prepared))}
+        return all(have_equal_state(x, old) for x, old in self._copies.items() if x in used)
+
+    def have_other_rewards(self) -> bool:
+        """Given that they mean the same, say whether they have been edited at all."""
+        return self._cores[-1].prepare().lineage != self._prepared[-1].lineage
 
     def warm_statistics(self, steps: TensorDict) -> None:
         """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs."""
+        leaves = self._live_leaves()
+        if all(leaf.statistics is None for leaf in leaves):
+            return
         seen_before = dict(zip(leaves_of(self.old), self._from_scratch(self.old, steps)))
         stale = []
-        for leaf, seen in zip(self._live_leaves(), self._from_scratch(self.new(), steps)):
-            earlier = seen_before[self._copies[leaf]] if leaf in self._copies else None
-            stale.append(_learns(leaf) and not _still_fits(leaf, seen, earlier))
+        for leaf, seen in zip(leaves, self._from_scratch(self.new(), steps)):
+            earlier = self._predecessor(leaf)
+            if _learns(leaf):
+                stale.append(not _still_fits(leaf, seen, earlier and seen_before[earlier]))
+            else:  # One that comes frozen and empty would never learn anything.
+                stale.append(earlier is None and _is_empty(leaf))
             if stale[-1]:
                 leaf.reset_stats()
         if any(stale):
             self._learn(self.new(), stale, steps)
+
+    def _predecessor(self, leaf: Transform) -> Any:
+        """Return its copy in the old chain, or the transform whose statistics it has taken over."""
+        if leaf in self._copies or leaf.statistics is None or _is_empty(leaf):
+            return self._copies.get(leaf)
+        return next((old for old in leaves_of(self.old) if have_equal_state(leaf, old)), None)
 
     def _from_scratch(self, chain: Compose, steps: TensorDict) -> list[Transform]:
         """Return copies of its transforms, which know what ``steps`` alone teach them."""
@@ -104,7 +153,7 @@ class Chains:
             TransformNode(leaf).frozen = not learns
         plan = resolve(TransformNode(chain), self.base_specs).bind()
         if any(learners):
-            _replayed(plan, steps, learns=True)
+            replayed(plan, steps, learns=True)
 
     def plan_of(self, chain: Compose, networks: Iterable[nn.Module] = ()) -> Plan:
         """Return a copy of ``chain`` as a deployed policy has it, ready for these networks."""
@@ -113,55 +162,53 @@ class Chains:
         return resolve(TransformNode(whole), self.base_specs).bind()
 
 
-def snapshot(chain: Compose) -> Compose:
-    """Return a clone that shares the parameters, which may be those of a large encoder."""
-    return copy.deepcopy(chain, {id(each): each for each in chain.parameters()})
+def _copied(chain: Compose) -> Compose:
+    try:
+        return chain.clone()
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"A refit needs a copy of the chain from before an edit, but it cannot be copied: "
+            f"{error}. Pass refit=False to train without that."
+        ) from error
+
+
+def _meaning(prepared: Prepared) -> object:
+    """Return what is equal for as long as no edit has touched the observations or the actions."""
+    specs = prepared.layout.specs
+    keys = [*specs.observation_keys, *chosen_actions(specs)]
+    return {key: (specs[key], prepared.lineage.get(key)) for key in keys}
+
+
+def _action_maps(layers: Iterable[PreparedChain]) -> list[tuple[nn.Module, int]]:
+    steps = (step for each in layers for step in each.plan.steps if step.node.hooks().inverse)
+    return [(step.node.transform, step.binding.revision) for step in steps]
+
+
+def _is_step(entry: object) -> bool:
+    """A lineage has a transform with its revision for each step, and other marks for a batch."""
+    return isinstance(entry, tuple) and isinstance(entry[0], Transform)
+
+
+def _have_equal_tensors(one: Transform, other: Transform) -> bool:
+    ours, theirs = ([*each.parameters(), *each.buffers()] for each in (one, other))
+    return len(ours) == len(theirs) and all(x.equal(y.to(x.device)) for x, y in zip(ours, theirs))
 
 
 def without_statistics(chain: Compose) -> Compose:
-    """Return a snapshot in which all that can still learn has learned nothing."""
-    chain = snapshot(chain)
+    """Return a copy in which all that can still learn has learned nothing."""
+    chain = chain.clone()
     for leaf in filter(_learns, leaves_of(chain)):
         leaf.reset_stats()
     return chain
 
 
-def roots_from(plan: Plan, steps: TensorDict) -> TensorDict:
-    """Return what the networks would have been given, as ``[rows, time]``."""
-    written = _replayed(plan, steps, learns=False)
-    roots = {k: as_tensor(written[k], plan.after[k].device) for k in plan.after.observation_keys}
-    actions = chosen_actions(plan.after)
-    roots |= {key: steps[key] for key in (*actions, DONE, VALID) if key in steps}
-    return nest(roots, steps.shape, names=[None, TIME])
-
-
-def longest_history(plans: Iterable[Plan]) -> int:
-    needs = [need.steps for plan in plans for need in plan.lookback().values()]
-    return int(max(steps for steps in (0, *needs) if steps < math.inf))
-
-
-def _replayed(plan: Plan, steps: TensorDict, learns: bool) -> dict[Any, Any]:
-    replay = Replay(plan, draw=_same_draws(plan), learns=learns)
-    return replay.run(replay.inputs(flatten(steps)), tuple(steps.shape), axis=1)
-
-
-def _same_draws(plan: Plan) -> Draw:
-    """The nth random transform of a kind gets the same numbers in any chain."""
-    kinds: Counter[str] = Counter()
-    generators = {}
-    for step in (step for step in plan.steps if step.binding.draws):
-        kind = f"{type(step.node.transform).__name__} {step.binding.draws}"
-        kinds[kind] += 1
-        generators[step.node.transform] = Generators(kinds[kind], *kind.encode())
-
-    def draw(step: Step, batch: Sequence[int]) -> torch.Tensor:
-        return generators[step.node.transform].draw(step, batch)
-
-    return draw
-
-
 def _learns(leaf: Transform) -> bool:
     return leaf.statistics is not None and not leaf.frozen
+
+
+def _is_empty(leaf: Transform) -> bool:
+    moments = TransformNode(leaf).moments
+    return moments is not None and not moments.learned_keys()
 
 
 def _still_fits(leaf: Transform, seen: Any, seen_before: Any) -> bool:

@@ -10,7 +10,7 @@ from tensordict import TensorDict
 from torch import Tensor, nn
 
 from pipeline.engine.modes import evaluating
-from pipeline.keys import VALID, flatten, nest
+from pipeline.keys import VALID, Frame, flatten, nest
 from pipeline.objectives import policy
 from pipeline.train.networks import action_key_of
 from pipeline.train.refits.raw_steps import single_steps
@@ -54,6 +54,12 @@ def _heads(networks: Networks, data: TensorDict) -> list[policy.Heads]:
     actors: list[Any] = [each for each in networks if hasattr(each, "get_dist")]
     with evaluating(networks):
         return [policy.heads_of(x.get_dist(data.copy()), action_key_of(x)) for x in actors]
+
+
+def actions_of(networks: Networks, data: TensorDict) -> Frame:
+    """Return a draw of the first actor's actions in these states, if there is an actor."""
+    actors = _heads(networks, data)
+    return {key: head.sample() for key, head in actors[0].items()} if actors else {}
 
 
 def draws_of(networks: Networks, data: TensorDict) -> list[list[tuple[TensorDict, Tensor]]]:

@@ -12,10 +12,12 @@ from pipeline.envs import TransformedEnv
 from pipeline.envs.transformed import layers_of
 from pipeline.keys import RAW, time_dim
 from pipeline.models import carry_memory
+from pipeline.train.ranks import Ranks
 from pipeline.train.refits.chains import Chains
 from pipeline.train.refits.layers import layers_in
-from pipeline.train.refits.raw_steps import Window, raw_steps
-from pipeline.train.refits.refitting import MAX_KL, Refit, as_max_kl, carry_over
+from pipeline.train.refits.raw_steps import raw_steps
+from pipeline.train.refits.refitting import MAX_KL, Refit, RefitError, as_max_kl, carry_over
+from pipeline.train.refits.window import Window
 from pipeline.transforms import Compose
 
 
@@ -34,7 +36,8 @@ def refit(
     ``unexplained`` and ``kl``.
 
     Args:
-        data: A recent rollout of ``env``, which must have ``keep_raw=True``.
+        data: A recent rollout of ``env``, which must have ``keep_raw=True``. The refit is judged on
+            it, so it should hold whole episodes.
         networks: The actor, the critic and any others. Each has to begin with linear,
             convolutional or recurrent layers.
         optimizer: One or several, whose state follows.
@@ -58,18 +61,22 @@ def refit(
     _check_arguments(env, edit, data, networks)
     limit, layers = ("max_kl", as_max_kl("max_kl", max_kl)), layers_of(env)[1]
     # "raw" comes from under the outermost chain that keeps it.
-    chains = Chains(layers[max(index for index, each in enumerate(layers) if each.keep_raw) :])
-    window = Window(chains.base_specs, env.batch_size.numel())
+    chains = Chains(env, max(index for index, each in enumerate(layers) if each.keep_raw))
+    window = Window(env.batch_size.numel(), Ranks(together=False))
     window.add(raw_steps(data, env.specs))
-    assert window.steps is not None
     earlier = set(nn.ModuleList(networks).parameters())
     try:
         edit(env.transform)
     except BaseException:
         chains.undo()
         raise
-    chains.check_base()
-    _, changes, result = carry_over(chains, window.steps, networks, limit)
+    if chains.base_is_edited():
+        chains.undo()
+        raise RefitError(
+            'It changes a chain under the one that keeps "raw", so the raw steps no longer hold. '
+            "Edit the chain that it is given."
+        )
+    _, changes, result = carry_over(chains, window.steps(), networks, limit)
     carry_memory(env, *networks)
     for each in optimizers:
         changes.update(each, _added_parameters(each, networks, earlier))

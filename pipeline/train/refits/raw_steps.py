@@ -1,4 +1,4 @@
-"""Raw steps to run a chain on: recent ones, and made-up ones in which everything varies."""
+"""Raw steps to run a chain on: those of a rollout, and made-up ones in which everything varies."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from pipeline.keys import (
     NEXT,
     RAW,
     REWARD,
-    TRUNCATED,
     VALID,
     Frame,
     Key,
@@ -22,12 +21,11 @@ from pipeline.keys import (
     join,
     nest,
 )
-from pipeline.models.masks import is_mask
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec
 from pipeline.specs.masks import is_continuous
+from pipeline.transforms.default_keys import is_mask
 
 _MOST_STEPS, _LEAST_STEPS, _MOST_ELEMENTS = 4096, 256, 2**22
-_SHORTEST_ROW = 64
 
 
 def raw_steps(rollout: TensorDictBase, specs: FrameSpecs) -> TensorDict:
@@ -46,40 +44,10 @@ def single_steps(data: TensorDict) -> TensorDict:
     return steps
 
 
-class Window:
-    """The latest raw steps of some envs of a batch.
-
-    Attributes:
-        shape: The most rows and steps that it keeps, which are fewer for large observations.
-    """
-
-    def __init__(self, specs: FrameSpecs, envs: int) -> None:
-        self._observations = specs.observation_keys
-        elements = sum(specs[key].shape.numel() for key in self._observations)
-        count = min(max(_MOST_ELEMENTS // max(elements, 1), _LEAST_STEPS), _MOST_STEPS)
-        rows = min(envs, count // _SHORTEST_ROW)
-        self.shape = (rows, count // rows)
-        self.steps: TensorDict | None = None
-
-    def add(self, steps: TensorDict) -> None:
-        later = flatten(steps[: self.shape[0], -self.shape[1] :])
-        earlier = {} if self.steps is None else flatten(self.steps)
-        if not all(
-            key in earlier and earlier[key].shape[2:] == x.shape[2:] for key, x in later.items()
-        ):
-            earlier = {key: x[:, :0] for key, x in later.items()}
-        elif earlier:
-            self._mark_cuts(earlier, later)
-        joined = {k: torch.cat([earlier[k], x], 1)[:, -self.shape[1] :] for k, x in later.items()}
-        self.steps = nest(joined, joined[DONE].shape[:2])
-
-    def _mark_cuts(self, earlier: Frame, later: Frame) -> None:
-        """End the episodes of rows that have been reset from outside between two rollouts."""
-        for key in self._observations:
-            differs = earlier[join(NEXT, key)][:, -1] != later[key][:, 0]
-            for flag in DONE, TRUNCATED:
-                ends = earlier[NEXT, flag][:, -1]
-                ends |= differs.reshape(len(ends), -1).any(1, keepdim=True).to(ends.device)
+def sample_size(specs: FrameSpecs) -> int:
+    """Return how many steps a fit takes, which are fewer for large observations."""
+    elements = sum(specs[key].shape.numel() for key in specs.observation_keys)
+    return min(max(_MOST_ELEMENTS // max(elements, 1), _LEAST_STEPS), _MOST_STEPS)
 
 
 def made_up_steps(
@@ -90,7 +58,7 @@ def made_up_steps(
     Real steps cannot tell apart two inputs that were equal or constant in them, such as one-hots
     of places that the policy never reached. These can.
     """
-    rows = max(math.ceil(Window(specs, 1).shape[1] / length), 2)
+    rows = max(math.ceil(sample_size(specs) / length), 2)
     leaves: Frame = {}
     roots = single_steps(real)
     for key in specs.observation_keys:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,36 +12,42 @@ from torch import nn
 
 from pipeline.arguments import as_number
 from pipeline.engine.modes import evaluating, plain_torch, restoring_modes
-from pipeline.engine.plan import Plan
 from pipeline.envs.batches.undo import attributes_of
 from pipeline.models.fit import check_same_actions
 from pipeline.seeds import keeping_globals
 from pipeline.specs import FrameSpecs
 from pipeline.train.refits.affine import fit_affine
-from pipeline.train.refits.chains import Chains, longest_history, roots_from
+from pipeline.train.refits.chains import Chains
+from pipeline.train.refits.choice import LEAST_STEPS, Choice, Sets
+from pipeline.train.refits.effects import shift_of_actions
 from pipeline.train.refits.layers import Inputs, Layer, layers_in, recording, replace_data
 from pipeline.train.refits.moments import Changes, Columns
 from pipeline.train.refits.outputs import (
     Networks,
+    actions_of,
     check_outputs,
     draws_of,
     kl_from,
     outputs_of,
 )
-from pipeline.train.refits.raw_steps import made_up_steps, single_steps
+from pipeline.train.refits.raw_steps import single_steps
 from pipeline.train.refits.wiring import Wiring
 
 MAX_KL = 0.05
-LEAST_STEPS = 8
-_NOTHING_LOST = 1e-4
+NOTHING_LOST = 1e-4
+_OTHER_EFFECT = (
+    "It changes what the policy's actions do in the env, which a refit cannot follow. Noise or lag "
+    "that is meant for training belongs in a TrainingOnly."
+)
 
 
 class Refit(NamedTuple):
-    """What a refit lost, measured on recent steps that it was not fitted to.
+    """What a refit lost, measured on the latest whole episodes of all envs.
 
     Attributes:
         unexplained: The share of the variance that the new inputs miss, for the worst old input.
-        kl: The mean KL divergence from the old policy to the new one.
+        kl: The mean KL divergence from the old policy to the new one, with any change in what its
+            actions do.
     """
 
     unexplained: float
@@ -55,17 +60,12 @@ class Refit(NamedTuple):
 class RefitError(ValueError):
     """An edit has been refused and undone."""
 
+    def __str__(self) -> str:
+        return f"The edit was refused, and all is as it was before. {self.args[0]}"
+
 
 def as_max_kl(name: str, value: Any) -> float:
     return value if value == math.inf else as_number(name, value)
-
-
-class _Sets(NamedTuple):
-    """Something for each set of samples. The last quarter of the real ones is held out."""
-
-    fitted: Any
-    held_out: Any
-    made_up: Any
 
 
 @restoring_modes
@@ -86,26 +86,28 @@ def carry_over(
     try:
         with plain_torch(inference=False), keeping_globals(next(networks[0].parameters()).device):
             torch.manual_seed(0)
-            networks, changes, refit = _refitted(chains, steps, networks, limit[1], rebuild)
+            networks, changes, refit = _refitted(chains, steps, networks, limit, rebuild)
         if not refit.kl <= limit[1]:
-            raise ValueError(
-                f"It loses what the policy needs: {refit}, above the limit of {limit[1]:g}. To "
-                f"accept that, raise {limit[0]}."
-            )
+            raise _too_much(f"It loses what the policy needs: {refit}", limit)
     except BaseException as error:
         restore()
         chains.undo()
         if not isinstance(error, (KeyError, RuntimeError, TypeError, ValueError)):
             raise
-        raise RefitError(f"The edit was refused, and all is as it was before. {error}") from error
+        raise RefitError(str(error)) from error
     return networks, changes, refit
+
+
+def _too_much(reason: str, limit: tuple[str, float]) -> ValueError:
+    name, value = limit
+    return ValueError(f"{reason}, above the limit of {value:g}. To accept that, raise {name}.")
 
 
 def _refitted(
     chains: Chains,
     steps: TensorDict,
     networks: Networks,
-    max_kl: float,
+    limit: tuple[str, float],
     rebuild: Callable[[FrameSpecs], Networks] | None,
 ) -> tuple[Networks, Changes, Refit]:
     if steps.shape[1] < LEAST_STEPS:
@@ -114,18 +116,20 @@ def _refitted(
     check_same_actions(old_plan.after, chains.new_specs())
     chains.warm_statistics(steps)
     bare_plans = chains.plan_of(chains.old), chains.plan_of(chains.new())
-    length = 2 * longest_history(bare_plans) + 32
-    made_up = made_up_steps(steps, chains.base_specs, old_plan.after, length)
-
+    choice = Choice(steps, bare_plans, old_plan, networks)
     wiring, changes = Wiring(*bare_plans), Changes()
     if rebuild is None:
         wiring.separate_encoders(networks, changes)
-    old_data = _data(roots_from(old_plan, steps), lambda: roots_from(old_plan, made_up), networks)
-    old_inputs = _Sets(*(_inputs(networks, data) for data in old_data))
-    old_policy, old_outputs = (
-        draws_of(networks, old_data.held_out),
-        outputs_of(networks, old_data.held_out),
+    old_roots = choice.roots(old_plan)
+    shift = shift_of_actions(
+        *bare_plans, steps, choice.counted, lambda: actions_of(networks, old_roots)
     )
+    if shift > limit[1]:
+        raise _too_much(f"{_OTHER_EFFECT} The change is as large as a KL of {shift:.2g}", limit)
+    old_data = choice.sets(old_plan, old_roots)
+    old_inputs = Sets(*(_inputs(networks, data) for data in old_data))
+    old_policy = draws_of(networks, choice.judged(old_roots))
+    old_outputs = outputs_of(networks, old_data.held_out)
 
     if rebuild is None:
         wiring.connect(networks)
@@ -133,46 +137,24 @@ def _refitted(
         old_networks, networks = networks, rebuild(bare_plans[1].after)
         shapes = [each.shape for each in nn.ModuleList(networks).parameters()]
         same = _take_over(networks, old_networks, changes)
-        old_inputs = _Sets(*({same[m]: x for m, x in each.items()} for each in old_inputs))
+        old_inputs = Sets(*({same[m]: x for m, x in each.items()} for each in old_inputs))
     new_plan = chains.plan_of(chains.new(), networks)
-    new_data = _data(roots_from(new_plan, steps), lambda: roots_from(new_plan, made_up), networks)
-    new_inputs = _Sets(*(_inputs(networks, *pair) for pair in zip(new_data, old_inputs)))
-
+    new_roots = choice.roots(new_plan)
+    new_data = choice.sets(new_plan, new_roots)
+    new_inputs = Sets(*(_inputs(networks, *pair) for pair in zip(new_data, old_inputs)))
     unexplained = 0.0
     for module, layer in layers_in(networks).items():
         old, new = ([each.get(module, []) for each in sets] for sets in (old_inputs, new_inputs))
-        unexplained = max(unexplained, _refit_layer(layer, _Sets(*old), _Sets(*new), changes))
+        unexplained = max(unexplained, _refit_layer(layer, Sets(*old), Sets(*new), changes))
     if rebuild and shapes != [each.shape for each in nn.ModuleList(networks).parameters()]:
         raise ValueError("The function for the networks must take their sizes from the specs.")
-    if max_kl < math.inf:
+
+    if limit[1] < math.inf:
         check_outputs(old_outputs, outputs_of(networks, new_data.held_out), unexplained)
-    kl = kl_from(old_policy, networks, new_data.held_out)
-    if kl is None:  # Without a distribution, there is no measure of how much a loss matters.
-        kl = 0.0 if unexplained < _NOTHING_LOST else math.inf
-    _warn_of_other_actions(*bare_plans)
-    return networks, changes, Refit(unexplained, kl)
-
-
-def _warn_of_other_actions(old: Plan, new: Plan) -> None:
-    before, after = (
-        [repr(step.node.transform) for step in plan.steps if step.node.hooks().inverse]
-        for plan in (old, new)
-    )
-    if before != after:
-        warnings.warn(
-            "The edit changes how actions reach the env. A refit keeps the policy's actions and "
-            "not their effect, so the policy may have to learn again.",
-            stacklevel=2,
-        )
-
-
-def _data(real: TensorDict, made_up: Callable[[], TensorDict], networks: Networks) -> _Sets:
-    device, split = next(networks[0].parameters()).device, real.shape[1] * 3 // 4
-    try:
-        others = made_up().to(device)
-    except (IndexError, RuntimeError, ValueError):  # A transform may refuse what is made up.
-        others = None
-    return _Sets(real[:, :split].to(device), real[:, split:].to(device), others)
+    kl = kl_from(old_policy, networks, choice.judged(new_roots))
+    if kl is None or not choice.are_true:  # There is no measure of how much a loss matters.
+        kl = (kl or 0.0) if unexplained < NOTHING_LOST else math.inf
+    return networks, changes, Refit(unexplained, kl + shift)
 
 
 def _inputs(networks: Networks, data: TensorDict | None, instead: Inputs | None = None) -> Inputs:
@@ -186,7 +168,7 @@ def _inputs(networks: Networks, data: TensorDict | None, instead: Inputs | None 
     return dict(inputs)
 
 
-def _refit_layer(layer: Layer, old: _Sets, new: _Sets, changes: Changes) -> float:
+def _refit_layer(layer: Layer, old: Sets, new: Sets, changes: Changes) -> float:
     """Fold in the map between a layer's inputs, if they differ. Return the unexplained share."""
     if not (old.fitted and new.fitted):
         return 0.0
@@ -194,7 +176,7 @@ def _refit_layer(layer: Layer, old: _Sets, new: _Sets, changes: Changes) -> floa
         old, new = old._replace(made_up=old.fitted), new._replace(made_up=new.fitted)
     if all(len(x) == len(y) and all(map(torch.equal, x, y)) for x, y in zip(old, new)):
         return 0.0
-    samples = _Sets(*map(layer.samples, old, new))
+    samples = Sets(*map(layer.samples, old, new))
     affine = fit_affine(samples.fitted, samples.made_up)
     layer.fold(affine)
     changes.columns[layer.weight] = Columns.of(affine, samples.fitted)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,6 +17,8 @@ import torch
 
 from pipeline.arrays import CPU
 from pipeline.envs import EnvBase
+from pipeline.envs.backends.source import source_of
+from pipeline.envs.base import core_of
 from pipeline.envs.origin import Origin
 from pipeline.files import check_version, write_atomically
 from pipeline.models.networks import build_networks
@@ -25,21 +26,23 @@ from pipeline.seeds import keeping_globals
 from pipeline.specs import FrameSpecs
 from pipeline.train.config import TrainConfig, network_options
 from pipeline.train.networks import MakeNetworks, given_networks
+from pipeline.train.runs.old_checkpoints import UPGRADES
 from pipeline.train.runs.saved_chains import (
     chains_from_configs,
     check_same_classes,
     take_over_chains,
 )
+from pipeline.train.runs.saved_simulators import simulators_from_config
 from pipeline.train.runs.space_config import origin_to_config
 from pipeline.train.simulators import without_module
 from pipeline.transforms import Compose
 from pipeline.transforms.compose import Member
-from pipeline.transforms.config import LATER_NAMES
-from pipeline.transforms.config_values import decode, encode
+from pipeline.transforms.config_values import STORED, StoredTensor, decode, encode, stored_in
 
-VERSION = 3
+VERSION = 4
 FILE_NAME = "checkpoint.safetensors"
 _EXACT = ("config", "recent_returns")  # These come back as they were, whatever JSON lacks.
+_SETTINGS = "settings."
 Folder = str | os.PathLike[str]
 
 
@@ -56,8 +59,13 @@ class Checkpoint:
         run = self.run | {name: encode(self.run[name], keep_tuples=True) for name in _EXACT}
         text = json.dumps(run, allow_nan=False)
         tensors = {name: tensor.cpu().contiguous() for name, tensor in self.tensors.items()}
+        tensors |= {f"{_SETTINGS}{each[STORED]}": each.tensor for each in stored_in(run)}
         header = {"version": str(VERSION), "run": text, "sha256": _digest(text, tensors)}
-        write_atomically(folder / FILE_NAME, safetensors.torch.save(tensors, header))
+        # What was passed to the env, or set in it, can be a password or a token.
+        attributes = (self.run["simulators"] or {}).get("attributes")
+        private = bool(self.run["config"]["env_kwargs"] or attributes)
+        content = safetensors.torch.save(tensors, header)
+        write_atomically(folder / FILE_NAME, content, private=private)
         return header["sha256"]
 
     @classmethod
@@ -76,11 +84,17 @@ class Checkpoint:
             tensors = safetensors.torch.load(content)
             if _digest(header["run"], tensors) != header["sha256"]:
                 raise ValueError("its checksum does not match")
-            run = json.loads(header["run"])
-            run = (
-                _from_version_1(run) if version == 1 else run | {n: decode(run[n]) for n in _EXACT}
-            )
-            return cls(_from_version_2(run) if version < 3 else run, tensors, header["sha256"])
+
+            def with_tensor(entry: dict[str, Any]) -> dict[str, Any]:
+                is_stored = version > 3 and entry.keys() == {STORED}
+                return StoredTensor(tensors[f"{_SETTINGS}{entry[STORED]}"]) if is_stored else entry
+
+            run = json.loads(header["run"], object_hook=with_tensor)
+            if version > 1:
+                run |= {name: decode(run[name]) for name in _EXACT}
+            for upgrade in UPGRADES[version - 1 :]:
+                run = upgrade(run)
+            return cls(run, tensors, header["sha256"])
 
     def config(self, env_id: str | None = None) -> TrainConfig:
         """Return the run's options. Only an ``env_id`` from the caller may name a module."""
@@ -124,14 +138,17 @@ class Checkpoint:
                 chain.load_state_dict(self.under(f"{name}."))
         return chains
 
-    def restore_chains_in(self, env: EnvBase) -> None:
-        """Give the chains of a factory's new env, of any size, what the run's had learned."""
+    def restore_env(self, env: EnvBase) -> None:
+        """Give a new env, of any size, what the run's had learned and what had been set in it."""
         saved = self.run["env_chain"]
         if self.run["has_env_factory"] and not take_over_chains(env, saved, self.under("env.")):
             raise ValueError(
                 "The env factory builds other transforms than the run had at its end. Make it "
                 f"build these: {json.dumps(saved['transforms']):.600}"
             )
+        if (simulators := self.run["simulators"]) is not None:
+            state = simulators_from_config(simulators, self.tensors)
+            source_of(core_of(env)).load_simulator_state(state)
 
     def networks(self, specs: FrameSpecs, make: MakeNetworks | None) -> tuple[Any, Any]:
         """Return the actor and the critic with their weights, given the specs after the chain."""
@@ -163,33 +180,6 @@ class Checkpoint:
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
         return {n.removeprefix(prefix): x for n, x in self.tensors.items() if n.startswith(prefix)}
-
-
-def _from_version_1(run: dict[str, Any]) -> dict[str, Any]:
-    """It has no record of earlier chains, and ``None`` for a return that was not finite."""
-    returns = [math.nan if value is None else value for value in run["recent_returns"]]
-    return run | {"recent_returns": returns, "chains": [[0, chain_digest(run["chain"])]]}
-
-
-def _from_version_2(run: dict[str, Any]) -> dict[str, Any]:
-    """Its env came from an id, and its networks were the default ones, with the same inputs."""
-    keys, options = run.pop("in_keys"), run["config"]["env_kwargs"]
-    return run | {
-        "networks": {"actor_keys": keys, "critic_keys": keys, "first_rules": True},
-        "has_env_factory": False,
-        "own_types": sorted(LATER_NAMES),  # The library had none of them.
-        "env_chain": {"version": 1, "transforms": []},
-        "envs_are_alike": True,
-        "one_hot": not options.get("categorical_action_encoding", True),
-        # They were not kept, so only the simulator can tell.
-        "info_specs": None if options.get("info_keys") or options.get("from_pixels") else [],
-    }
-
-
-def chain_digest(config: dict[str, Any]) -> str:
-    """Return a short name for a chain's settings, which is the same in every release."""
-    text = json.dumps(config["transforms"], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def saved_digest(folder: Path) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -27,6 +28,7 @@ class RunFolder:
     def __init__(self, path: Path, digest: str | None) -> None:
         self.path, self._digest = path, digest
         self._lock: filelock.BaseFileLock | None = None
+        self._best_until: int | None = None
         if digest is None:
             self._check_unchanged()
 
@@ -57,13 +59,27 @@ class RunFolder:
     @uninterrupted
     def save(self, checkpoint: Checkpoint) -> None:
         with self.locked():
+            self._set_outdated_best_aside()
             self._digest = checkpoint.save(self.path)
 
     @uninterrupted
     def save_as_best(self, checkpoint: Checkpoint) -> None:
         with self.locked():
-            (self.path / _BEST).mkdir(exist_ok=True)
+            if self._best_until is not None:  # So that the two never differ by that edit.
+                self.save(checkpoint)
             checkpoint.save(self.path / _BEST)
+
+    def outdate_best(self, step: int) -> None:
+        """Have the next save, which is the first to hold this step's edit, rename ``best``."""
+        self._best_until = self._best_until or step
+
+    def _set_outdated_best_aside(self) -> None:
+        if self._best_until is not None and (self.path / _BEST).exists():
+            name = f"{_BEST}-before-{self._best_until}"
+            names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+            places = (self.path / each for each in names)
+            (self.path / _BEST).rename(next(each for each in places if not each.exists()))
+        self._best_until = None
 
     def best_return(self) -> float:
         """Return the ``eval_return`` of the best checkpoint, which may be newer than the last."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -13,19 +15,28 @@ from pipeline.train.runs.marks import marks_of, matched
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
 from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member, as_transform
-from pipeline.transforms.config import LATER_NAMES, names_taken_over
+from pipeline.transforms.config import LATER_NAMES, VERSION, names_taken_over
+from pipeline.transforms.config_values import by_reference
 
 GIVEN = "$given"
 Entry = dict[str, Any]
 
 
+@by_reference()
 def chain_to_config(chain: Compose) -> dict[str, Any]:
     try:
         return to_config(chain)
     except TypeError:
         # The marks stand apart, since ranks and digests compare the entries alone.
         marks = [marks_of(member) for member in _given_members(chain)]
-        return {"version": 2, "transforms": [entry_of(each) for each in chain], "marks": marks}
+        entries = [entry_of(each) for each in chain]
+        return {"version": VERSION, "transforms": entries, "marks": marks}
+
+
+def chain_digest(config: dict[str, Any]) -> str:
+    """Return a short name for a chain's settings, which is the same in every release."""
+    text = json.dumps(config["transforms"], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def chains_in(env: EnvBase) -> Compose:
@@ -51,6 +62,7 @@ def take_over_chains(env: EnvBase, config: dict[str, Any], state: Mapping[str, A
     return _in_saved_order([config], members) == members
 
 
+@by_reference()
 def entry_of(member: Transform) -> Entry:
     if isinstance(member, Compose):
         return {"type": "Compose", "transforms": [entry_of(each) for each in member]}
@@ -78,19 +90,20 @@ def chains_from_configs(configs: list[dict[str, Any]], given: Member | None) -> 
     """Build the chains, with copies of the members of ``given`` where they have only a name."""
     offered = [] if given is None else _given_members(as_transform(given))
     members = _in_saved_order(configs, offered)
-    has_given = bool(members)
 
-    def build(entry: Entry) -> Transform:
+    def build(entry: Entry, version: int) -> Transform:
         if entry["type"] == "Compose":
-            return Compose(*map(build, entry["transforms"]))
+            return Compose(*(build(each, version) for each in entry["transforms"]))
         if entry["type"] == "TrainingOnly" and "transform" in entry:
-            return TrainingOnly(build(entry["transform"]))
+            return TrainingOnly(build(entry["transform"], version))
         if entry["type"] != GIVEN:
-            return from_config([entry]).pop()
+            return from_config({"version": version, "transforms": [entry]}).pop()
         member = members.pop(0).clone()
         return member.freeze() if entry["frozen"] else member.unfreeze()
 
-    return [Compose(*map(build, c["transforms"])) if has_given else from_config(c) for c in configs]
+    if not members:
+        return [from_config(config) for config in configs]
+    return [Compose(*(build(each, c["version"]) for each in c["transforms"])) for c in configs]
 
 
 def _given_members(chain: Transform) -> list[Transform]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import glob
 import os
 import secrets
@@ -68,7 +69,7 @@ def _partial(file: Path, mode: int) -> Iterator[tuple[Path, BinaryIO]]:
         # The name is random, so that two writers never mix their bytes.
         partial = file.with_name(f"{file.name}.{secrets.token_hex(_TOKEN_BYTES)}.partial")
         try:
-            with open(partial, "xb", opener=lambda *how: os.open(*how, mode)) as stream:
+            with open(partial, "xb", opener=functools.partial(os.open, mode=mode)) as stream:
                 # Until it is locked, another writer can take it for a leftover.
                 if _claim(stream) and partial.exists():
                     yield partial, stream

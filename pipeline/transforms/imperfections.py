@@ -47,7 +47,7 @@ class _Imperfection(ArrayTransform):
         if self._defaults_to_actions:
             actions = chosen_actions(specs)
             return Keys((), (), self._fitting(specs, actions, "action"))
-        sensed = [k for k in specs.observation_keys if path(k)[0] not in _NOT_SENSED]
+        sensed = [k for k in self._candidates(specs) if path(k)[0] not in _NOT_SENSED]
         return keys._replace(in_keys=self._fitting(specs, sensed, "observation"))
 
     def _fitting(self, specs: FrameSpecs, keys: list[Key], kind: str) -> tuple[Key, ...]:
@@ -102,7 +102,8 @@ _NOT_SENSED = (DEFAULT_MASK, "episode_reward", AGENT_ID, REWARD_VECTOR)
 class AddNoise(_Imperfection):
     """Adds noise to observations, or to the actions in ``in_keys_inv``.
 
-    Noise never takes a value beyond the bounds of its spec, as a sensor or a motor saturates.
+    Noise never takes a value beyond the bounds of its spec, as a sensor or a motor saturates. A
+    deployed policy adds none.
 
     Args:
         std: The noise's standard deviation: one number, or one for each element.
@@ -117,7 +118,7 @@ class AddNoise(_Imperfection):
     """
 
     history = 0
-    _takes_only_floats = True
+    _takes_only_floats = _spares_by_default = True
     _settings_that_keep_state = _settings_that_keep_meaning = ("std", "bias_std")
 
     def __init__(
@@ -158,6 +159,11 @@ class AddNoise(_Imperfection):
     def count_draws(self, specs: FrameSpecs) -> int:
         elements = sum(specs[key].shape.numel() for key in (*self.in_keys, *self._actions(specs)))
         return elements * len(self._deviations()) * (2 if self.distribution == "gaussian" else 1)
+
+    @property
+    def deployed_draw(self) -> float:
+        """The draw that gives no noise."""
+        return 0.0 if self.distribution == "gaussian" else 0.5
 
     def _make_constants(self, specs: FrameSpecs) -> dict[Any, torch.Tensor]:
         constants: dict[Any, torch.Tensor] = {}
@@ -221,7 +227,7 @@ class Delay(_Imperfection):
 
     Args:
         steps: The lag, or ``(low, high)`` to draw one for each episode, with both ends included.
-            All entries of a row have the same lag.
+            All entries of a row have the same lag. A deployed policy has the lag ``low``.
         in_keys: By default all observations but a mask, unless ``in_keys_inv`` is given.
 
     >>> from tensordict import TensorDict
@@ -229,6 +235,9 @@ class Delay(_Imperfection):
     >>> Delay(2)(data)["x"].tolist()
     [1, 1, 1, 2]
     """
+
+    _spares_by_default = True
+    deployed_draw = 0.0
 
     def __init__(
         self,
@@ -278,6 +287,15 @@ class Delay(_Imperfection):
             newest = self._starting_action(frame, key) if state is None else frame[key]
             for age in range(1, longest + 1):
                 new[key, age] = newest if state is None or age == 1 else state[key, age - 1]
+        return new
+
+    def state_after(self, state: Any, frames: Sequence[Frame]) -> State:
+        """Return the state after a window of frames at once, given that after the first."""
+        new, longest = dict(state), self._lags()[-1]
+        for age, frame in enumerate(reversed(frames)):
+            new.update({(key, age): frame[key] for key in self.in_keys})
+            for key in self._actions() if age < longest else ():
+                new[key, age + 1] = where(frame[FIRST], state[key, age + 1], frame[key])
         return new
 
     def _delayed(self, key: Key, state: Any) -> Array:
@@ -334,12 +352,15 @@ class ActionSmoothing(_Imperfection):
 class StickyAction(_Imperfection):
     """With this probability, the env gets its last action again, except in an episode's first step.
 
+    The actions of a deployed policy never stick.
+
     Args:
         in_keys_inv: By default, all actions. Those of a row stick together.
     """
 
     _defaults_to_actions = True
     _settings_that_keep_state = ("probability",)
+    deployed_draw = 1.0
 
     def __init__(self, probability: float, in_keys_inv: KeyList = None) -> None:
         super().__init__(in_keys_inv=in_keys_inv)

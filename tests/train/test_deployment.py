@@ -105,8 +105,9 @@ def test_exports_act_as_the_live_chain_did_in_a_process_without_the_library(live
             save_inputs(folder, export_policy(folder, file, **given(env_id)), *inputs)
             files[file] = actions
     files[tmp_path / "own.onnx"] = export_from_a_loop_of_ones_own(tmp_path / "own.onnx")
-    old = shutil.copytree(HERE / "fixtures" / "export_v1", tmp_path / "old")
-    files[old / "policy.onnx"] = np.load(old / "actions.npy")
+    for name in "export_v1", "export_v2":
+        old = shutil.copytree(HERE / "fixtures" / name, tmp_path / name)
+        files[old / "policy.onnx"] = np.load(old / "actions.npy")
     subprocess.run([sys.executable, "-I", HERE / "standalone.py", *files], check=True, timeout=300)
     for file, actions in files.items():
         assert_same_actions(np.load(f"{file}.npz"), actions)
@@ -150,7 +151,8 @@ def test_loading_a_policy_leaves_the_random_stream_alone(live):
 
 
 def test_a_policy_that_reads_the_reward_is_refused_by_name(tmp_path):
-    train(transform=T.Compose(T.RewardNorm(clip=5), T.RewardSum(), T.CatTensors()), out=tmp_path)
+    joined = T.CatTensors(["observation", "episode_reward"])
+    train(transform=T.Compose(T.RewardNorm(clip=5), T.RewardSum(), joined), out=tmp_path)
     message = "'observation_vector' depends on the reward, through the RewardSum at position 1"
     for deploy in load_policy, lambda run: export_policy(run, tmp_path / "policy.pt2"):
         with pytest.raises(ValueError, match=message):

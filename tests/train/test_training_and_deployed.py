@@ -75,16 +75,6 @@ def test_evaluation_switches_the_chains_inside_a_batch_and_switches_them_back(ki
         assert env.rollout(5).shape == (2, 1)
 
 
-def test_a_random_transform_outside_training_only_deploys_with_a_warning(tmp_path):
-    train("Pendulum-v1", T.AddNoise(1.0), out=tmp_path)
-    with pytest.warns(UserWarning, match="AddNoise at position 0 is random"):
-        policy = load_policy(tmp_path)
-        export_policy(tmp_path, tmp_path / "policy.onnx")
-    still = [np.zeros(3, np.float32)] * 2
-    assert len({policy.act(each).item() for each in still}) == 2
-    assert len(np.unique(onnx_actions(tmp_path / "policy.onnx", still, [True, False]))) == 2
-
-
 def test_a_residual_controller_deploys_unless_it_may_read_the_reward(tmp_path):
     env = TransformedEnv(Counting(action_space=WIDE), residual := Residual())
     idle = lambda root: root.set("action", root["observation"] * 0)  # noqa: E731

@@ -8,9 +8,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 
-from pipeline.engine.modes import plain_torch, restoring_modes
+from pipeline.engine.modes import interacting, plain_torch, restoring_modes
 from pipeline.envs.backends.extras import Extras
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.errors import NonFiniteError
@@ -94,9 +94,13 @@ class Policy:
                 if key in self._info.specs:
                     raise ValueError(f"The info lacks {key!r}, or has it outside {spec}.")
                 raise ValueError(f"{key!r} is outside the space {self.observation_space}.")
-        with plain_torch(), set_interaction_type(InteractionType.DETERMINISTIC):
-            actions, self._state = self._program(frame, torch.tensor(self._is_first), self._state)
-        self._is_first = False
+        with plain_torch(), interacting(InteractionType.DETERMINISTIC):
+            actions, state, used = self._program(frame, torch.tensor(self._is_first), self._state)
+        for key, value in used.items():
+            if value.isnan().any():
+                advice = "The policy made that of a finite observation. Its history is unchanged."
+                raise NonFiniteError(key, (), advice)
+        self._is_first, self._state = False, state
         return self._actions.write({key: value.numpy() for key, value in actions.items()})
 
     def _read(self, observation: Any, info: dict[str, Any] | None) -> Frame:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from pipeline.engine.plan import Plan, Step, resolve
+from pipeline.engine.plan import Step, resolve
 from pipeline.engine.protocol import State
 from pipeline.engine.tensor import TensorExecutor
 from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, flatten, is_under, nest
 from pipeline.models.fit import keys_read
+from pipeline.models.masks import is_mask
 from pipeline.models.support import support_for
-from pipeline.specs import FrameSpecs
+from pipeline.specs import Bounded, FrameSpecs
+from pipeline.specs.spec import bounds_of
 from pipeline.train.networks import act
 from pipeline.transforms import Compose, ReplaceNonFinite
 from pipeline.transforms.base import TransformNode
@@ -25,11 +26,20 @@ from pipeline.transforms.function import FunctionTransform
 Slot = tuple[int, str, Any]
 
 
+class Result(NamedTuple):
+    """``seen`` has the actor's inputs."""
+
+    actions: Frame
+    state: dict[Slot, Tensor]
+    seen: Frame
+
+
 class Program(nn.Module):
     """Maps the env's observations and the episode state to the env's actions and a new state.
 
     It runs only the transforms that the actor's inputs come from. The state holds theirs, and the
-    last action wherever one of them reads it.
+    last action wherever one of them reads it. Nothing in it is random, and the actions keep to
+    the simulator's bounds.
 
     Args:
         actor: Any policy on a TensorDict. One without ``in_keys`` gets all observations.
@@ -38,6 +48,7 @@ class Program(nn.Module):
     Attributes:
         input_keys: The env's observations that it needs.
         may_be_non_finite: Those that a ``ReplaceNonFinite`` looks at.
+        mask_keys: Those that become masks of the actor.
     """
 
     def __init__(self, chain: Compose, specs: FrameSpecs, actor: Any, batch_dims: int = 1) -> None:
@@ -54,34 +65,50 @@ class Program(nn.Module):
             self._in_keys = [key for key in self._in_keys if key not in from_reward]
         _refuse_reward(from_reward, self._in_keys, "The policy's input")
         self.specs, self._steps = specs, plan.steps
-        self._needed, wanted = _needed_steps(plan, self._in_keys)
+        self._needed, wanted = _needed_steps(plan.steps, self._in_keys)
         for index in sorted(self._needed):
             _check_deployable(plan.steps, index)
         self.input_keys = [key for key in specs.observation_keys if key in wanted]
-        self.may_be_non_finite = [
+        self.may_be_non_finite = {
             key
-            for step in plan.steps
+            for index, step in enumerate(plan.steps)
             if isinstance(step.node.transform, ReplaceNonFinite)
-            for key in step.reads
-        ]
+            for key in _needed_steps(plan.steps[:index], step.reads)[1]
+        }
+        self.mask_keys = {
+            key
+            for mask in self._in_keys
+            if is_mask(plan.after, mask)
+            for key in _needed_steps(plan.steps, [mask])[1]
+            if key in specs and specs[key].shape == plan.after[mask].shape
+        }
         self._stages = TensorExecutor(plan).stages
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
+        self._bounds = {
+            key: bounds
+            for key in specs.action_keys
+            if isinstance(specs[key], Bounded) and (bounds := bounds_of(specs[key]))
+        }
         blank = {key: specs[key].zero() for key in specs.observation_keys}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            state = self._run(blank, torch.tensor(True), None)[1]
-        self._slots = list(state)
-        self.blank_state = [torch.zeros_like(value).contiguous() for value in state.values()]
+            once, again = (self._run(blank, torch.tensor(True), None) for _ in range(2))
+        _refuse_chance(once.seen | once.actions, again.seen | again.actions)
+        self._slots = list(once.state)
+        self.blank_state = [torch.zeros_like(value).contiguous() for value in once.state.values()]
 
     def forward(
         self, observations: Frame, is_first: Tensor, state: Sequence[Tensor]
-    ) -> tuple[Frame, list[Tensor]]:
-        actions, after = self._run(observations, is_first, dict(zip(self._slots, state)))
-        return actions, [after[slot] for slot in self._slots]
+    ) -> tuple[Frame, list[Tensor], Frame]:
+        """Also return what the actor read and wrote, in which a NaN is still to be seen.
 
-    def _run(
-        self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None
-    ) -> tuple[Frame, dict[Slot, Tensor]]:
+        An argmax hides one, and in some runtimes so does a clamp.
+        """
+        actions, after, seen = self._run(observations, is_first, dict(zip(self._slots, state)))
+        clamped = {key: _clamped(actions[key], *bounds) for key, bounds in self._bounds.items()}
+        return actions | clamped, [after[slot] for slot in self._slots], seen | actions
+
+    def _run(self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None) -> Result:
         new: dict[Slot, Tensor] = {}
         states: dict[int, State] = {}
         first = is_first.reshape(1)
@@ -101,8 +128,7 @@ class Program(nn.Module):
                 earlier = {
                     slot[2]: v for slot, v in (old or {}).items() if slot[:2] == (index, "state")
                 }
-                count = step.binding.draws
-                draws = torch.rand(count, dtype=torch.float32) if count else None
+                draws = _fixed_draws(step)
                 state = states[index] = stage.update(frame, earlier or None, first, draws)
             new |= {(index, "state", name): value for name, value in (state or {}).items()}
             if stage.hooks.render:
@@ -110,18 +136,18 @@ class Program(nn.Module):
 
         # Made-up inputs, which only show the shapes of the state, may not suit the actor.
         blank = {key: self._after[key].zero() for key in self._after.action_keys}
-        actions = blank if old is None else self._act(frame, blank)
+        seen = {k: frame[k] if k in frame else self._after[k].zero() for k in self._in_keys}
+        actions = blank if old is None else self._act(seen, frame, blank)
 
         for index, step in reversed(list(enumerate(self._steps))):
             if index in self._needed:
                 new |= {(index, "action", key): actions[key] for key in _actions_read(step)}
             if self._stages[index].hooks.inverse:
                 actions = self._stages[index].inverse(actions, states.get(index))
-        return actions, new
+        return Result(actions, new, seen)
 
-    def _act(self, frame: Frame, blank: Frame) -> Frame:
-        specs, batch = self._after, self._batch
-        inputs = {key: frame[key] if key in frame else specs[key].zero() for key in self._in_keys}
+    def _act(self, inputs: Frame, frame: Frame, blank: Frame) -> Frame:
+        batch = self._batch
         root = nest({key: x.reshape(batch + x.shape) for key, x in inputs.items()}, batch)
         written, actions = flatten(act(self.actor, root)), {}
         for key, like in blank.items():
@@ -149,18 +175,43 @@ def _check_deployable(steps: list[Step], index: int) -> None:
     hint = " Declare its in_keys, if only as an empty list." * (step.keys.in_keys is None)
     subject = f"The {step.name} maps actions by its state.{hint} Its input"
     _refuse_reward(_from_reward(steps[:index]), _steering_keys(step), subject)
-    if step.binding.draws:
-        warnings.warn(
-            f"The {step.name} is random, so the deployed policy is too. To leave it out, train "
-            "with it in a TrainingOnly.",
-            stacklevel=2,
+
+
+def _fixed_draws(step: Step) -> Tensor | None:
+    """Return what a random transform gets in place of its random numbers."""
+    if not step.binding.draws:
+        return None
+    draw = getattr(step.node.transform, "deployed_draw", None)
+    if draw is None:
+        raise ValueError(
+            f"The {step.name} is random, and a deployed policy is not. Give its class the "
+            "attribute deployed_draw, the number from 0 to 1 that it then gets for each draw, or "
+            "train with it in a TrainingOnly."
         )
+    return torch.full((step.binding.draws,), draw, dtype=torch.float32)
 
 
-def _needed_steps(plan: Plan, in_keys: Sequence[Key]) -> tuple[set[int], set[Key]]:
+def _refuse_chance(once: Frame, again: Frame) -> None:
+    for key, value in once.items():
+        if not torch.allclose(value, again[key], rtol=0, atol=0, equal_nan=True):
+            raise ValueError(
+                f"The chain gives {key!r} two values for one observation, so a transform draws "
+                "random numbers of its own, and a deployed policy is not random. Give transform= "
+                "with one that draws none in evaluation mode, or train with it in a TrainingOnly."
+            )
+
+
+def _clamped(action: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    if action.is_floating_point():
+        return action.clamp(low, high)
+    # ONNX Runtime cannot clamp short integers.
+    return action.long().clamp(low.long(), high.long()).to(action.dtype)
+
+
+def _needed_steps(steps: list[Step], in_keys: Sequence[Key]) -> tuple[set[int], set[Key]]:
     """Return the steps that ``in_keys`` come from, and the keys that go into those."""
     wanted, needed = set(in_keys), set()
-    for index, step in reversed(list(enumerate(plan.steps))):
+    for index, step in reversed(list(enumerate(steps))):
         flows = {key: sources for key, sources in step.flows() if key in wanted}
         if flows or step.remembered_actions:
             needed.add(index)

@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 from tensordict.nn.probabilistic import interaction_type
 
 from pipeline import arrays
 from pipeline.arrays import Array, any_true, as_array, as_numpy, as_tensor
-from pipeline.engine.modes import restoring_modes
+from pipeline.engine.modes import interacting, restoring_modes
 from pipeline.envs import stepper
 from pipeline.envs.core import Core
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
+from pipeline.envs.policies import Policy, collecting_with
 from pipeline.keys import DONE, FLAGS, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
-
-Policy = Callable[[TensorDictBase], Any]
 
 _FIRST_CAPACITY = 256
 
@@ -44,9 +42,8 @@ def collect(
     groups = (layout.root_specs, layout.action_keys, (), layout.next_keys, layout.raw)
     storage = [_Columns(layout.batch, capacity, list(keys)) for keys in groups]
     roots, chosen, others, nexts, raws = storage
-    unset = interaction_type() is None
-    sampling = set_interaction_type(InteractionType.RANDOM) if unset else contextlib.nullcontext()
-    with torch.no_grad(), sampling:
+    sampling = interacting(interaction_type() or InteractionType.RANDOM)
+    with torch.no_grad(), sampling, collecting_with(policy, core) as policy:
         for t in range(max_steps):
             if t == capacity:
                 capacity = min(2 * capacity, max_steps)

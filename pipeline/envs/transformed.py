@@ -11,7 +11,7 @@ from pipeline.envs import report
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.chain_core import ChainCore, PreparedChain
-from pipeline.envs.rollout import Policy
+from pipeline.envs.policies import Policy
 from pipeline.envs.values.summary import Summary, summarize
 from pipeline.errors import EnvStateError
 from pipeline.interrupts import uninterrupted
@@ -27,7 +27,7 @@ class TransformedEnv(EnvBase):
         base_env: An env of this library, which may itself be transformed, or a Gymnasium env.
         transform: A ``Compose``, or one transform or callable to put in a new one.
         keep_raw: Add ``"raw"`` to each transition: the base env's observations and reward with
-            the final flags and the policy's action, for storing.
+            the final flags, the policy's action and the step's index in its episode, for storing.
 
     >>> from pipeline.envs import GymEnv
     >>> from pipeline.transforms import CatFrames

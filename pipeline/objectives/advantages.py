@@ -25,7 +25,7 @@ def generalized_advantage_estimate(
     terminated: Tensor,
     *,
     valid: Tensor | None = None,
-    time_dim: int = -2,
+    time_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the advantage and the value target of each step (Schulman et al., 2016).
 
@@ -47,6 +47,13 @@ def generalized_advantage_estimate(
         flags["valid"] = valid
     check_same_shape(**numbers, **flags)
     check_flags(**flags)
+    if time_dim is None:
+        if reward.ndim > 1 and reward.shape[-1] != 1:
+            raise ValueError(
+                f"Tensors of shape {tuple(reward.shape)} do not show which dimension is time. Pass "
+                "its position as time_dim, or give them the shape [*batch, T, 1]."
+            )
+        time_dim = -2
     if not -reward.ndim <= time_dim < reward.ndim:
         raise IndexError(
             f"time_dim={time_dim} is out of range for tensors of shape {tuple(reward.shape)}. "

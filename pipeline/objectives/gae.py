@@ -10,8 +10,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_number
-from pipeline.engine.modes import restoring_modes
-from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, join
+from pipeline.engine.modes import evaluating, restoring_modes
+from pipeline.keys import DONE, NEXT, RAW, REWARD, TERMINATED, VALID, Key, as_keys, join
 from pipeline.objectives.advantages import (
     continues,
     generalized_advantage_estimate,
@@ -25,6 +25,7 @@ from pipeline.objectives.entries import (
     with_keys,
 )
 from pipeline.objectives.networks import check_critic, overwrite_fillers, predict_value
+from pipeline.objectives.seams import seams
 from pipeline.objectives.sequences import FrameSequence, can_read_in_order
 
 __all__ = ["GAE"]
@@ -46,8 +47,9 @@ class GAE(nn.Module):
 
     Reads ``reward``, ``done`` and ``terminated`` under ``"next"``, and ``valid`` if it is there.
     Writes ``advantage`` and ``value_target``, ``[*batch, T, 1]`` and without gradient, into the
-    rollout, and returns it. Both are 0 on filler rows. A truncated episode and the end of the
-    rollout bootstrap from the next value; a terminated episode does not.
+    rollout, and returns it. Both are 0 on filler rows. A truncated episode and the end of a
+    rollout, also of one that is joined to another, bootstrap from the next value. A terminated
+    episode does not.
 
     Args:
         gamma: The discount, from 0 to 1.
@@ -97,6 +99,9 @@ class GAE(nn.Module):
         done = read_flag(data, join(NEXT, keys.done))
         terminated = read_flag(data, join(NEXT, keys.terminated))
         valid = read_valid(data, keys.valid)
+        written = () if self.value_network is None else as_keys(self.value_network.out_keys)
+        ignored = [keys.value, keys.reward, keys.done, keys.terminated, *written]
+        done = done | seams(data, continues(done | terminated, valid, dim), dim, ignored)
         value, next_value = self._values(data, continues(done | terminated, valid, dim), valid, dim)
 
         advantage, target = generalized_advantage_estimate(
@@ -132,12 +137,13 @@ class GAE(nn.Module):
         roots, nexts = (side.exclude(NEXT, RAW) for side in (data, data[NEXT]))
         if valid is not None:
             roots, nexts = overwrite_fillers(roots, valid), overwrite_fillers(nexts, valid)
-        if can_read_in_order(critic, roots, nexts):
-            sequence = FrameSequence(critic, roots, nexts, linked, dim)
-            value, next_value = sequence.split(predict_value(critic, sequence.frames, key))
-        else:
-            value = predict_value(critic, roots.copy(), key, " at the root")
-            next_value = predict_value(critic, nexts.copy(), key, " under 'next' as well")
+        with evaluating([critic] if isinstance(critic, nn.Module) else []):
+            if can_read_in_order(critic, roots, nexts):
+                sequence = FrameSequence(critic, roots, nexts, linked, dim)
+                value, next_value = sequence.split(predict_value(critic, sequence.frames, key))
+            else:
+                value = predict_value(critic, roots.copy(), key, " at the root")
+                next_value = predict_value(critic, nexts.copy(), key, " under 'next' as well")
         if valid is None:
             return value, next_value
         return torch.where(valid, value, 0), torch.where(valid, next_value, 0)

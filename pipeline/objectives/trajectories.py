@@ -2,7 +2,7 @@
 
 Each takes transitions with a ``"time"`` dimension, reads ``done`` under ``"next"`` and ``valid``
 if it is there, and leaves its input as it was. None looks past an episode's end, a filler row or
-the end of the rollout.
+the end of a rollout, even where another is joined to it.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from pipeline.objectives.entries import (
     read_valid,
     rollout_time_dim,
 )
+from pipeline.objectives.seams import seams
 
 __all__ = ["n_step_transitions", "reward_to_go", "sarsa_transitions", "trajectory_ids"]
 
@@ -154,7 +155,9 @@ def _episodes(data: TensorDictBase, needed_by: str) -> tuple[int, Tensor, Tensor
     dim = rollout_time_dim(data, needed_by)
     done = read_flag(data, (NEXT, DONE), _LAYOUT)
     valid = read_valid(data)
-    return dim, continues(done, valid, dim), torch.ones_like(done) if valid is None else valid
+    linked = continues(done, valid, dim)
+    linked = linked & ~seams(data, linked, dim)
+    return dim, linked, torch.ones_like(done) if valid is None else valid
 
 
 def _positions(like: Tensor, dim: int) -> Tensor:

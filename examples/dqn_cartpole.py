@@ -66,7 +66,7 @@ def main(steps, seed):
         progress = step / steps
         policy = epsilon_greedy(q, max(1 - 4 * progress, 0.05))
         data = env.rollout(ROUND, policy, break_when_any_done=False, auto_reset=False)
-        buffer.extend(data["raw"], from_reset=step == ROUND)
+        buffer.extend(data["raw"])
         if step >= WARM_UP:
             buffer.beta = 0.4 + 0.6 * progress
             optimizer.param_groups[0]["lr"] = 2e-3 * (1 - progress)

@@ -22,6 +22,14 @@ def draw_globally(step: Step, batch: Sequence[int]) -> Tensor:
     return _uniform(step, batch, None, is_start=False)
 
 
+def draw_from(generator: np.random.Generator, step: Step, batch: Sequence[int]) -> Tensor:
+    """Draw from a buffer's generator."""
+    numbers = generator.random((*batch, step.binding.draws), np.float32)
+    if step.binding.marks_start:
+        numbers[..., 0] = 0
+    return torch.from_numpy(numbers).to(step.before[DONE].device)
+
+
 class Generators:
     """The generators of one env's chain: one for each device that it runs on."""
 

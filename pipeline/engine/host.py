@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pipeline.arrays import any_true, as_array, as_tensor, put, true_rows
 from pipeline.engine.draws import Draw, draw_globally
@@ -11,6 +11,8 @@ from pipeline.engine.plan import Plan, Step
 from pipeline.engine.protocol import RENDER, First, Received, State, States, Timer
 from pipeline.keys import FIRST, Frame
 from pipeline.specs.spec import host_zeros
+
+Adapt = Callable[[Step, Stage], Stage]  # Gives the stage to run in the place of a step's own.
 
 
 class HostExecutor:
@@ -22,8 +24,11 @@ class HostExecutor:
         kernels: bool = True,
         timer: Timer | None = None,
         draw: Draw = draw_globally,
+        adapt: Adapt | None = None,
     ) -> None:
         stages = [build_stage(step, kernels, draw) for step in plan.steps]
+        if adapt is not None:
+            stages = [adapt(step, stage) for step, stage in zip(plan.steps, stages)]
         if timer is not None:
             stages = [_timed(stage, step, timer) for stage, step in zip(stages, plan.steps)]
         self.plan, self.stages = plan, stages

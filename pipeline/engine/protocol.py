@@ -81,6 +81,11 @@ class Binding(NamedTuple):
     marks_start: bool
 
 
+class Learned(Protocol):
+    def learned_keys(self) -> list[Key]:
+        """Return the keys of which there has been a sample."""
+
+
 class Node(Protocol):
     """A transform, or a chain of them."""
 
@@ -101,6 +106,10 @@ class Node(Protocol):
 
     @property
     def frozen(self) -> bool: ...
+
+    @property
+    def moments(self) -> Learned | None:
+        """Its statistics, if it has any."""
 
     @property
     def learn_takes_mask(self) -> bool:
@@ -157,6 +166,16 @@ class Node(Protocol):
 
 class ChainHolder:
     """An env, as the chain that it holds sees it."""
+
+    keep_raw: bool
+
+    @property
+    def has_stepped(self) -> bool:
+        raise NotImplementedError
+
+    def last_step(self) -> tuple[Frame, Frame]:
+        """Return the last row's current observations and reward, before and after the chain."""
+        raise NotImplementedError
 
     def note_edit(self) -> None:
         """Drop whatever was worked out from the chain."""

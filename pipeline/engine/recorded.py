@@ -6,9 +6,17 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.arrays import as_tensor
+from pipeline.engine.draws import Draw, draw_globally
 from pipeline.engine.modes import restoring_modes
 from pipeline.engine.plan import Plan
 from pipeline.engine.protocol import Node
+from pipeline.engine.raw_or_not import came_from_its_env, note_call
+from pipeline.engine.recorded_actions import (
+    check_keeps_env_actions,
+    first_to_change_actions,
+    has_env_actions,
+)
+from pipeline.engine.recorded_checks import check_has_history, check_has_learned
 from pipeline.engine.recorded_specs import inferred_specs, plan_for
 from pipeline.engine.replay import Replay
 from pipeline.engine.sides import is_one_sided, run_by_sides
@@ -16,6 +24,7 @@ from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
     CHAIN_ENDS,
+    DONE,
     NEXT,
     REWARD,
     STEP_INDEX,
@@ -37,22 +46,36 @@ def run_recorded(
     data: TensorDictBase,
     specs: FrameSpecs | Composite | None,
     kernels: bool = True,
+    *,
+    pad: bool = False,
+    draw: Draw = draw_globally,
+    is_raw: bool = False,
 ) -> TensorDictBase:
+    """As ``Transform.forward``. With ``is_raw``, the caller knows that the steps are raw."""
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"A chain runs on a TensorDict, but got {type(data).__name__}.")
     leaves = flatten(data)
+    if specs is None and not is_raw and came_from_its_env(chain, leaves, data.batch_size):
+        raise ValueError(
+            "This data came out of the chain's env, so it would go through the chain twice. Give "
+            'data["raw"] of an env with keep_raw=True. If it is raw, say whose it is with '
+            "specs=env.base_env.specs."
+        )
+
+    def run(node: Node, given: Frame) -> tuple[Frame, Plan]:
+        return _run(node, given, data, specs, kernels, pad, draw)
+
     try:
-        return _as_transformed(_run(chain, leaves, data, specs, kernels)[0], data)
+        out = run(chain, leaves)[0]
     except (KeyError, ValueError):
         if specs is not None or not is_one_sided(chain, leaves):
             raise
-    axis = data.names.index(TIME) if TIME in data.names else None
-    out = run_by_sides(chain, leaves, axis, lambda node, x: _run(node, x, data, None, kernels))
-    return _as_transformed(out, data)
-
-
-def _as_transformed(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
-    return nest_like({k: x for k, x in leaves.items() if k not in (STEP_INDEX, CHAIN_ENDS)}, data)
+        out = None
+    if out is None:
+        axis = data.names.index(TIME) if TIME in data.names else None
+        out = run_by_sides(chain, leaves, axis, run)
+    note_call(chain, leaves, out, data.batch_size)
+    return nest_like({k: x for k, x in out.items() if k not in (STEP_INDEX, CHAIN_ENDS)}, data)
 
 
 def _run(
@@ -61,13 +84,15 @@ def _run(
     data: TensorDictBase,
     specs: FrameSpecs | Composite | None,
     kernels: bool,
+    pad: bool,
+    draw: Draw,
 ) -> tuple[Frame, Plan]:
     """Return the transformed leaves, which have the batch dimensions of ``data``, and the plan."""
     encoded = _encoded_actions(chain, leaves)
     if encoded:
         leaves = leaves | {join(NEXT, key): leaves[key] for key in encoded}
         specs = inferred_specs(leaves, data.batch_dims, None, encoded)
-    replay = Replay(plan_for(chain, leaves, data.batch_dims, specs), kernels)
+    replay = Replay(plan_for(chain, leaves, data.batch_dims, specs), kernels, draw)
     needs = replay.plan.lookback()
     truncator = replay.plan.truncator()
     causes = [need.cause for need in needs.values() if need.cause]
@@ -82,6 +107,12 @@ def _run(
                 f"A chain with history cannot also overwrite the action {encoded[0]!r}."
             )
     _check_reward(replay.plan, leaves, in_order=axis is not None)
+    if axis is not None and (causes or lagged) and not pad:
+        check_has_history(leaves, axis, causes[0] if causes else None)
+    if 0 not in data.batch_size:
+        check_has_learned(replay.plan, leaves)
+    if has_env_actions(leaves):
+        check_keeps_env_actions(first_to_change_actions(replay.plan))
     changed = replay.run(replay.inputs(leaves), tuple(data.batch_size), axis)
     # Without the step before, what is computed from its reward or action is known in "next" alone.
     for key in [*(lagged if axis is None else ()), *(join(NEXT, key) for key in encoded)]:
@@ -92,6 +123,8 @@ def _run(
         if key not in replay.replaced
     }
     out.update({key: as_tensor(value, replay.device_of(key)) for key, value in changed.items()})
+    if (NEXT, DONE) in changed:  # The flags are now this chain's, for any that runs after it.
+        out.pop(CHAIN_ENDS, None)
     return out, replay.plan
 
 

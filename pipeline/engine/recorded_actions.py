@@ -8,12 +8,13 @@ from tensordict import TensorDictBase
 from pipeline.arrays import as_array, as_tensor
 from pipeline.engine.host import HostExecutor
 from pipeline.engine.modes import restoring_modes
-from pipeline.engine.plan import describe, resolve
+from pipeline.engine.plan import Plan, Step, describe, resolve
 from pipeline.engine.protocol import Node
 from pipeline.engine.recorded_specs import last_specs
 from pipeline.errors import MissingKeyError
-from pipeline.keys import NEXT, Frame, Key, flatten, is_under, nest_like
-from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
+from pipeline.keys import DONE, ENV_ACTION, NEXT, Frame, Key, flatten, is_under, nest_like
+from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.frame import chosen_actions
 
 
 @restoring_modes
@@ -21,6 +22,11 @@ def run_inverse(chain: Node, data: TensorDictBase, specs: FrameSpecs | None) -> 
     if not isinstance(data, TensorDictBase) or not isinstance(specs, (FrameSpecs, type(None))):
         raise TypeError("inv takes a TensorDict, and perhaps an env's specs.")
     leaves, specs = flatten(data.clone()), specs or last_specs(chain)
+    if has_env_actions(leaves):
+        raise ValueError(
+            "The data says that its actions are the env's already. If you have put the policy's "
+            f"in their place, pass data.exclude({ENV_ACTION!r})."
+        )
     if specs is not None and not specs.recorded:
         return nest_like(_mapped(chain.detached(), specs, leaves, data.shape), data)
     for position, node in reversed(list(chain.leaves())):
@@ -39,6 +45,51 @@ def run_inverse(chain: Node, data: TensorDictBase, specs: FrameSpecs | None) -> 
                 f"{error} Pass the base env's specs: inv(data, specs=env.specs)."
             ) from None
     return nest_like(leaves, data)
+
+
+def has_env_actions(leaves: Frame) -> bool:
+    return ENV_ACTION in leaves and bool(leaves[ENV_ACTION].any())
+
+
+def first_to_change_actions(plan: Plan) -> Step | None:
+    """Return the first step after which a valid action of the env's means something else."""
+    for step in plan.steps:
+        named = step.keys.in_keys_inv or step.node.declared_keys.in_keys_inv
+        may_map = chosen_actions(step.before) and (named or step.node.hooks().inverse)
+        if may_map and not _passes_on_valid_actions(step):
+            return step
+    return None
+
+
+def check_keeps_env_actions(changing: Step | None) -> None:
+    if changing is not None:
+        raise ValueError(
+            f"The data's actions are the env's, and the {changing.name} gives the policy others. "
+            "Use a chain without it on this data. If you have brought the actions into the "
+            f"policy's units, or do not use them, pass data.exclude({ENV_ACTION!r})."
+        )
+
+
+def _passes_on_valid_actions(step: Step) -> bool:
+    specs, batch = step.before, torch.Size([16])
+    if specs.recorded:  # The bounds are unknown. Any that are not -1 and 1 will show a scaling.
+        sent = {
+            key: Bounded(-3, 5, spec.shape, spec.device, spec.dtype)
+            if spec.dtype.is_floating_point
+            else spec
+            for key, spec in step.sent.items()
+        }
+        seen = {key: specs[key] for key in specs.observation_keys}
+        specs = FrameSpecs(seen, sent, device=specs[DONE].device)
+    generator = torch.Generator().manual_seed(0)
+    valid: Frame = {
+        key: specs[key].rand(batch, generator=generator) for key in chosen_actions(specs)
+    }
+    try:
+        mapped = _mapped(step.node.detached(), specs, valid, batch)
+    except (KeyError, TypeError, ValueError):
+        return False
+    return all(key in mapped and mapped[key].equal(value) for key, value in valid.items())
 
 
 def _mapped(chain: Node, specs: FrameSpecs, leaves: Frame, batch: torch.Size) -> Frame:

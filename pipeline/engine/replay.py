@@ -8,20 +8,23 @@ import numpy as np
 import torch
 
 from pipeline import arrays
-from pipeline.arrays import any_true, as_array, as_numpy, take, true_rows
+from pipeline.arrays import Array, any_true, as_array, as_numpy, as_tensor, take, true_rows
 from pipeline.engine.draws import Draw, draw_globally
-from pipeline.engine.host import HostExecutor
+from pipeline.engine.host import Adapt, HostExecutor
 from pipeline.engine.host_stage import in_whole_batch
 from pipeline.engine.plan import Plan
 from pipeline.engine.protocol import LEARN_PRESENT, UPDATE, First, Received, States
 from pipeline.errors import NonFiniteError
 from pipeline.keys import (
     ACTION_MASK,
+    CHAIN_ENDS,
     DONE,
+    ENDINGS,
     FIRST,
     FLAGS,
     NEXT,
     REWARD,
+    STEP_INDEX,
     TERMINATED,
     VALID,
     Frame,
@@ -36,15 +39,22 @@ from pipeline.specs.spec import host_zeros
 class Replay:
     """Runs a plan on flat transitions, whose keys are those of the data and values are arrays.
 
+    Steps that come without the earlier ones of their episode are run as if it began with them.
+
     Args:
         learns: Let the transforms that are not frozen learn, as they would in an env.
     """
 
     def __init__(
-        self, plan: Plan, kernels: bool = True, draw: Draw = draw_globally, learns: bool = False
+        self,
+        plan: Plan,
+        kernels: bool = True,
+        draw: Draw = draw_globally,
+        learns: bool = False,
+        adapt: Adapt | None = None,
     ) -> None:
         self.plan, self._mode = plan, LEARN_PRESENT if learns else UPDATE
-        self.executor = HostExecutor(plan, kernels, draw=draw)
+        self.executor = HostExecutor(plan, kernels, draw=draw, adapt=adapt)
         self._root_in = plan.before.observation_keys
         self._root_out = plan.after.observation_keys
         self.replaced = {k for key in self._root_in for k in (key, join(NEXT, key))}
@@ -63,7 +73,7 @@ class Replay:
         """Return the leaves that the chain needs, as frame values."""
         wanted = {*self.replaced, *self.plan.after.action_keys, (NEXT, REWARD)}
         data = {key: as_array(value) for key, value in leaves.items() if key in wanted}
-        flags = [VALID, *FLAGS, *((NEXT, flag) for flag in FLAGS)]
+        flags = [VALID, STEP_INDEX, CHAIN_ENDS, *FLAGS, *((NEXT, flag) for flag in FLAGS)]
         return data | {key: as_numpy(leaves[key]) for key in flags if key in leaves}
 
     def run(self, data: Frame, batch: tuple[int, ...], axis: int | None) -> Frame:
@@ -100,7 +110,14 @@ class Replay:
             frame[FIRST], first = filler, true_rows(filler) if batch else True
             for key in (REWARD, *self.plan.before.action_keys):
                 frame[key] = arrays.put(frame[key], first if batch else ..., 0)
-        return self.executor.forward(frame, states, first, received, self._mode)
+        if not (prefix and CHAIN_ENDS in step and any_true(step[CHAIN_ENDS])):
+            return self.executor.forward(frame, states, first, received, self._mode)
+        # The chain gets the flags as the env gave them. Its episode has ended all the same.
+        recorded = {flag: frame[flag] for flag in FLAGS}
+        frame, states = self.executor.forward(
+            frame | _without_ends(frame, step[CHAIN_ENDS]), states, first, received, self._mode
+        )
+        return frame | {flag: _either(frame[flag], x) for flag, x in recorded.items()}, states
 
     def outputs(self, root: Frame, following: Frame | None, data: Frame) -> Frame:
         out = {key: root[key] for key in self._root_out}
@@ -137,15 +154,19 @@ class Replay:
                 else:
                     unset = np.zeros((*rows_shape, 1), bool)
                     starts = _flags(previous, (NEXT,) if has_next else (), unset)[0]
+                    breaks = _breaks(previous, step) if STEP_INDEX in step else unset
                     if has_next:
                         jumps = self._jumps(previous, step, rows_shape)
                         if VALID in step:  # A filler's root is new only if its world was reset.
                             starts = starts & np.any([step[VALID], *jumps.values()], 0)
+                            breaks = breaks & np.any([previous[VALID], *jumps.values()], 0)
+                        starts = starts | breaks
                         _check_continues(jumps, starts, t)
                     else:
                         # The action that led to this root is the one of the step before.
                         led = {k: previous[k] for k in self.plan.after.action_keys if k in previous}
                         root, states = self.advance(step | led, rows_shape, states, ())
+                        starts = starts | breaks
                     if any_true(starts):
                         root, states = self._restart(step, starts, root, states)
                 following = None
@@ -184,6 +205,21 @@ class Replay:
             differs = as_numpy((old != new) & ((old == old) | (new == new)))
             jumps[key] = differs.reshape(*batch, -1).any(-1, keepdims=True)
         return jumps
+
+
+def _breaks(previous: Frame, step: Frame) -> np.ndarray:
+    """Return the rows whose indices show that ``step`` is not the one after ``previous``."""
+    before, index = previous[STEP_INDEX], step[STEP_INDEX]
+    return np.asarray((index == 0) | ((index > 0) & (before >= 0) & (before != index - 1)))
+
+
+def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:
+    terminated, truncated = (frame[flag] & ~ends[..., i, None] for i, flag in enumerate(ENDINGS))
+    return dict(zip(FLAGS, (terminated | truncated, terminated, truncated)))
+
+
+def _either(flag: Array, recorded: np.ndarray) -> Array:
+    return flag | (recorded if type(flag) is np.ndarray else as_tensor(recorded, flag.device))
 
 
 def _check_continues(jumps: Frame, starts: np.ndarray, t: int) -> None:

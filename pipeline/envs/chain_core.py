@@ -52,6 +52,7 @@ from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import with_fixed_ends
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode
+from pipeline.transforms.borrowed import note_replaced
 from pipeline.transforms.compose import ChainView, Member, already_owned, members_before
 from pipeline.transforms.ownership import adopt, owners_of, release
 
@@ -150,6 +151,7 @@ class ChainCore(Wrapper, ChainHolder):
             members = () if transform is None else (transform,)
             chain = transform if isinstance(transform, Compose) else Compose(*members)
             release(self.chain, self)
+            note_replaced(self.chain, chain)
             self.chain = chain
         adopt(self.chain, self)
         self.note_edit()
@@ -165,12 +167,26 @@ class ChainCore(Wrapper, ChainHolder):
         self._parents = {}
         super().note_edit()
 
+    @property
+    def has_stepped(self) -> bool:
+        return self.clock.has_ticked
+
+    def last_step(self) -> tuple[Frame, Frame]:
+        def last_row(episode: Episode | None) -> Frame:
+            if episode is None:
+                return {}
+            keys = [*episode.prepared.layout.specs.observation_keys, REWARD]
+            return {key: episode.frame[key][(-1,) * len(self.batch)] for key in keys}
+
+        return last_row(self.base.episode), last_row(self.episode)
+
     def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
         return self.base_specs() if transform is self.chain else None
 
     def sample_before(self, transform: nn.Module, frames: int) -> Frame:
         members = (member.clone() for member in members_before(self.chain, transform) or [])
         core = ChainCore(self.base_env, False, self._make_parent)
+        core.generators = self.generators
         core.set_chain(Compose(*members))
         with keeping_statistics(self.base_env):
             steps = math.ceil(frames / self.batch.numel())

@@ -32,6 +32,10 @@ class StepClock:
         self._steps = 0
         self._began: Array = np.zeros((*batch, 1), np.int64)
 
+    @property
+    def has_ticked(self) -> bool:
+        return self._steps > 0
+
     def tick(self, root: Frame) -> None:
         """Count the step that is taken from this frame."""
         self._steps += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -9,9 +10,10 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count
+from pipeline.arrays import put
 from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.jit import compiled
-from pipeline.keys import Frame, Key, join, path
+from pipeline.keys import FIRST, Frame, Key, join, path
 from pipeline.specs import Binary, Categorical, FrameSpecs, OneHot, TensorSpec
 from pipeline.specs.frame import check_size, chosen_actions
 from pipeline.specs.spec import bounds_of, compact, including, reshaped, within
@@ -120,6 +122,16 @@ class CatFrames(Transform):
             stacks[key] = torch.cat([*older, x], self.dim)
         return stacks
 
+    def state_after(self, state: State, frames: Sequence[Frame]) -> State:
+        """Return the state after a window of frames at once, given that after the first."""
+        stacks = {}
+        for key in self.in_keys:
+            parts = [frame[key] for frame in frames]
+            for t, later in enumerate(frames[1:] if self.padding == "constant" else ()):
+                parts[t] = put(parts[t], later[FIRST][..., 0], self.padding_value)
+            stacks[key] = np.concatenate(parts, self.dim)
+        return stacks
+
     def render(self, frame: Frame, state: Any) -> Frame:
         return frame | {out: state[key] for key, out in self._pairs()}
 
@@ -207,6 +219,10 @@ class TimeMaxPool(Transform):
             for key in self.in_keys
             for age in range(self.T)
         }
+
+    def state_after(self, state: State, frames: Sequence[Frame]) -> State:
+        """Return the state after a window of frames at once, given that after the first."""
+        return {(key, age): frames[-1 - age][key] for key in self.in_keys for age in range(self.T)}
 
     def render(self, frame: Frame, state: State) -> Frame:
         return self._pooled(frame, state, torch.maximum)

@@ -52,6 +52,11 @@ CHAINS = {
         T.CatFrames(2, -1, "hidden"),
     ],
     "callable": lambda: [lambda d: d.set("sum", d[KEY] + d["reward"]), T.Exclude(KEY)],
+    "late": lambda: [
+        T.LastAction(),
+        T.Delay(3, [KEY], ["action"]),
+        T.CatFrames(3, -1, [KEY], padding="constant", padding_value=1),
+    ],
     "unused counter": lambda: [T.StepCounter(), T.Exclude("step_count")],
 }
 
@@ -97,7 +102,9 @@ def test_samples_equal_the_live_steps_across_rollouts_and_wrap_around(chain, bas
     close = {"rtol": 1e-6, "atol": 1e-6} if n_step else {}
 
     batch = buffer.sample(400)
-    assert len(batch["index"].unique()) >= 29 - 4 * env.batch_size.numel()
+    assert (
+        len(batch["index"].unique()) >= 29 - (5 if chain == "late" else 4) * env.batch_size.numel()
+    )
     assert_like_live(batch, live[batch["index"]], **close)
     slices = buffer.sample_slices(20, 3)
     assert slices.names == [None, "time"]
@@ -135,28 +142,15 @@ def test_steps_after_a_gap_are_not_sampled_until_their_history_is_whole(alpha):
 
 
 @pytest.mark.parametrize("alpha", [None, 1.0])
-def test_a_flattened_rollout_asks_for_time_and_one_whole_step_among_many_is_found(alpha):
+def test_lone_steps_ask_for_time_and_one_whole_step_among_many_is_found(alpha):
     env = live_env(GymWrapper(Counting(length=5)), T.CatFrames(2, -1))
-    raw, buffer = rollout(env, 1000)["raw"], ReplayBuffer(2000, env.transform, alpha=alpha, seed=0)
-    for flat in raw[:500], raw[497:997]:
+    raw, buffer = rollout(env, 2500)["raw"], ReplayBuffer(2000, env.transform, alpha=alpha, seed=0)
+    for flat in raw[1::5], raw[3::5]:
         buffer.extend(flat.rename(None))
     with pytest.raises(ValueError, match='dimension named "time"'):
         buffer.sample(1)
-    buffer.add(raw[0], from_reset=True)
+    buffer.add(raw[0])
     assert buffer.sample(100)[KEY].tolist() == [[1, 1]] * 100
-
-
-@pytest.mark.filterwarnings("error")
-def test_a_flattened_rollout_gets_a_warning_where_order_matters():
-    env = GymEnv("CartPole-v1", num_envs=12)
-    env.set_seed(0)
-    data = env.rollout(20, break_when_any_done=False)
-    ReplayBuffer(500).extend(data.reshape(-1))
-    ReplayBuffer(500, n_step=3, gamma=0.9).extend(data[:, 0])
-    with pytest.warns(UserWarning, match="looks like consecutive steps"):
-        ReplayBuffer(500, n_step=3, gamma=0.9).extend(data.reshape(-1))
-    with pytest.warns(UserWarning, match="looks like consecutive steps"):
-        ReplayBuffer(500, T.CatFrames(2, -1)).extend(data.reshape(-1), from_reset=True)
 
 
 def test_old_steps_come_out_as_an_env_with_the_edited_chain_would_have_given_them():
@@ -240,7 +234,7 @@ def test_a_transform_with_no_bounded_window_is_refused_by_name(make, name):
         with pytest.raises(ValueError, match=f"{name}.*inner env"):
             use()
     env.transform.pop()
-    assert buffer.sample(1)[KEY].tolist() == [[1, 2]]
+    assert buffer.sample(20)[KEY].unique(dim=0).tolist() == [[1, 1], [1, 2]]
 
 
 def test_an_unbounded_transform_works_from_an_inner_env():

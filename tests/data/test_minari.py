@@ -12,7 +12,7 @@ from minari.data_collector import EpisodeBuffer
 from pipeline.data.buffer.replay_buffer import ReplayBuffer
 from pipeline.data.datasets.minari import from_minari
 from pipeline.envs import GymWrapper, TransformedEnv
-from pipeline.transforms import CatFrames, Compose, RewardSum
+from pipeline.transforms import ActionScaling, CatFrames, Compose, RewardSum
 from tests.toys import Sampling, assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -113,7 +113,7 @@ def written(*episodes, space=BOX):
 def test_a_dataset_equals_the_live_rollout_that_it_recorded(pair, categorical):
     live, dataset = record(Sampling(*pair), 20, categorical_action_encoding=categorical)
     data = from_minari(dataset, categorical_action_encoding=categorical)
-    assert_same(data, live)
+    assert_same(data.exclude("index_in_episode", "is_env_action"), live)
     assert data.names == ["time"]
 
 
@@ -121,7 +121,7 @@ def test_a_chain_on_the_dataset_equals_the_chain_on_the_live_env():
     chain = Compose(CatFrames(3, dim=-1), RewardSum())
     fresh = chain.clone()
     live, dataset = record(gym.make("CartPole-v1", max_episode_steps=7), 18, chain)
-    assert_same(fresh(from_minari(dataset)), live)
+    assert_same(fresh(from_minari(dataset)).exclude("is_env_action"), live)
 
 
 def test_episodes_lie_end_to_end_and_an_unfinished_one_is_truncated():
@@ -163,7 +163,8 @@ def test_text_is_refused_by_name_until_it_is_excluded():
     with pytest.raises(ValueError, match="no observation"):
         from_minari(dataset, exclude=["view", "mission"])
     data = from_minari(dataset, exclude="mission")
-    assert set(data.keys()) == {"view", "action", "done", "terminated", "truncated", "next"}
+    kept = data.exclude("index_in_episode", "is_env_action")
+    assert set(kept.keys()) == {"view", "action", "done", "terminated", "truncated", "next"}
 
 
 def test_an_observation_with_a_reserved_name_is_refused():
@@ -201,5 +202,13 @@ def test_a_buffer_with_a_chain_gives_back_the_live_steps():
     chain = Compose(CatFrames(3, dim=-1))
     buffer = ReplayBuffer(18, transform=chain.clone())
     live, dataset = record(gym.make("CartPole-v1", max_episode_steps=7), 18, chain)
-    buffer.extend(from_minari(dataset), from_reset=True)
-    assert_same(buffer[:], live.set("valid", torch.ones(18, 1, dtype=torch.bool)))
+    buffer.extend(from_minari(dataset))
+    yes = torch.ones(18, 1, dtype=torch.bool)
+    assert_same(buffer[:], live.update({"valid": yes, "is_env_action": yes}))
+
+
+def test_steps_say_where_they_stand_and_that_their_actions_are_the_envs():
+    data = from_minari(record(gym.make("Pendulum-v1", max_episode_steps=2), 5)[1])
+    assert data["index_in_episode"].flatten().tolist() == [0, 1, 0, 1, 0]
+    with pytest.raises(ValueError, match="are the env's, and the ActionScaling"):
+        ActionScaling()(data)

@@ -68,7 +68,7 @@ def test_time_may_be_any_dimension():
     assert out[KEY][:, 1].tolist() == [[101, 101], [101, 102], [102, 103], [111, 111]]
 
 
-def test_step_zero_is_taken_as_a_first_frame():
+def test_step_zero_of_data_without_an_index_is_taken_as_a_first_frame():
     assert CatFrames(2, -1)(recording()[1:])[KEY][0].tolist() == [2, 2]
 
 
@@ -104,7 +104,10 @@ def test_it_neither_learns_nor_disturbs_the_live_env():
 def test_data_of_another_shape_leaves_the_live_env_as_it_was():
     env = TransformedEnv(Counting(5), Compose(VecNorm(KEY, "n").freeze(), CatFrames(2, -1, KEY)))
     env.rollout(1)
-    assert env.transform(GymEnv("CartPole-v1").rollout(2))[KEY].shape == (2, 8)
+    other = GymEnv("CartPole-v1").rollout(2)
+    with pytest.raises(ValueError, match="has seen no"):
+        env.transform(other)
+    assert env.transform[1](other)[KEY].shape == (2, 8)
     assert env.rand_step()["next", KEY].tolist() == [2, 3]
 
 

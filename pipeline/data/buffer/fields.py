@@ -10,7 +10,18 @@ import torch
 
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.errors import MissingKeyError
-from pipeline.keys import FLAGS, NEXT, VALID, Frame, Key
+from pipeline.keys import (
+    CHAIN_ENDS,
+    ENDINGS,
+    ENV_ACTION,
+    FLAGS,
+    NEXT,
+    STEP_INDEX,
+    UNKNOWN_INDEX,
+    VALID,
+    Frame,
+    Key,
+)
 
 __all__: list[str] = []
 
@@ -32,6 +43,14 @@ class Field(NamedTuple):
 
 Fields = Mapping[Key, Field]
 
+# What each mark holds for a step that came without it.
+UNMARKED: dict[Key, torch.Tensor] = {
+    STEP_INDEX: torch.tensor([UNKNOWN_INDEX], device="cpu"),
+    CHAIN_ENDS: torch.zeros(len(ENDINGS), dtype=torch.bool, device="cpu"),
+    ENV_ACTION: torch.tensor([False], device="cpu"),
+}
+_MARK_FIELDS = {key: Field(tuple(value.shape), value.dtype) for key, value in UNMARKED.items()}
+
 
 def fields_of(leaves: Frame, batch_dims: int) -> dict[Key, Field]:
     """Return the fields of a first write, or raise if a buffer cannot hold it."""
@@ -46,11 +65,22 @@ def fields_of(leaves: Frame, batch_dims: int) -> dict[Key, Field]:
                 f"{key!r} must be one bool for each transition, but has dtype {field.dtype} and "
                 f"shape {field.shape} after the {batch_dims} batch dimensions."
             )
+        if _MARK_FIELDS.get(key, field) != field:
+            raise ValueError(
+                f"{key!r} is a mark of recorded steps, and must be {_MARK_FIELDS[key]}, but is "
+                f"{field}. If the entry is your own, rename it."
+            )
     return fields
 
 
+def with_marks_of(fields: Fields, given: Mapping[Key, object]) -> Fields:
+    """Return the fields with those marks that only ``given`` has."""
+    new = {key: field for key, field in _MARK_FIELDS.items() if key in given and key not in fields}
+    return {**fields, **new} if new else fields
+
+
 def check_keys(fields: Fields, given: Mapping[Key, object]) -> None:
-    missing = [key for key in fields if key not in given]
+    missing = [key for key in fields if key not in given and key not in UNMARKED]
     if missing:
         raise MissingKeyError(
             f"The data lacks {missing}. Every write needs the keys of the first: {list(fields)}."
@@ -63,12 +93,12 @@ def check_keys(fields: Fields, given: Mapping[Key, object]) -> None:
         )
 
 
-def as_stored(fields: Fields, leaves: Frame, batch_dims: int) -> Frame:
+def as_stored(fields: Fields, leaves: Frame, batch: tuple[int, ...]) -> Frame:
     """Return the leaves as NumPy arrays of the fields' dtypes, or raise if they do not fit."""
     check_keys(fields, leaves)
-    stored = {}
+    stored, batch_dims = {}, len(batch)
     for key, (shape, dtype) in fields.items():
-        value = leaves[key]
+        value = leaves[key] if key in leaves else UNMARKED[key].expand(*batch, *shape)
         _check_tensor(key, value)
         if value.shape[batch_dims:] != shape:
             raise ValueError(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,14 +16,20 @@ from pipeline.arrays import as_array, as_tensor
 from pipeline.data.buffer.fields import Fields
 from pipeline.data.buffer.sampling import walk
 from pipeline.data.buffer.storage import Storage
+from pipeline.engine.draws import draw_from
 from pipeline.engine.plan import Plan, Step, describe
 from pipeline.engine.protocol import States
+from pipeline.engine.recorded import run_recorded
+from pipeline.engine.recorded_actions import check_keeps_env_actions, first_to_change_actions
+from pipeline.engine.recorded_checks import check_has_learned
 from pipeline.engine.recorded_specs import plan_for
 from pipeline.engine.replay import Replay
 from pipeline.engine.sides import is_one_sided
+from pipeline.engine.windows import skipping_ahead
 from pipeline.keys import (
     ACTION,
     CHAIN_ENDS,
+    ENV_ACTION,
     NEXT,
     RAW,
     REWARD,
@@ -45,12 +52,23 @@ class Reader:
 
     Attributes:
         history: How many earlier steps it takes to read one.
+        generator: Of the chain's random numbers. It is to be set before each read.
     """
 
     history = 0
+    generator: np.random.Generator
 
-    def is_current(self) -> bool:
-        return True
+    def is_current(self, chain: Transform | None) -> bool:
+        return chain is None
+
+    def check_takes_env_actions(self) -> None:
+        """Raise if the chain gives an action another meaning than the env does."""
+
+    def check_read(self, storage: Storage, slots: np.ndarray) -> None:
+        """Raise if the chain, as it is now, would give a wrong result for these steps."""
+
+    def _draw(self, step: Step, batch: Sequence[int]) -> torch.Tensor:
+        return draw_from(self.generator, step, batch)
 
     def read(self, storage: Storage, slots: np.ndarray) -> Frame:
         """Return the transitions in these slots. No two values share memory."""
@@ -70,7 +88,7 @@ class ChainReader(Reader):
     def __init__(self, chain: Transform, fields: Fields) -> None:
         plan = plan_for(TransformNode(chain), _example(fields), 1, None)
         self.history = _history(plan)
-        self._replay = Replay(plan)
+        self._replay = Replay(plan, draw=self._draw, adapt=skipping_ahead)
         self._observations = plan.before.observation_keys
         self._has_next = any(is_under(key, NEXT) for key in fields)
         if self.history and not self._has_next:
@@ -83,8 +101,20 @@ class ChainReader(Reader):
             for step, leaf in zip(plan.steps, _running(chain))
         )
 
-    def is_current(self) -> bool:
-        return self._linked and self._stamp == _stamp(self._chain)
+    def is_current(self, chain: Transform | None) -> bool:
+        return chain is self._chain and self._linked and self._stamp == _stamp(self._chain)
+
+    @cached_property
+    def _changes_actions(self) -> Step | None:
+        return first_to_change_actions(self._replay.plan)
+
+    def check_takes_env_actions(self) -> None:
+        check_keeps_env_actions(self._changes_actions)
+
+    def check_read(self, storage: Storage, slots: np.ndarray) -> None:
+        check_has_learned(self._replay.plan, storage.fields)
+        if ENV_ACTION in storage.columns and storage.columns[ENV_ACTION][slots].any():
+            self.check_takes_env_actions()
 
     def read(self, storage: Storage, slots: np.ndarray) -> Frame:
         return next(self.read_along(storage, slots[None]))
@@ -128,12 +158,13 @@ class LoneReader(Reader):
                 )
         chain(nest(_example(fields), (0,)))
 
-    def is_current(self) -> bool:
-        return self._stamp == _stamp(self._chain)
+    def is_current(self, chain: Transform | None) -> bool:
+        return chain is self._chain and self._stamp == _stamp(self._chain)
 
     def read(self, storage: Storage, slots: np.ndarray) -> Frame:
         stored = {key: as_tensor(value) for key, value in storage.values(slots).items()}
-        out = flatten(self._chain(nest(stored, slots.shape)))
+        node, data = TransformNode(self._chain), nest(stored, slots.shape)
+        out = flatten(run_recorded(node, data, None, draw=self._draw, is_raw=True))
         return {key: as_array(value) for key, value in out.items()}
 
     def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
@@ -182,7 +213,12 @@ def _history(plan: Plan) -> int:
     truncator = plan.truncator()
     if truncator is not None and truncator.binding.history != 0:
         _refuse_unbounded(truncator, "ends episodes by what came earlier in them")
-    return int(max(need.steps for need in needs.values()))
+    lengths = [need.steps for need in needs.values()]
+    for index, step in enumerate(plan.steps):
+        if step.writes_flags:  # Its condition may read what a later step removes.
+            seen = Plan(plan.chain, plan.steps[:index], plan.before, step.before).lookback()
+            lengths += [need.steps for need in seen.values() if need.steps < math.inf]
+    return int(max(lengths))
 
 
 def _refuse_unbounded(step: Step, reason: str) -> NoReturn:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from numbers import Integral
 from pathlib import Path
@@ -18,7 +17,7 @@ from pipeline import limits
 from pipeline.arguments import as_count, as_number
 from pipeline.data.buffer import files, sampling
 from pipeline.data.buffer.access import Access
-from pipeline.data.buffer.fields import Fields, as_stored, check_keys, fields_of
+from pipeline.data.buffer.fields import Fields, as_stored, check_keys, fields_of, with_marks_of
 from pipeline.data.buffer.indices import as_positions, as_updates
 from pipeline.data.buffer.n_step import N_STEP_KEYS, check_n_step_fields, read_n_step
 from pipeline.data.buffer.priorities import Priorities
@@ -26,9 +25,12 @@ from pipeline.data.buffer.readers import Reader, reader_for
 from pipeline.data.buffer.storage import Storage
 from pipeline.data.buffer.streams import Streams
 from pipeline.engine.modes import restoring_modes
+from pipeline.engine.raw_or_not import check_is_raw
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import TIME, VALID, Frame, flatten, nest, path
+from pipeline.keys import ENV_ACTION, STEP_INDEX, TIME, VALID, Frame, flatten, nest, path
 from pipeline.transforms import Transform
+from pipeline.transforms.base import TransformNode
+from pipeline.transforms.borrowed import Borrowed
 from pipeline.transforms.compose import Member, as_transform
 
 __all__ = ["ReplayBuffer"]
@@ -51,28 +53,31 @@ def _writing(method: F) -> F:
 class ReplayBuffer:
     """A ring of transitions with any keys, which the first write fixes.
 
-    Row ``i`` of a write continues stream ``i`` if its root equals that stream's last ``"next"``.
+    A raw step continues the episode that its index and its root fit. Without an index, row ``i`` of
+    a write continues stream ``i`` if its root equals that stream's last ``"next"``.
     Linked steps store each observation once, and make up histories, n-step samples and slices.
     Threads may write and sample at the same time.
 
     Args:
         capacity: How many transitions it holds. A new one then replaces the oldest.
         transform: A chain to run on whatever is read, such as ``env.transform`` on a buffer fed
-            with ``data["raw"]``. It is borrowed: its edits and statistics show in the next sample.
+            with ``data["raw"]``. It is borrowed: its edits and statistics show in the next sample,
+            as does a chain that replaces it in its env.
         alpha: Sample in proportion to ``priority ** alpha``, and add ``"index"`` (int64 ``[n]``)
             and the importance ``"weight"`` (float32 ``[n, 1]``). By default, sample uniformly.
         beta: The exponent of the importance weights, 0.4 by default.
         n_step: Read transitions over so many steps, with ``"discount"`` and
             ``"steps_to_next_obs"`` (``[n, 1]``), as ``objectives.n_step_transitions`` gives them.
         gamma: The discount of those transitions. Given alone, it means ``n_step=1``.
-        seed: Of the sampling. By default it is drawn from torch's global generator.
+        seed: Of the sampling, and of the chain's random transforms. By default it is drawn from
+            torch's global generator.
         scratch_dir: Keep the data in memory-mapped temporary files in this directory.
 
     >>> from pipeline.envs import GymEnv, TransformedEnv
     >>> from pipeline.transforms import CatFrames
     >>> env = TransformedEnv(GymEnv("CartPole-v1"), CatFrames(N=4, dim=-1), keep_raw=True)
     >>> buffer = ReplayBuffer(1000, transform=env.transform)
-    >>> buffer.extend(env.rollout(50, break_when_any_done=False)["raw"], from_reset=True)
+    >>> buffer.extend(env.rollout(50, break_when_any_done=False)["raw"])
     >>> len(buffer), buffer.sample(32)["next", "observation"].shape
     (50, torch.Size([32, 16]))
     """
@@ -131,7 +136,7 @@ class ReplayBuffer:
     @property
     def transform(self) -> Transform | None:
         """The borrowed chain. Edit it, or assign another."""
-        return self._transform
+        return self._borrowed.chain
 
     @transform.setter
     @_writing
@@ -139,7 +144,7 @@ class ReplayBuffer:
         chain = None if transform is None else as_transform(transform)
         if self._streams is not None:
             self._reader = reader_for(chain, self._streams.storage.fields)
-        self._transform = chain
+        self._borrowed = Borrowed(chain)
 
     @property
     def alpha(self) -> float | None:
@@ -167,7 +172,7 @@ class ReplayBuffer:
         return self._gamma
 
     def set_seed(self, seed: int) -> None:
-        """Seed the draws of samples, slices and minibatches."""
+        """Seed the draws of samples, slices, minibatches and random transforms."""
         if isinstance(seed, bool) or not isinstance(seed, Integral):
             raise TypeError(f"seed must be an integer, but got {seed!r}.")
         if seed < 0:
@@ -177,11 +182,11 @@ class ReplayBuffer:
     # Writing.
 
     @_writing
-    def add(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
+    def add(self, data: TensorDictBase, *, from_reset: bool = False, raw: bool = False) -> None:
         """Store one transition, with batch shape ``[]``, as the next step of stream 0.
 
         Args:
-            from_reset: As in ``extend``.
+            from_reset, raw: As in ``extend``.
         """
         leaves, streams = _leaves(data), self._streams
         if data.batch_size:
@@ -189,51 +194,56 @@ class ReplayBuffer:
                 f"add takes one transition, but got batch shape {tuple(data.batch_size)}. "
                 "Use extend for a rollout, or for one step of several envs."
             )
-        self._access.note_write()
-        if streams is None:
-            streams = self._allocate(fields_of(leaves, 0))
-        storage = streams.storage
-        count = storage.count
-        streams.add(storage.exact_step(leaves) or as_stored(storage.fields, leaves, 0), from_reset)
+        step = None if streams is None else streams.storage.exact_step(leaves)
+        if streams is None or step is None:
+            fields = self._fields_for(leaves, 0)
+            step = as_stored(fields, leaves, ())
+        else:
+            fields = streams.storage.fields
+        streams = self._begin_write(fields, leaves, data.batch_size, raw)
+        count = streams.storage.count
+        streams.add(step, from_reset)
         if self._priorities is not None:
             self._prioritise_since(count)
 
     @_writing
-    def extend(self, data: TensorDictBase, *, from_reset: bool = False) -> None:
+    def extend(self, data: TensorDictBase, *, from_reset: bool = False, raw: bool = False) -> None:
         """Store a batch, in order of time and then of env. Filler rows are left out.
 
-        Consecutive steps lie along the dimension named ``"time"``. Every other row is a stream of
-        its own, so a flat batch is one step of as many envs.
+        Raw steps say where they stand, so they may come in any shape and from any env. In other
+        data, consecutive steps lie along the dimension named ``"time"``, and every other row is a
+        stream of its own.
 
         Args:
-            from_reset: Every stream begins an episode with this write. The buffer sees that by
-                itself only after a stored ``done``. Otherwise it takes the history of a step that
-                continues nothing to be missing.
+            from_reset: For steps without an index: every stream begins an episode with this write.
+                Otherwise the history of a step that continues nothing is taken to be missing,
+                unless it comes after a stored ``done``.
+            raw: For steps without an index: they have not been through the buffer's chain.
         """
-        leaves, streams = _leaves(data), self._streams
+        leaves = _leaves(data)
         batch, names = tuple(data.batch_size), list(data.names)
         if not batch:
             raise ValueError(
                 "extend takes a batch, but got batch shape (). Use add for one transition, or "
                 "give the TensorDict its batch_size."
             )
-        fields = fields_of(leaves, len(batch)) if streams is None else streams.storage.fields
-        steps = as_stored(fields, leaves, len(batch))
+        fields = self._fields_for(leaves, len(batch))
+        steps = as_stored(fields, leaves, batch)
         if 0 in batch:
             return
-        self._access.note_write()
-        streams = streams or self._allocate(fields)
-        needs_order = (self.n_step or 1) > 1 or (from_reset and self.transform is not None)
-        if needs_order and names == [None] and streams.looks_flattened(steps):
-            warnings.warn(
-                "This flat batch looks like consecutive steps, but each of its rows is stored as a "
-                "step of another env, with no history and no steps after it. Pass the rollout "
-                'unflattened, or name one env\'s steps with data.refine_names("time").',
-                stacklevel=2,
+        streams = self._begin_write(fields, leaves, data.batch_size, raw)
+        may_need_order = self._n_step > 1 or self.transform is not None
+        is_flat = names == [None] and STEP_INDEX not in leaves
+        is_flattened = may_need_order and is_flat and streams.looks_flattened(steps)
+        if is_flattened and self._current_reader(streams.storage).history:
+            raise ValueError(
+                "This flat batch holds consecutive steps that do not say where their episodes "
+                'begin, which a chain with history needs. Give data["raw"], pass the rollout '
+                'unflattened, or name one env\'s steps with data.refine_names("time").'
             )
-        count = streams.storage.count
+        count, axis = streams.storage.count, names.index(TIME) if TIME in names else None
         try:
-            streams.extend(steps, batch, names.index(TIME) if TIME in names else None, from_reset)
+            streams.extend(steps, batch, axis, from_reset, is_flattened)
         finally:
             self._prioritise_since(count)
 
@@ -255,15 +265,16 @@ class ReplayBuffer:
         if other._streams is None or not len(other):
             return
         other._access.check_read()
-        self._access.note_write()
         source = other._streams.storage
-        streams = self._streams or self._allocate(source.fields)
-        check_keys(streams.storage.fields, source.fields)
-        for key, field in streams.storage.fields.items():
-            if source.fields[key] != field:
+        held = source.fields if self._streams is None else self._streams.storage.fields
+        fields = with_marks_of(held, source.fields)
+        check_keys(fields, source.fields)
+        for key, field in source.fields.items():
+            if fields[key] != field:
                 raise ValueError(
-                    f"This buffer holds {key!r} as {field}, and the other as {source.fields[key]}."
+                    f"This buffer holds {key!r} as {fields[key]}, and the other as {field}."
                 )
+        streams = self._storing(fields)
         count = streams.storage.count
         try:
             slots = streams.merge(source)
@@ -424,7 +435,31 @@ class ReplayBuffer:
         return vars(self) | {"_reader": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_transform" in state:  # Pickled before a buffer followed its env.
+            state["_borrowed"] = Borrowed(state.pop("_transform"))
         vars(self).update({"_access": Access(mapped=False), **state})
+
+    def _fields_for(self, leaves: Frame, batch_dims: int) -> Fields:
+        if self._streams is None:
+            return fields_of(leaves, batch_dims)
+        return with_marks_of(self._streams.storage.fields, leaves)
+
+    def _begin_write(self, fields: Fields, leaves: Frame, batch: torch.Size, raw: bool) -> Streams:
+        """Return the streams to write to, or raise if the chain would misread these steps."""
+        chain = self._borrowed.chain
+        if chain is not None and not raw and STEP_INDEX not in leaves:
+            check_is_raw(TransformNode(chain), leaves, batch)
+        streams = self._storing(fields)
+        if ENV_ACTION in leaves and leaves[ENV_ACTION].any():
+            self._current_reader(streams.storage).check_takes_env_actions()
+        return streams
+
+    def _storing(self, fields: Fields) -> Streams:
+        self._access.note_write()
+        streams = self._streams or self._allocate(fields)
+        if len(fields) > len(streams.storage.fields):
+            streams.storage.add_marks(fields)
+        return streams
 
     def _allocate(self, fields: Fields) -> Streams:
         added = [INDEX, WEIGHT] if self._priorities is not None else []
@@ -437,7 +472,7 @@ class ReplayBuffer:
                     f"This buffer adds {path(key)[0]!r} to its samples, so the data cannot have "
                     "that key. Rename or exclude it."
                 )
-        reader = reader_for(self._transform, fields)
+        reader = reader_for(self.transform, fields)
         streams = Streams(Storage(fields, self._capacity, self._directory))
         self._streams, self._reader = streams, reader
         return streams
@@ -461,12 +496,14 @@ class ReplayBuffer:
         return storage, self._current_reader(storage)
 
     def _current_reader(self, storage: Storage) -> Reader:
-        if self._reader is None or not self._reader.is_current():
-            self._reader = reader_for(self._transform, storage.fields)
+        if self._reader is None or not self._reader.is_current(self.transform):
+            self._reader = reader_for(self.transform, storage.fields)
         return self._reader
 
     @restoring_modes
     def _read(self, storage: Storage, reader: Reader, slots: np.ndarray) -> Frame:
+        reader.generator = self._generator = self._access.own_generator(self._generator)
+        reader.check_read(storage, slots)
         if self._gamma is None:
             frame = reader.read(storage, slots)
         else:

@@ -15,16 +15,29 @@ import numpy as np
 import torch
 
 from pipeline.data.buffer.allocation import allocate, chunks
-from pipeline.data.buffer.fields import HELD_AS, Fields
+from pipeline.data.buffer.fields import HELD_AS, UNMARKED, Fields
 from pipeline.jit import compiled
-from pipeline.keys import ACTION, FLAGS, NEXT, REWARD, VALID, Frame, Key, join, path
+from pipeline.keys import (
+    ACTION,
+    FLAGS,
+    MARKS,
+    NEXT,
+    REWARD,
+    STEP_INDEX,
+    UNKNOWN_INDEX,
+    VALID,
+    Frame,
+    Key,
+    join,
+    path,
+)
 
 __all__: list[str] = []
 
 # In place of a step before: the episode begins here, or what came before is not known.
 START, MISSING = -1, -2
 
-_NOT_OBSERVATIONS = {ACTION, NEXT, REWARD, VALID, *FLAGS}
+_NOT_OBSERVATIONS = {ACTION, NEXT, REWARD, VALID, *FLAGS, *MARKS}
 _UNPLACED = np.iinfo(np.int64).min
 
 
@@ -41,7 +54,8 @@ class Storage:
     """
 
     def __init__(self, fields: Fields, capacity: int, directory: Path | None) -> None:
-        self.fields, self.capacity, self.directory = fields, capacity, directory
+        self.capacity, self.directory = capacity, directory
+        self._set_fields(fields)
         self.shared: dict[Key, Key] = {
             join(NEXT, key): key
             for key, field in fields.items()
@@ -49,7 +63,6 @@ class Storage:
             and field.nbytes
             and fields.get(join(NEXT, key)) == field
         }
-        self.row_bytes = sum(field.nbytes for field in fields.values())
         self.columns = {key: self._table(key, capacity) for key in fields if key not in self.shared}
         self.tails = {key: self._table(key, 0) for key in self.shared}
         self.previous = np.zeros(capacity, np.int64)
@@ -59,6 +72,9 @@ class Storage:
         # A stack of the unused tail rows, which fill its first _free_count places.
         self._free, self._free_count = np.zeros(0, np.int64), 0
         self._before_one = np.zeros(1, np.int64)
+
+    def _set_fields(self, fields: Fields) -> None:
+        self.fields, self.row_bytes = fields, sum(field.nbytes for field in fields.values())
         self._kinds = [(key, field.shape, HELD_AS[field.dtype]) for key, field in fields.items()]
 
     def __len__(self) -> int:
@@ -77,11 +93,24 @@ class Storage:
     def numbers(self, slots: np.ndarray) -> np.ndarray:
         return self.oldest + (slots - self.oldest) % self.capacity
 
+    def indices(self, slots: np.ndarray) -> np.ndarray:
+        """Return each step's index in its episode."""
+        column = self.columns.get(STEP_INDEX)
+        return np.full(len(slots), UNKNOWN_INDEX) if column is None else column[:, 0][slots]
+
     def clear(self) -> None:
         self.count, self._free_count = 0, len(self._free)
         self._free = np.arange(self._free_count, dtype=np.int64)[::-1].copy()
 
     # Writing.
+
+    def add_marks(self, fields: Fields) -> None:
+        """Take on these fields, which are the present ones and marks that no step so far had."""
+        new = {key: fields[key] for key in fields if key not in self.fields}
+        for key, (shape, dtype) in new.items():
+            self.columns[key] = allocate((self.capacity, *shape), HELD_AS[dtype], self.directory)
+            self.columns[key][: len(self)] = UNMARKED[key].numpy()
+        self._set_fields(fields)
 
     def exact_step(self, leaves: Frame) -> Frame | None:
         """Return one transition as arrays if it fits as it is, and otherwise ``None``."""
@@ -143,6 +172,12 @@ class Storage:
         last = np.flatnonzero(following < 0)
         for key, table in self.tails.items():
             table[~following[last]] = steps[key][last]
+
+    def link(self, earlier: int, later: int) -> None:
+        """Join the steps in two slots. Nothing follows the first, whose "next" is the second."""
+        self._free[self._free_count] = ~self.following[earlier]
+        self._free_count += 1
+        self.previous[later], self.following[earlier] = earlier, later
 
     def continues(self, steps: Frame, rows: Any, earlier: np.ndarray) -> np.ndarray:
         """Return whether these rows' roots equal ``"next"`` of held steps that nothing follows."""

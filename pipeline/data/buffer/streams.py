@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
-from pipeline.data.buffer.fields import NEXT_FLAGS
+from pipeline.data.buffer.fields import NEXT_FLAGS, UNMARKED
+from pipeline.data.buffer.open_episodes import OpenEpisodes
 from pipeline.data.buffer.storage import MISSING, START, Storage, differ
-from pipeline.keys import VALID, Frame
+from pipeline.keys import STEP_INDEX, UNKNOWN_INDEX, VALID, Frame
 
 __all__: list[str] = []
 
@@ -17,6 +19,8 @@ _EVIDENCE = 8  # Fewer matching rows could be chance, where there are few differ
 
 class Streams:
     """Row ``i`` of each write is stream ``i``.
+
+    A step with an index that does not continue its stream is looked up among all open episodes.
 
     Attributes:
         heads: For each stream, the number of its last step, or ``START`` if its episode has
@@ -27,24 +31,46 @@ class Streams:
         self.storage = storage
         self.heads = np.zeros(0, np.int64)
         self._flags = [key for key in NEXT_FLAGS if key in storage.fields]
+        self._open = OpenEpisodes(storage)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_open": OpenEpisodes(state["storage"]), **state})
 
     def add(self, step: Frame, from_reset: bool) -> None:
         """Write one step, with no batch dimension, to stream 0."""
-        heads = self.heads if len(self.heads) == 1 else self._resized(1)
+        storage, heads = self.storage, self.heads if len(self.heads) == 1 else self._resized(1)
         head = START
         if VALID not in step or step[VALID].item():
-            head = self.storage.count
-            self.storage.append_one(step, START if from_reset else heads.item(0))
+            head, before = storage.count, heads.item(0)
+            index = step[STEP_INDEX].item() if STEP_INDEX in step else UNKNOWN_INDEX
+            if index <= 0:
+                before = START if from_reset or index == 0 else before
+            elif before < 0 or not _follows(
+                storage.columns[STEP_INDEX].item(before % storage.capacity), index
+            ):
+                before = MISSING
+            storage.append_one(step, before)
+            if index > 0 and storage.previous.item(head % storage.capacity) == MISSING:
+                self._open.link_since(head)
             for key in self._flags:
                 if step[key].item():
                     head = START
         heads[0], self.heads = head, heads
 
     def extend(
-        self, steps: Frame, batch: tuple[int, ...], axis: int | None, from_reset: bool
+        self,
+        steps: Frame,
+        batch: tuple[int, ...],
+        axis: int | None,
+        from_reset: bool,
+        is_flattened: bool,
     ) -> None:
-        """Write steps in order of time, which is dimension ``axis``, and then of stream."""
-        storage, total = self.storage, math.prod(batch)
+        """Write steps in order of time, which is dimension ``axis``, and then of stream.
+
+        Args:
+            is_flattened: Each row without an index may continue the row before it, and no stream.
+        """
+        storage, total, count = self.storage, math.prod(batch), self.storage.count
         if axis is None:
             steps, batch = {key: value[None] for key, value in steps.items()}, (1, *batch)
         else:
@@ -66,18 +92,81 @@ class Streams:
         heads[:width] = START if from_reset else self._heads_for(steps, batch)
         heads[width + kept] = storage.count + np.arange(len(kept))
         heads[width:][ends] = START
+        before = heads[:total].copy()
+        if is_flattened:
+            before[1:] = np.where(ends[:-1], MISSING, heads[width:-1])
+            before[0] = START if from_reset else MISSING
+        if STEP_INDEX in steps:
+            before = self._by_index(steps, batch, valid, before, heads[width:])
         # If the write fails half-way, the old heads may already have been continued.
         self.heads = self.heads[:0]
         for chunk in storage.chunks(len(kept)):
             rows = np.unravel_index(kept[chunk], batch)
-            storage.append({key: value[rows] for key, value in steps.items()}, heads[kept[chunk]])
+            storage.append({key: value[rows] for key, value in steps.items()}, before[kept[chunk]])
         storage.count += skipped
         self.heads = np.where(heads[total:] < 0, heads[total:], heads[total:] + skipped)
+        if STEP_INDEX in steps or is_flattened:
+            self._link_since(count)
+
+    def _by_index(
+        self,
+        steps: Frame,
+        batch: tuple[int, ...],
+        valid: np.ndarray,
+        before: np.ndarray,
+        numbers: np.ndarray,
+    ) -> np.ndarray:
+        """Return ``before`` with, for each step that has an index, the one that it may continue.
+
+        Args:
+            numbers: Those that the steps will get. They are negative where nothing can follow.
+        """
+        index, width = steps[STEP_INDEX].reshape(-1), math.prod(batch[1:])
+        earlier = np.full(len(index), MISSING)
+        heads = self._resized(width)
+        goes_on = self._goes_on(steps, batch, heads, valid[:width] & (index[:width] > 0))
+        if goes_on:
+            earlier[:width] = heads
+        # Without time, a write that is no step of the same envs may be a flattened rollout.
+        lag = width if goes_on or batch[0] > 1 else 1
+        follows = _follows(index[:-lag], index[lag:])
+        earlier[lag:] = np.where(follows, numbers[:-lag], MISSING)
+        earlier[earlier < 0] = MISSING
+        return np.where(index > 0, earlier, np.where(index == 0, START, before))
+
+    def _goes_on(
+        self, steps: Frame, batch: tuple[int, ...], heads: np.ndarray, running: np.ndarray
+    ) -> bool:
+        """Whether these streams all continue. If one does not, the rest may only seem to."""
+        storage = self.storage
+        if (heads[running] < 0).any():
+            return False
+        held = np.flatnonzero(running & (heads >= storage.oldest))
+        for chunk in storage.chunks(len(held)):
+            rows, earlier = np.unravel_index(held[chunk], batch), heads[held[chunk]]
+            same = storage.continues(steps, rows, earlier)
+            if STEP_INDEX in steps:
+                index = steps[STEP_INDEX][rows][:, 0]
+                same &= _follows(storage.indices(earlier % storage.capacity), index) | (index < 0)
+            if not same.all():
+                return False
+        return True
+
+    def _link_since(self, count: int) -> None:
+        storage, heads = self.storage, self.heads
+        self._open.link_since(count)
+        is_followed = storage.following[heads % storage.capacity] >= 0
+        heads[(heads >= storage.oldest) & is_followed] = MISSING
 
     def looks_flattened(self, steps: Frame) -> bool:
         """Whether the first rows of a flat batch go on from one another, as steps in time do."""
         pairs = [(steps[root][:64], steps[key][:64]) for key, root in self.storage.shared.items()]
-        if not pairs or len(pairs[0][0]) <= _EVIDENCE:
+        rows = len(next(iter(steps.values())))
+        if not pairs or rows <= _EVIDENCE:
+            return False
+        running = self.heads >= 0
+        is_as_wide = rows == len(running) and running.any()
+        if is_as_wide and self._goes_on(steps, (rows,), self.heads, running):
             return False
         moved = np.any([differ(root, after)[:-1] for root, after in pairs], 0)
         broken = np.any([differ(root[1:], after[:-1]) for root, after in pairs], 0)
@@ -87,11 +176,13 @@ class Streams:
         """Write the steps of other storage with their links, and return the slots they had."""
         storage = self.storage
         slots = np.arange(other.oldest, other.count) % other.capacity
-        shift = storage.count - other.oldest
+        count, shift = storage.count, storage.count - other.oldest
+        lacking = {key: UNMARKED[key].numpy() for key in storage.fields if key not in other.fields}
         for chunk in storage.chunks(len(slots)):
             previous = other.previous[slots[chunk]]
             before = np.where(previous < 0, previous, other.numbers(previous) + shift)
-            storage.append(other.gather(slots[chunk]), before)
+            storage.append(other.gather(slots[chunk]) | lacking, before)
+        self._link_since(count)
         return slots
 
     def _heads_for(self, steps: Frame, batch: tuple[int, ...]) -> np.ndarray:
@@ -100,13 +191,10 @@ class Streams:
         Nothing in a step shows that it is an episode's first. If another stream does not go on,
         this may be other data, such as a flattened rollout, where an earlier end says nothing.
         """
-        heads, storage = self._resized(math.prod(batch[1:])), self.storage
-        ended, running = heads == START, np.flatnonzero(heads >= storage.oldest)
-        if ended.any():
-            for chunk in storage.chunks(len(running)):
-                rows = np.unravel_index(running[chunk], batch)
-                if not storage.continues(steps, rows, heads[running[chunk]]).all():
-                    return np.where(ended, MISSING, heads)
+        heads = self._resized(math.prod(batch[1:]))
+        ended = heads == START
+        if ended.any() and not self._goes_on(steps, batch, heads, heads >= 0):
+            return np.where(ended, MISSING, heads)
         return heads
 
     def _resized(self, width: int) -> np.ndarray:
@@ -116,3 +204,8 @@ class Streams:
         heads, kept = np.full(width, MISSING, np.int64), self.heads[:width]
         heads[: len(kept)] = np.where(kept == START, MISSING, kept)
         return heads
+
+
+def _follows(earlier: Any, index: Any) -> Any:
+    """Whether a step of this index can come after one of the earlier. Both may be arrays."""
+    return (earlier == index - 1) | (earlier == UNKNOWN_INDEX)

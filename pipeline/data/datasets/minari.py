@@ -15,9 +15,11 @@ from pipeline.errors import MissingKeyError, import_extra
 from pipeline.keys import (
     ACTION,
     DONE,
+    ENV_ACTION,
     FLAGS,
     NEXT,
     REWARD,
+    STEP_INDEX,
     TERMINATED,
     TIME,
     TRUNCATED,
@@ -43,6 +45,7 @@ def from_minari(
 
     Keys, shapes, dtypes and encodings are those of a ``GymWrapper`` rollout of the same env. An
     episode whose recording stops before its end is marked as truncated. Infos are left out.
+    Each step also has its ``"index_in_episode"``, and a true ``"is_env_action"``.
 
     Args:
         dataset: As from ``minari.load_dataset``. All of it is read into memory, so choose a part
@@ -134,4 +137,6 @@ def _transitions(episode: Any, observations: Codec, actions: Codec) -> Frame:
         (NEXT, DONE): terminated | truncated,
         (NEXT, TERMINATED): terminated,
         (NEXT, TRUNCATED): truncated,
+        STEP_INDEX: np.arange(steps, dtype=np.int64)[:, None],
+        ENV_ACTION: np.ones_like(terminated),
     }

@@ -13,9 +13,10 @@ from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
 from tests.toys import Sampling
 from tests.train.replays import sharpen, taped
 from tests.train.standalone import load
-from tests.train.worlds import small, train
+from tests.train.worlds import Bandit, register, small, train
 
 BOX = spaces.Box(-9, 9, (2,))
+register("Guarded-v0", lambda token: Bandit())
 
 
 class File:
@@ -107,6 +108,25 @@ def test_a_file_that_differs_leaves_the_earlier_one_as_it_was(tmp_path, name):
 def test_a_policy_that_only_gives_nan_is_not_written(tmp_path):
     with pytest.raises(ValueError, match="fails for all the inputs tried. It gives NaN"):
         exported(tmp_path / "a.pt2", lambda x: x * torch.nan)
+
+
+def test_a_trainers_actor_is_exported_after_it_has_followed_a_pending_edit(tmp_path):
+    with Trainer(small("Pendulum-v1"), transform=T.Compose(T.ActionClip(), T.VecNorm())) as trainer:
+        trainer.update()
+        simulator, chain = gym.make("Pendulum-v1"), trainer.env.transform
+        observations, _, _, actions = taped(simulator, chain, trainer.actor, 5)
+        chain.pop()
+        export_policy(trainer.env, tmp_path / "a.pt2", policy=trainer.actor)
+    file = File(tmp_path / "a.pt2")
+    np.testing.assert_allclose([file.act(x) for x in observations], actions, atol=1e-5)
+
+
+def test_a_token_in_env_kwargs_is_in_no_file_but_the_private_checkpoint(tmp_path):
+    train("Guarded-v0", out=tmp_path, env_kwargs={"token": "hunter2"})
+    for name in "a.pt2", "a.onnx":
+        export_policy(tmp_path, tmp_path / name)
+    [holder] = [file for file in tmp_path.iterdir() if b"hunter2" in file.read_bytes()]
+    assert (holder.name, holder.stat().st_mode & 0o077) == ("checkpoint.safetensors", 0)
 
 
 def test_a_deployed_action_keeps_to_the_simulators_space(tmp_path):

@@ -28,6 +28,7 @@ from pipeline.models.actor_critic import Actor
 from pipeline.specs import OneHot
 from pipeline.train.deploy.deployment import Deployment
 from pipeline.train.deploy.proof import MismatchError, Named, Step, made_up_episodes, prove
+from pipeline.train.live_runs import up_to_date
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.transforms import Transform
@@ -65,7 +66,7 @@ def export_policy(
         for module in "onnx", "onnxscript", "onnxruntime":
             import_extra(module, "onnx", "Export to ONNX")
     if isinstance(run, EnvBase):
-        step = _NamedStep(Deployment.of_env(run, policy))
+        step = _NamedStep(Deployment.of_env(run, up_to_date(run, policy)))
     else:
         step = _NamedStep(Deployment.of_run(Checkpoint.load(run), networks, transform))
     inputs = step.example()

@@ -97,7 +97,7 @@ class Policy:
         with plain_torch(), interacting(InteractionType.DETERMINISTIC):
             actions, state, used = self._program(frame, torch.tensor(self._is_first), self._state)
         for key, value in used.items():
-            if value.isnan().any():
+            if not value.equal(value):  # The quickest way to find a NaN.
                 advice = "The policy made that of a finite observation. Its history is unchanged."
                 raise NonFiniteError(key, (), advice)
         self._is_first, self._state = False, state

@@ -95,6 +95,3 @@ def check_masks_are_followed(env: EnvBase, followed: Mapping[Key, Mask]) -> None
                 f"the chain. Begin the chain with ActionMask(mask_key={key!r}), or rename the "
                 "entry if it is no mask."
             )
-
-
-warn_of_unfollowed_masks = check_masks_are_followed

@@ -16,8 +16,7 @@ from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import DONE, STATE, as_keys, nest
 from pipeline.models import carry_memory
-from pipeline.models.masks import warn_of_unfollowed_masks
-from pipeline.models.networks import build_networks
+from pipeline.models.networks import build_networks, check_new_networks
 from pipeline.models.support import support_for
 from pipeline.seeds import seed_globals, seeding_workers
 from pipeline.specs import FrameSpecs
@@ -28,7 +27,6 @@ from pipeline.train.ranks import Ranks
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.simulators import EnvMaker, MakeBatch
 from pipeline.train.spare_envs import SpareEnvs
-from pipeline.train.unsteady_layers import warn_of_unsteady_layers
 from pipeline.transforms import Compose
 
 
@@ -75,9 +73,9 @@ def make_networks(
     elif make is not None:
         actor, critic = given_networks(make, specs)
     else:
-        actor, critic = build_networks(specs, network_options(config))
-        warn_of_unfollowed_masks(env, actor.masks)
-    warn_of_unsteady_layers(actor)
+        options = network_options(config)
+        actor, critic = build_networks(specs, options)
+        check_new_networks(env, options, actor, critic)
     carry_memory(env, actor, critic)
     fill_lazy_layers(actor, critic, specs)
     return actor, critic

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.arrays import NUMPY_DTYPES
-from pipeline.engine.protocol import Keys, State
+from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array
+from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import ACTION, ACTION_MASK, DEFAULT_MASK, Frame, Key, as_key
 from pipeline.specs import (
     Binary,
@@ -27,8 +27,17 @@ from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import MaskFormat
 from pipeline.specs.spec import bounds_of, clipped_to, masked
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.guarded_values import plain
 from pipeline.transforms.tensor import ArrayFunction, TensorFunction, TensorTransform, action_spec
-from pipeline.transforms.values import Clipping, check_broadcast, check_continuous, rounding_clamp
+from pipeline.transforms.values import (
+    Clipping,
+    as_float64,
+    check_broadcast,
+    check_continuous,
+    rounding_clamp,
+)
+
+_OFFSETS = {"low": 0.0, "high": 1.0}
 
 
 def _float_actions(declared: Keys, specs: FrameSpecs) -> Keys:
@@ -76,7 +85,7 @@ class ActionScaling(TensorTransform):
         super()._check_settings()
         if (self.loc is None) != (self.scale is None):
             raise TypeError("Give both loc and scale, or neither.")
-        if self.scale is not None and not (torch.as_tensor(self.scale) > 0).all():
+        if self.scale is not None and not (as_float64(self.scale) > 0).all():
             raise ValueError(f"scale must be above 0, but got {self.scale}.")
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
@@ -91,7 +100,7 @@ class ActionScaling(TensorTransform):
             low, high = (side.double() for side in _bounds_or_infinity(spec))
             loc, scale = (high + low) / 2, (high - low) / 2
         else:
-            loc, scale = (torch.as_tensor(v, dtype=torch.float64) for v in (self.loc, self.scale))
+            loc, scale = as_float64(self.loc), as_float64(self.scale)
         return (loc, scale) if self.standard_normal else (loc - scale, 2 * scale)
 
     def _policy_bounds(self, spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
@@ -172,9 +181,11 @@ class ActionDiscretizer(TensorTransform):
     Args:
         num_intervals: One count for all elements, or one for each of the last dimension.
         sampling: Which point of the interval the env gets: ``"median"``, ``"low"``, ``"high"``
-            or ``"random"``.
+            or ``"random"``, which repeats with the env's seed and is the median once deployed.
         categorical: If false, the policy gives a one-hot. The action must then have one element.
     """
+
+    deployed_draw = 0.5
 
     class SamplingStrategy(str, enum.Enum):
         """Which point of the chosen interval the env gets."""
@@ -198,7 +209,7 @@ class ActionDiscretizer(TensorTransform):
 
     def _check_settings(self) -> None:
         self.SamplingStrategy(self.sampling)
-        for count in np.ravel(self.num_intervals):
+        for count in np.ravel(plain(self.num_intervals)):
             as_count("num_intervals", count)
 
     def _bind_keys(self, specs: FrameSpecs) -> Keys:
@@ -207,7 +218,7 @@ class ActionDiscretizer(TensorTransform):
 
     def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
         _check_finite_bounds(spec)
-        counts = torch.tensor(self.num_intervals)
+        counts = as_float64(self.num_intervals).long()
         check_broadcast("num_intervals", counts, spec)
         if self.categorical and spec.ndim:
             return MultiCategorical(counts.expand(spec.shape), spec.shape, spec.device)
@@ -219,18 +230,61 @@ class ActionDiscretizer(TensorTransform):
         return self._tensor_unmap(spec, x.device)(x)
 
     def _tensor_unmap(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
-        low, high = (side.to(device, torch.float64) for side in _bounds_or_infinity(spec))
-        counts = torch.tensor(self.num_intervals, device=device)
-        offset = {"low": 0.0, "median": 0.5, "high": 1.0}.get(self.sampling)
+        point, offset = self._point(spec, device), _OFFSETS.get(self.sampling, 0.5)
+        return lambda x: point(x, offset)
 
-        def unmap(x: torch.Tensor) -> torch.Tensor:
+    def _point(self, spec: TensorSpec, device: torch.device) -> Callable[..., torch.Tensor]:
+        """Return the env's action as a function of the policy's, and of a place from 0 to 1."""
+        low, high = (side.to(device, torch.float64) for side in _bounds_or_infinity(spec))
+        counts = as_float64(self.num_intervals).to(device)
+
+        def point(x: torch.Tensor, offset: torch.Tensor | float) -> torch.Tensor:
             if not self.categorical:
                 x = x.long().argmax(-1).reshape(x.shape[:-1] + spec.shape)
-            x = x.double()
-            share = (x + (torch.rand_like(x) if offset is None else offset)) / counts
+            share = (x.double() + offset) / counts
             return (low + share * (high - low)).maximum(low).minimum(high).to(spec.dtype)
 
-        return unmap
+        return point
+
+    # With random sampling, the state has the place in its interval that the next action gets.
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        is_random = self.sampling == "random" and not specs.recorded
+        return specs[self.in_keys_inv[0]].shape.numel() if is_random else 0
+
+    def _inverse_takes_state(self, specs: FrameSpecs) -> bool:
+        return bool(self.count_draws(specs)) or super()._inverse_takes_state(specs)
+
+    def _is_random(self) -> bool:
+        return self.input_specs is not None and bool(self.count_draws(self.input_specs))
+
+    def _random_hooks(self, point: Callable[[Array, Array], Array]) -> Hooks:
+        (key,), (chosen,) = self.in_keys_inv, self.out_keys_inv
+        shape = self._spec(key).shape
+
+        def update(frame: Frame, state: State, draws: Array) -> State:
+            return {key: draws.reshape(draws.shape[:-1] + shape)}
+
+        def inverse(frame: Frame, state: Any) -> Frame:
+            others = {name: value for name, value in frame.items() if name != chosen}
+            return others | {key: point(frame[chosen], state[key])}
+
+        return Hooks(update=update, inverse=inverse)
+
+    def _hooks(self) -> Hooks:
+        if not self._is_random():
+            return super()._hooks()
+        spec = self._spec(self.in_keys_inv[0])
+        return self._random_hooks(self._point(spec, spec.device))
+
+    def _tensor_kernel(self) -> Hooks:
+        return self._hooks() if self._is_random() else super()._tensor_kernel()
+
+    def _kernel(self) -> Hooks:
+        if not self._is_random():
+            return super()._kernel()
+        point = self._point(self._spec(self.in_keys_inv[0]), CPU)
+        return self._random_hooks(lambda x, at: as_array(point(torch.tensor(x), torch.tensor(at))))
 
 
 class ActionMask(Transform):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -23,11 +24,15 @@ from pipeline.keys import Frame, Key, as_keys, path
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.transforms import ownership, sharing, state_format
 from pipeline.transforms.default_keys import actor_measurements, measurements
+from pipeline.transforms.guarded_values import ReadOnlyList, guarded, plain
 from pipeline.transforms.migrations import idle_settings
 from pipeline.transforms.moments import Moments
 from pipeline.transforms.settings import (
+    built_in_setting_names,
     inherited_setting_names,
+    is_built_in,
     overridden_by_user,
+    setting_names,
     show_settings,
     takes_state,
 )
@@ -153,6 +158,7 @@ class Transform(nn.Module):
         """Return how many random numbers ``update`` needs for each row of a frame.
 
         They come as ``[*batch, count]``, uniform from 0 up to 1, and repeat with the env's seed.
+        A deployed policy gets the attribute ``deployed_draw`` for each of them.
         """
         return 0
 
@@ -187,7 +193,7 @@ class Transform(nn.Module):
     @property
     def in_keys(self) -> list[Key]:
         """The keys that it reads. Defaults are filled in once its chain has resolved."""
-        return list(self._keys.in_keys or ())
+        return key_list(self._keys.in_keys, "in_keys")
 
     @in_keys.setter
     def in_keys(self, keys: KeyList) -> None:
@@ -196,7 +202,8 @@ class Transform(nn.Module):
     @property
     def out_keys(self) -> list[Key]:
         """The keys that it writes."""
-        return self.in_keys if self._keys.out_keys is None else list(self._keys.out_keys)
+        keys = self._keys.out_keys
+        return key_list(self.in_keys if keys is None else keys, "out_keys")
 
     @out_keys.setter
     def out_keys(self, keys: KeyList) -> None:
@@ -205,7 +212,7 @@ class Transform(nn.Module):
     @property
     def in_keys_inv(self) -> list[Key]:
         """The actions that it maps, as the env names them."""
-        return list(self._keys.in_keys_inv or ())
+        return key_list(self._keys.in_keys_inv, "in_keys_inv")
 
     @in_keys_inv.setter
     def in_keys_inv(self, keys: KeyList) -> None:
@@ -215,7 +222,7 @@ class Transform(nn.Module):
     def out_keys_inv(self) -> list[Key]:
         """The actions that it maps, as the policy names them."""
         keys = self._keys.out_keys_inv
-        return self.in_keys_inv if keys is None else list(keys)
+        return key_list(self.in_keys_inv if keys is None else keys, "out_keys_inv")
 
     @out_keys_inv.setter
     def out_keys_inv(self, keys: KeyList) -> None:
@@ -403,6 +410,8 @@ class Transform(nn.Module):
         if "_takes_all" not in state:  # It is from before 0.3.0.
             idle = idle_settings(type(self), state | self._declared._asdict())
             vars(self).update(idle, _takes_all=self._uses_candidates())
+        for name in built_in_setting_names(type(self), Transform):
+            self._guard(name)
 
     @property
     def parent(self) -> Any:
@@ -412,6 +421,12 @@ class Transform(nn.Module):
         return None if holder is None else holder.parent_of(transform)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        cls = type(self)
+        if name in Keys._fields and is_built_in(cls) and name not in setting_names(cls):
+            raise AttributeError(
+                f"{cls.__name__} works out its own {name}. Its settings are "
+                f"{list(setting_names(cls))}."
+            )
         same = type(value) in (bool, int, float, str, type(None)) and name in vars(self)
         same = same and type(vars(self)[name]) is type(value) and vars(self)[name] == value
         # Changing a setting is an edit; a counter that a hook keeps on self is not.
@@ -431,7 +446,25 @@ class Transform(nn.Module):
         return None
 
     def _change_setting(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
+        super().__setattr__(name, plain(value))
+        self._guard(name)
+        self._note_change(name)
+
+    def _guard(self, name: str) -> None:
+        """Keep a setting in a form that shows writes. Users' own hooks read theirs afresh."""
+        if name in vars(self) and name in built_in_setting_names(type(self), Transform):
+            vars(self)[name] = guarded(vars(self)[name], name, self._noting_change(name))
+
+    def _noting_change(self, name: str) -> Callable[[], None]:
+        owner = weakref.ref(self)  # A transform is freed as soon as its last user lets go.
+
+        def note() -> None:
+            if (transform := owner()) is not None:
+                transform._note_change(name)
+
+        return note
+
+    def _note_change(self, name: str) -> None:
         vars(self)["_revision"] = self._revision + 1
         if name not in self._settings_that_keep_state:
             vars(self)["_state_revision"] = self._revision
@@ -441,6 +474,11 @@ class Transform(nn.Module):
 
     def extra_repr(self) -> str:
         return show_settings(self)
+
+
+def key_list(keys: Iterable[Key] | None, name: str) -> list[Key]:
+    """Return keys as a list that refuses changes, which could not reach their transform."""
+    return list(keys or ()) if torch.compiler.is_compiling() else ReadOnlyList(keys or (), name)
 
 
 def load_hook(transform: Transform, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -13,7 +13,7 @@ from pipeline.engine.protocol import Position
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key
 from pipeline.specs import FrameSpecs
-from pipeline.transforms.base import Transform, TransformNode, load_checked
+from pipeline.transforms.base import Transform, TransformNode, key_list, load_checked
 from pipeline.transforms.function import FunctionTransform
 from pipeline.transforms.ownership import (
     adopt,
@@ -83,12 +83,13 @@ class Compose(Group):
         for member in self._members:
             keys += [key for key in member.in_keys if key not in written and key not in keys]
             written.update(member.out_keys)
-        return keys
+        return key_list(keys, "in_keys")
 
     @property  # type: ignore[misc]
     def out_keys(self) -> list[Key]:
         """The keys that its members write."""
-        return list(dict.fromkeys(key for member in self._members for key in member.out_keys))
+        keys = dict.fromkeys(key for member in self._members for key in member.out_keys)
+        return key_list(keys, "out_keys")
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         return resolve(TransformNode(self), specs).after

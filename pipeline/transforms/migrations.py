@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from pipeline.transforms.settings import is_built_in
+
 
 def idle_settings(cls: type, stored: Mapping[str, object]) -> dict[str, object]:
     """Return the defaults to use in place of those stored settings that did nothing."""
-    names = {base.__name__ for base in cls.__mro__ if base.__module__.startswith("pipeline.")}
+    names = {base.__name__ for base in cls.__mro__ if is_built_in(base)}
     idle: dict[str, object] = {}
     if "CatFrames" in names and stored.get("padding", "same") == "same":
         idle["padding_value"] = 0

@@ -26,6 +26,10 @@ from pipeline.transforms.ownership import note_edit
 # the sums of squared deviations.
 TOTAL, UNSENT = 0, 1
 COUNT, DECAYED, MEAN = 0, 1, 2
+# What is scaled but not centred needs a deviation, also where it hardly varies. In units of the
+# squared mean, a variance up to the first counts as none, and then as 1; any other as at least the
+# second.
+NO_VARIANCE, LEAST_VARIANCE = 1e-12, 1e-2
 _LANES = 64
 _LARGEST = 1e150  # The square of a larger sample could overflow.
 _KEPT_OUT = "It was kept out of the statistics; reset the env to go on."
@@ -35,6 +39,7 @@ class Moments:
     """The inside of a ``Statistics`` object.
 
     Attributes:
+        decay: For ``Statistics.update``. The library's transforms have it as a setting.
         shapes: Of one sample, by key.
         views: The tables that are on the CPU, as NumPy arrays on the same memory.
         agreed: The totals that all ranks had in common at their last exchange.
@@ -143,7 +148,10 @@ class Moments:
         return restore
 
     def add_tensors(
-        self, values: Mapping[Key, torch.Tensor], masks: Mapping[Key, torch.Tensor | None]
+        self,
+        values: Mapping[Key, torch.Tensor],
+        masks: Mapping[Key, torch.Tensor | None],
+        decay: float,
     ) -> None:
         """Add samples that fit their shapes, from the rows of each key's mask.
 
@@ -153,14 +161,14 @@ class Moments:
         summaries = {k: self._summarise(k, x, masks[k]) for k, x in values.items() if x.numel()}
         # One table changes in one operation. Tracing cannot follow the swap of signal handlers.
         is_atomic = len(summaries) < 2 or torch.compiler.is_compiling()
-        (self._merge if is_atomic else uninterrupted(self._merge))(summaries)
+        (self._merge if is_atomic else uninterrupted(self._merge))(summaries, decay)
 
-    def _merge(self, summaries: Mapping[Key, tuple[torch.Tensor, ...]]) -> None:
+    def _merge(self, summaries: Mapping[Key, tuple[torch.Tensor, ...]], decay: float) -> None:
         for key, (added, mean, m2) in summaries.items():
             table = self.tables[key].to(mean.device)
             count, decayed, old_mean, old_m2 = table.split([1, 1, len(mean), len(mean)], -1)
-            mean, m2 = merged(count, old_mean, old_m2, added, mean, m2, self.decay)
-            new = torch.cat([count * self.decay + added, decayed * self.decay, mean, m2], -1)
+            mean, m2 = merged(count, old_mean, old_m2, added, mean, m2, decay)
+            new = torch.cat([count * decay + added, decayed * decay, mean, m2], -1)
             table.copy_(torch.where(added > 0, new, table))
 
     def _summarise(
@@ -183,20 +191,20 @@ class Moments:
         return count, mean, m2
 
     @uninterrupted
-    def add_arrays(self, values: Mapping[Key, np.ndarray]) -> None:
+    def add_arrays(self, values: Mapping[Key, np.ndarray], decay: float) -> None:
         """``add_tensors`` for NumPy arrays."""
         add = compiled(_add_samples, merge_into, merged)
         if len(values) > 1:
             for key, value in values.items():
-                if not add(self.views[key].copy(), value, self.decay):
+                if not add(self.views[key].copy(), value, decay):
                     self._refuse(key, value)
         for key, value in values.items():
-            if not add(self.views[key], value, self.decay):
+            if not add(self.views[key], value, decay):
                 self._refuse(key, value)
 
-    def learner(self, key: Key, from_state: bool) -> Callable[[Frame, Any], None]:
+    def learner(self, key: Key, decay: float, from_state: bool) -> Callable[[Frame, Any], None]:
         """Return ``add_arrays`` for one key as a ``learn`` hook, in the fewest calls."""
-        add, views, decay = compiled(_add_samples, merge_into, merged), self.views, self.decay
+        add, views = compiled(_add_samples, merge_into, merged), self.views
 
         def learn(frame: Frame, state: Any) -> None:
             value = state[key] if from_state else frame[key]
@@ -300,8 +308,12 @@ def standardise(
     samples, out, count = batch.ravel(), result.ravel(), table[TOTAL, COUNT]
     mean, gain = np.empty(size), np.empty(size)
     for j in range(size):
-        mean[j] = table[TOTAL, MEAN + j] if centre else 0.0
-        gain[j] = 1 / math.sqrt((table[TOTAL, MEAN + size + j] / count if count > 0 else 1) + eps)
+        var = table[TOTAL, MEAN + size + j] / count if count > 0 else 1.0
+        mean[j] = table[TOTAL, MEAN + j]
+        if not centre:
+            square, mean[j] = mean[j] ** 2, 0.0
+            var = square if var <= NO_VARIANCE * square else max(var, LEAST_VARIANCE * square)
+        gain[j] = 1 / math.sqrt(var + eps)
     for i in range(samples.size // max(size, 1)):
         for j in range(size):
             value = (samples[i * size + j] - mean[j]) * gain[j]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -18,11 +18,19 @@ from pipeline.keys import FIRST, REWARD, Frame, Key, nest
 from pipeline.specs import Bounded, FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.compose import Compose
-from pipeline.transforms.moments import standardise
+from pipeline.transforms.guarded_values import watched
+from pipeline.transforms.moments import LEAST_VARIANCE, NO_VARIANCE, standardise
 from pipeline.transforms.ownership import holder_of
 from pipeline.transforms.rewards import discounted_sums, sum_kernel
-from pipeline.transforms.statistics import Statistics, moments_of
+from pipeline.transforms.statistics import Statistics, check_decay, moments_of
 from pipeline.transforms.values import ObservationNorm, check_clip
+
+
+def _refuse_write() -> NoReturn:
+    raise TypeError(
+        "loc and scale are snapshots, so a write would not reach the statistics. Work on "
+        "their clone(), or take to_observation_norm() for values that you can set."
+    )
 
 
 class _RunningNorm(Transform):
@@ -30,6 +38,8 @@ class _RunningNorm(Transform):
 
     _pairwise = True
     _centre = True
+    _settings_that_keep_state: tuple[str, ...] = ("decay",)
+    _settings_that_keep_meaning = ("decay",)
     statistics: Statistics
 
     def __init__(
@@ -37,29 +47,39 @@ class _RunningNorm(Transform):
     ) -> None:
         super().__init__(in_keys, out_keys)
         self.statistics = Statistics(decay)
-        self.eps, self.clip = eps, clip
+        self.decay, self.eps, self.clip = float(decay), eps, clip
+
+    def _change_setting(self, name: str, value: Any) -> None:
+        super()._change_setting(name, value)
+        if name == "decay":  # For a subclass that calls statistics.update.
+            moments_of(self.statistics).decay = value
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Before 0.3.0, only the statistics had the decay.
+        super().__setstate__({"decay": moments_of(state["statistics"]).decay} | state)
 
     def _check_settings(self) -> None:
         super()._check_settings()
+        check_decay(self.decay)
         check_clip(self.clip)
         if not 0 <= self.eps < math.inf:
             raise ValueError(f"eps must be finite and at least 0, but got {self.eps}.")
 
     @property
-    def decay(self) -> float:
-        """The factor by which earlier samples lose weight at each update."""
-        return moments_of(self.statistics).decay
-
-    @property
     def scale(self) -> TensorDict:
-        """``sqrt(var + eps)`` by input key, as a float64 snapshot."""
+        """What it divides by, by input key, as a read-only float64 snapshot."""
         return self._by_key(self._deviation)
 
     def _deviation(self, key: Key) -> torch.Tensor:
-        return (self.statistics.var(key) + self.eps).sqrt()
+        var = self.statistics.var(key)
+        if not self._centre:
+            square = self.statistics.mean(key).square()
+            var = square.where(var <= NO_VARIANCE * square, var.maximum(LEAST_VARIANCE * square))
+        return (var + self.eps).sqrt()
 
     def _by_key(self, read: Callable[[Key], torch.Tensor]) -> TensorDict:
-        return nest({key: read(key) for key, _ in self._known_pairs()}, ())
+        snapshots = {key: watched(read(key), _refuse_write) for key, _ in self._known_pairs()}
+        return nest(snapshots, ()).lock_()
 
     def _known_pairs(self) -> list[tuple[Key, Key]]:
         holder, moments = holder_of(self), moments_of(self.statistics)
@@ -144,7 +164,7 @@ class VecNorm(_RunningNorm):
 
     @property
     def loc(self) -> TensorDict:
-        """The mean by input key, as a float64 snapshot."""
+        """The mean by input key, as a read-only float64 snapshot."""
         return self._by_key(self.statistics.mean)
 
     def to_observation_norm(self) -> Transform:
@@ -178,7 +198,9 @@ class VecNorm(_RunningNorm):
         masks = dict.fromkeys(self.in_keys, mask)
         for key in self._keys_without_first_frames():
             masks[key] = ~frame[FIRST] if mask is None else without(mask, frame[FIRST])
-        moments_of(self.statistics).add_tensors({key: frame[key] for key in masks}, masks)
+        moments_of(self.statistics).add_tensors(
+            {key: frame[key] for key in masks}, masks, self.decay
+        )
 
     def _keys_without_first_frames(self) -> list[Key]:
         """The reward and the action mean nothing on a first frame."""
@@ -189,8 +211,9 @@ class VecNorm(_RunningNorm):
         render, moments, keys = self._render_kernel(), moments_of(self.statistics), self.in_keys
         if render is None:
             return None
+        decay = float(self.decay)
         if len(keys) == 1:  # If it is the reward or an action, the executor skips first frames.
-            return Hooks(learn=moments.learner(keys[0], from_state=False), render=render)
+            return Hooks(learn=moments.learner(keys[0], decay, from_state=False), render=render)
         later_keys = self._keys_without_first_frames()
 
         def learn(frame: Frame, state: State) -> None:
@@ -200,7 +223,7 @@ class VecNorm(_RunningNorm):
                     lambda f, _: samples.update({k: f[k] for k in later_keys})
                 )
                 add(frame, None)
-            moments.add_arrays(samples)
+            moments.add_arrays(samples, decay)
 
         return Hooks(learn=learn, render=render)
 
@@ -208,8 +231,9 @@ class VecNorm(_RunningNorm):
 class RewardNorm(_RunningNorm):
     """Divides the reward by the running deviation of the discounted return.
 
-    The return starts again with each episode. The first rewards come out very large, because the
-    deviation of one sample is zero, so set ``clip`` for training.
+    The return starts again with each episode. While all returns are equal, it divides by their
+    size, so a first reward comes out as 1 or -1. Later the deviation counts as at least a tenth of
+    the mean.
 
     Args:
         gamma: The discount of the return.
@@ -218,7 +242,7 @@ class RewardNorm(_RunningNorm):
     """
 
     _centre = False
-    _settings_that_keep_state = ("eps", "clip")
+    _settings_that_keep_state = ("decay", "eps", "clip")
     history = 0  # The return feeds the statistics, and the output depends on those alone.
 
     def __init__(
@@ -244,16 +268,16 @@ class RewardNorm(_RunningNorm):
         return discounted_sums(self.in_keys, frame, state, self.gamma)
 
     def learn(self, frame: Frame, state: Any, mask: torch.Tensor | None = None) -> None:
-        self.statistics.update(state, mask)
+        moments_of(self.statistics).add_tensors(state, dict.fromkeys(state, mask), self.decay)
 
     def _kernel(self) -> Hooks | None:
-        keys, moments = self.in_keys, moments_of(self.statistics)
+        keys, moments, decay = self.in_keys, moments_of(self.statistics), float(self.decay)
         update = sum_kernel(self, self.gamma)
 
         def learn(frame: Frame, state: Any) -> None:
-            moments.add_arrays(state)
+            moments.add_arrays(state, decay)
 
         render = self._render_kernel()
         if render is not None and len(keys) == 1:
-            return Hooks(update, moments.learner(keys[0], from_state=True), render)
+            return Hooks(update, moments.learner(keys[0], decay, from_state=True), render)
         return render and Hooks(update, learn, render)

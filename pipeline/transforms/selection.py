@@ -13,7 +13,7 @@ from pipeline.engine.protocol import Hooks, Keys, State
 from pipeline.keys import NEXT, Frame, Key, as_key, as_keys, is_under, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import bounds_of, within
-from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.base import KeyList, Transform, key_list
 from pipeline.transforms.default_keys import actor_measurements
 from pipeline.transforms.tensor import action_spec, check_dim
 
@@ -108,7 +108,11 @@ class _Removal(Transform):
     @property
     def keys(self) -> list[Key]:
         """The keys that it was given."""
-        return list(self._declared.in_keys or ())
+        return key_list(self._declared.in_keys, "keys")
+
+    @keys.setter
+    def keys(self, keys: KeyList) -> None:
+        self._declare(in_keys=keys)
 
     def extra_repr(self) -> str:
         return ", ".join(map(repr, self.keys))

@@ -25,6 +25,17 @@ def inherited_setting_names(cls: type, root: type) -> frozenset[str]:
 
 
 @_cached
+def built_in_setting_names(cls: type, root: type) -> frozenset[str]:
+    """Return those of the settings that the library's own code reads."""
+    built_in = next(base for base in cls.__mro__ if issubclass(base, root) and is_built_in(base))
+    return inherited_setting_names(built_in, root)
+
+
+def is_built_in(cls: type) -> bool:
+    return cls.__module__.startswith("pipeline.")
+
+
+@_cached
 def takes_state(inverse: Any) -> bool:
     """Whether an ``inverse`` has a second argument, which is named ``state`` or has no default."""
     more = list(inspect.signature(inverse).parameters.values())[2:3]

@@ -25,8 +25,7 @@ class Statistics:
     """
 
     def __init__(self, decay: float = 1.0) -> None:
-        if not 0 < decay <= 1:
-            raise ValueError(f"decay must be above 0 and at most 1, but got {decay}.")
+        check_decay(decay)
         self._moments = Moments(float(decay))
 
     def update(self, values: Mapping[Key, torch.Tensor], mask: torch.Tensor | None = None) -> None:
@@ -52,7 +51,7 @@ class Statistics:
                     f"The mask needs one bool for each sample of {key!r}, in shape {(*batch, 1)}, "
                     f"but is {mask.dtype} of shape {tuple(mask.shape)}."
                 )
-        self._moments.add_tensors(samples, dict.fromkeys(samples, mask))
+        self._moments.add_tensors(samples, dict.fromkeys(samples, mask), self._moments.decay)
 
     def count(self, key: Key) -> float:
         """Return the number of samples seen, or with decay their total weight."""
@@ -103,6 +102,11 @@ class Statistics:
             moments.allocate(key, state["shapes"][key], device)
             moments.tables[key].copy_(torch.from_numpy(table))
         moments.agreed.update(state["agreed"])
+
+
+def check_decay(decay: float) -> None:
+    if not 0 < decay <= 1:
+        raise ValueError(f"decay must be above 0 and at most 1, but got {decay}.")
 
 
 def moments_of(statistics: Statistics) -> Moments:

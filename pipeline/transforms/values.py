@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from pipeline.arguments import as_count
-from pipeline.arrays import NUMPY_DTYPES, all_true, as_tensor, can_read, first_non_finite_row
+from pipeline.arrays import CPU, NUMPY_DTYPES, all_true, as_tensor, can_read, first_non_finite_row
 from pipeline.engine.faults import Fault, deferred_checks
 from pipeline.engine.modes import evaluating
 from pipeline.engine.protocol import Hooks, Keys, State
@@ -22,6 +24,7 @@ from pipeline.keys import Frame, Key, as_key, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import allows, bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.guarded_values import plain, watched
 from pipeline.transforms.ownership import holder_of
 from pipeline.transforms.probe import probe
 from pipeline.transforms.tensor import (
@@ -74,6 +77,28 @@ class ObservationNorm(TensorTransform):
     def __setattr__(self, name: str, value: Any) -> None:
         is_numbers = name in ("loc", "scale") and value is not None
         super().__setattr__(name, _float64(value) if is_numbers else value)
+
+    def __getattr__(self, name: str) -> Any:
+        value = super().__getattr__(name)
+        if name not in ("loc", "scale") or value is None or torch.compiler.is_compiling():
+            return value
+        _readers.add(self)
+        return watched(cast(torch.Tensor, value), functools.partial(_note_write, name, value))
+
+    def _apply(
+        self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True
+    ) -> ObservationNorm:
+        # As statistics do, loc and scale follow the device and stay float64.
+        def moved(x: torch.Tensor) -> torch.Tensor:
+            is_own = x is plain(self.loc) or x is plain(self.scale)
+            result = fn(x)
+            return x.to(result.device) if is_own and result.dtype != x.dtype else result
+
+        return super()._apply(moved, recurse)
+
+    def _loc_and_scale(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+        # Detached, so that compiled code takes them as inputs, and holds for new ones.
+        return plain(self.loc).detach().to(device), plain(self.scale).detach().to(device)
 
     def init_stats(
         self,
@@ -142,8 +167,7 @@ class ObservationNorm(TensorTransform):
         return self._affine_on(x.device)(x)
 
     def _affine_on(self, device: torch.device) -> TensorFunction:
-        # Detached, so that compiled code takes them as inputs, and holds for new ones.
-        loc, scale = self.loc.detach().to(device), self.scale.detach().to(device)
+        loc, scale = self._loc_and_scale(device)
         return lambda x: self._affine(x.double(), loc, scale).to(self._dtype(x.dtype))
 
     def _tensor_map(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
@@ -153,7 +177,7 @@ class ObservationNorm(TensorTransform):
         return self._tensor_unmap(spec, x.device)(x)
 
     def _tensor_unmap(self, spec: TensorSpec, device: torch.device) -> TensorFunction:
-        loc, scale = self.loc.detach().to(device), self.scale.detach().to(device)
+        loc, scale = self._loc_and_scale(device)
         bounds = bounds_of(spec)
         inside = bounds and (bounds_of(self.transform_spec(spec)) or bounds)
         clamp = bounds and inside and rounding_clamp(inside, bounds, device)
@@ -185,9 +209,19 @@ class ObservationNorm(TensorTransform):
         return self.transform_spec(spec)
 
     def _array_map(self, spec: TensorSpec) -> ArrayFunction:
-        loc, scale = (value.cpu().double().numpy() for value in (self.loc, self.scale))
+        loc, scale = (value.double().numpy() for value in self._loc_and_scale(CPU))
         dtype = NUMPY_DTYPES[self._dtype(spec.dtype)]
         return lambda x: np.asarray(self._affine(x.astype(np.float64), loc, scale), dtype)
+
+
+# Those that have read their buffers, and so may have worked out specs from them.
+_readers: weakref.WeakSet[ObservationNorm] = weakref.WeakSet()
+
+
+def _note_write(name: str, buffer: object) -> None:
+    """A write is an edit of each shared copy too."""
+    for norm in [each for each in list(_readers) if plain(getattr(each, name)) is buffer]:
+        norm._note_change(name)
 
 
 class Clipping(TensorTransform):
@@ -484,7 +518,10 @@ def rounding_clamp(
     )
 
 
+def as_float64(setting: Any) -> torch.Tensor:
+    """Return a setting's numbers as a tensor with memory of its own."""
+    return torch.as_tensor(plain(setting), dtype=torch.float64).detach().clone()
+
+
 def _float64(value: Any, default: float | None = None) -> torch.Tensor:
-    return (
-        torch.as_tensor(default if value is None else value, dtype=torch.float64).detach().clone()
-    )
+    return as_float64(default if value is None else value)

@@ -243,6 +243,23 @@ def test_a_randomly_placed_action_stays_in_its_interval():
     assert 2 <= np.min(simulator.actions) < np.max(simulator.actions) <= 3
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_randomly_placed_action_repeats_with_the_envs_seed(compiled):
+    def sent(seed):
+        simulator = Counting(3, action_space=spaces.Box(0, 4, (2,)))
+        chain = T.ActionDiscretizer(4, out_action_key="bin", sampling="random")
+        env = TransformedEnv(simulator, chain)
+        (env.compile(backend="eager") if compiled else env).set_seed(seed)
+        env.rollout(
+            6, lambda data: data.set("bin", torch.tensor([2, 0])), break_when_any_done=False
+        )
+        return np.ravel(simulator.actions).tolist()
+
+    first = sent(0)
+    assert first == sent(0) != sent(1)
+    assert len(set(first)) == 12 and np.floor(first).tolist() == [2, 0] * 6
+
+
 def test_a_renamed_action_reaches_the_env():
     env = TransformedEnv(simulator := Counting(), T.Rename([], [], "action", [("my", "move")]))
     env.step(env.reset().set(("my", "move"), torch.tensor(1)))

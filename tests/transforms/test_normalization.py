@@ -206,7 +206,7 @@ def test_rewards_are_divided_by_the_deviation_of_returns_that_restart(chain):
     env = TransformedEnv(Counting(), chain(RewardNorm(0.5, clip=10)))
     rewards = env.rollout(4, break_when_any_done=False)["next", "reward"].flatten()
     returns = [1, 2.5, 1, 2.5]
-    expected = [10, 2 / np.std(returns[:2]), 1 / np.std(returns[:3]), 2 / np.std(returns)]
+    expected = [1, 2 / np.std(returns[:2]), 1 / np.std(returns[:3]), 2 / np.std(returns)]
     assert rewards.tolist() == pytest.approx(expected)
 
 
@@ -218,3 +218,14 @@ def test_reward_norm_agrees_with_gymnasium_within_an_episode():
     data = env.rollout(50)
     expected = [peer.step(action.numpy())[1] for action in data["action"]]
     np.testing.assert_allclose(data["next", "reward"][10:, 0], expected[10:], rtol=1e-3)
+
+
+@paths
+@pytest.mark.parametrize(("spread", "expected"), [(0, [1, 1]), (0.001, [9.99, 10.01])])
+def test_first_rewards_that_hardly_differ_are_not_divided_by_nothing(chain, spread, expected):
+    def paying(reward):
+        return lambda: GymWrapper(gym.wrappers.TransformReward(Counting(), lambda _: reward))
+
+    batch = SerialEnv(2, [paying(3 * (1 - spread)), paying(3 * (1 + spread))])
+    rewards = TransformedEnv(batch, chain(RewardNorm())).rollout(1)["next", "reward"]
+    assert rewards.flatten().tolist() == pytest.approx(expected)

@@ -69,7 +69,8 @@ def test_a_run_on_the_device_resumes_and_deploys_on_the_cpu(device, tmp_path):
 @pytest.mark.parametrize("memory", [None, "gru"])
 def test_a_compiled_run_on_a_tensor_simulator_learns_what_a_plain_one_does(device, memory):
     metrics, config = [], {"steps": 48, "envs": 4, "rollout_steps": 4, "epochs": 2}
-    config |= {"memory": memory, "memory_size": 4, "hidden_sizes": (4,), "target_kl": 1e3}
+    config |= {"memory": memory, "hidden_sizes": (4,), "target_kl": 1e3}
+    config |= {"memory_size": 4} if memory else {}
     for compile in False, device != "cpu":  # Other tests compile on the CPU.
         make = lambda n: Counters(lengths=[3] * n, device=device)  # noqa: E731
         with Trainer(TrainConfig("Counters", compile=compile, **config), env=make) as run:

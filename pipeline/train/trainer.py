@@ -16,15 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
-from pipeline.envs.transformed import chain_core_of, layers_of
-from pipeline.models import carry_memory
-from pipeline.models.actor_critic import Actor
-from pipeline.models.fit import Fit, check_same_actions
+from pipeline.envs.transformed import layers_of
+from pipeline.models.fit import check_same_actions
 from pipeline.seeds import seed_globals
 from pipeline.train import setup
 from pipeline.train.chain_files import read_chain
@@ -34,6 +31,7 @@ from pipeline.train.defaults import ResolvedConfig, default_chain
 from pipeline.train.edits import Edits
 from pipeline.train.evaluation import EndlessEpisodeError
 from pipeline.train.evaluator import Evaluator
+from pipeline.train.learner import Learner, share_chains
 from pipeline.train.live_runs import LiveRun
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.ppo import PPO
@@ -49,7 +47,7 @@ from pipeline.train.saved_parts import restore_learner, saved_env, saved_learner
 from pipeline.train.signals import deferred_signals
 from pipeline.train.simulators import EnvMaker, MakeBatch, without_module
 from pipeline.train.spare_envs import SpareEnvs
-from pipeline.transforms import Compose, Transform
+from pipeline.transforms import Transform
 
 RECENT_EPISODES = 20
 _FIXED_PARTS = {"actor": "networks", "critic": "networks", "env": "env"}
@@ -87,7 +85,9 @@ class Trainer:
     step: int
     metrics: dict[str, Any]
     _ranks: Ranks
-    _refitter: Refitter | None
+    _learner: Learner
+    _collector: Collector
+    _live: LiveRun
     _evaluator: Evaluator | None
 
     def __init__(
@@ -186,7 +186,7 @@ class Trainer:
             _torch_threads(config.threads),
             Progress(self.step, config.steps, progress and not ranks.rank) as self._display,
         ):
-            self._follow_edits_together()
+            self._learner.follow_edits()
             self.save()
             log = self._folder and MetricsLog(self._folder.path, self.step)
             self._edit(None)
@@ -213,7 +213,7 @@ class Trainer:
                     log.amend(self.metrics)
                 if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
                     self.save()
-            self._ppo.copy_first_ranks_networks()
+            self._learner.ppo.copy_first_ranks_networks()
             self.save()
             ranks.wait()
         if self.step > self._first_step and not ranks.rank:
@@ -230,22 +230,15 @@ class Trainer:
         left, started = config.steps - self.step, time.perf_counter()
         if left <= 0:
             raise RuntimeError(f"The run has had its {config.steps} steps. Resume it with more.")
-        self._follow_edits_together()
+        self._learner.follow_edits()
         self._make_planned_edits()
 
         self._has_unsaved_updates = False  # One that fails half-way is not for close() to save.
         envs = config.envs * self._ranks.size
         length = min(config.rollout_steps, math.ceil(left / envs))
         learning_rate = config.learning_rate * (left / config.steps if config.anneal else 1)
-        rollout = self._collector.collect(length, self._ppo.explorer(self.env))
-        self._ranks.merge_statistics(self._chains())
-        self._prepared = chain_core_of(self.env).prepare()
-        try:
-            losses = self._ppo.update(rollout, self.env.specs, learning_rate)
-        finally:
-            if self._refitter is not None:
-                self._refitter.add(rollout)
-                self._refitter.remember(self._ppo)
+        rollout = self._collector.collect(length, self._learner.ppo.explorer(self.env))
+        losses = self._learner.learn(rollout, learning_rate)
         returns, of_rollout = self._collector.outcome()
 
         self.step += envs * length
@@ -279,8 +272,8 @@ class Trainer:
 
     def save(self) -> None:
         """Write the checkpoint now, if the run has a folder. Only rank 0 writes."""
-        if self._is_edited():
-            self._follow_edits_together()
+        if self._learner.is_edited():
+            self._learner.follow_edits()
         if self._folder is not None:
             self._folder.save(self._checkpoint())
         self._saved_at, self._has_unsaved_updates = time.monotonic(), False
@@ -296,7 +289,7 @@ class Trainer:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is not None:  # It may have left the run in any state.
+        if error not in (None, RefitError):  # It may have left the run in any state.
             self._has_unsaved_updates = False
         self.close()
 
@@ -330,36 +323,36 @@ class Trainer:
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._refit: Refit | None = None  # The last one, until it is in the metrics.
         self._display = Progress(0, config.steps, enabled=False)
-        self._prepared: object = None  # What the env had prepared when edits were last followed.
         self._has_unsaved_updates = False
         spare = SpareEnvs(maker, config, layers_of(batch)[0])
         with setup.closing_on_error(batch, spare), _torch_threads(config.threads):
             self._origin = core_of(batch).origin()
             chain = default_chain(config, batch.specs, maker.is_atari) if chain is None else chain
             self.env = TransformedEnv(batch, chain, keep_raw=True)
-            self._share_chains()
+            share_chains(self.env, self._ranks)
             self._collector = Collector(self.env, config.log_info, self._ranks)
             if saved is not None:
                 saved.check_spaces(self._origin)
                 saved.restore_env(batch)
             self.actor, self.critic = setup.make_networks(self.env, config, networks, saved)
             self._has_default_networks = networks is None
-            self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
-            self._ppo = PPO(self.actor, self.critic, config, self._ranks)
+            ppo = PPO(self.actor, self.critic, config, self._ranks)
             if saved is not None:
-                self._restore(saved)
+                self._restore(ppo, saved)
             if self._ranks.rank:  # So far, its generators are like those of rank 0.
                 seed_globals(self._ranks.own_seed(config.seed, self.step))
             self._first_step = self.step
-            self._refitter = self._evaluator = None
-            if config.refit:
-                self._refitter = Refitter(self.env, spare, self._ppo, networks, self.step > 0)
+            is_resumed, self._evaluator = self.step > 0, None
+            refitter = (
+                Refitter(self.env, spare, ppo, networks, is_resumed) if config.refit else None
+            )
+            self._learner = Learner(self.env, ppo, refitter, self._after_edit)
             same_actions = functools.partial(check_same_actions, self.env.specs)
-            check = same_actions if config.refit else self._fit.check
+            check = same_actions if config.refit else self._learner.fit.check
             self._edits.rehearse(self.env, config.steps, check, config.refit)
             if config.eval_every:
                 self._evaluator = Evaluator(self.env, self.actor, spare, config, self._folder)
-        self._live = LiveRun(spare, self._follow_edits_for_caller)
+        self._live = LiveRun(spare, self._learner.follow_edits_alone)
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
@@ -394,9 +387,9 @@ class Trainer:
                 self._make_planned_edits()
                 if callback is not None:
                     callback(self)
-                self._follow_edits_together()
+                self._learner.follow_edits()
                 if folder is not None:
-                    self._ppo.check_layers()
+                    self._learner.ppo.check_layers()
             except BaseException as error:
                 self._has_unsaved_updates = False
                 if before is not None and folder is not None and not isinstance(error, RefitError):
@@ -424,73 +417,27 @@ class Trainer:
         if self._edits.are_due(due_by := self._edits_due_by):
             for change in self._edits.make_due(self.env.transform, due_by):
                 self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
-            self._follow_edits_together()
+            self._learner.follow_edits()
 
-    def _follow_edits_together(self) -> None:
-        if self._ranks.any(self._is_edited()):
-            self._share_chains()
-        self._follow_edits()
-
-    def _follow_edits_for_caller(self) -> tuple[nn.Module, nn.Module]:
-        actor = self.actor
-        if self._refitter is not None and self._is_edited() and self._refitter.is_due():
-            if self._ranks.size > 1:
-                raise RuntimeError(
-                    "The networks have yet to follow an edit, which all ranks must do together. "
-                    "Call trainer.save() on each of them first."
-                )
-            self._follow_edits()
-        return actor, self.actor
-
-    def _is_edited(self) -> bool:
-        prepared = chain_core_of(self.env).prepared
-        if prepared is None or prepared is not self._prepared:
-            return True
-        return self._refitter is not None and self._refitter.sees_edit()
-
-    def _share_chains(self) -> None:
-        self._ranks.check_same_chains(self._chains())
-        self._ranks.copy_chains_from_first(self._chains())
-
-    def _chains(self) -> list[Compose]:
-        return [layer.transform for layer in layers_of(self.env)[1]]
-
-    def _follow_edits(self) -> None:
-        """Refit the networks, or raise if the chain no longer fits them. Then record the chain."""
-        if self._is_edited():
-            core = chain_core_of(self.env)
-            refit = None if self._refitter is None else self._refit_networks(self._refitter)
-            specs = core.specs_after_chain()
-            self._fit.check(specs)
-            if isinstance(self.actor, Actor):
-                self.actor.follow_masks(specs)
-            carry_memory(self.env, self.actor, self.critic)
-            self._edits.note(self.env.transform, self.step)
-            self._prepared = core.prepare()
-            if self._refitter is not None:
-                self._refitter.remember(self._ppo)
-            if self._evaluator is not None:
-                self._evaluator.follow_edit(self.actor, refit, self.step)
-
-    def _refit_networks(self, refitter: Refitter) -> Refit | None:
-        self._ppo, refit = refitter.follow_edit(self._ppo)
+    def _after_edit(self, refit: Refit | None) -> None:
         if refit is not None:
-            vars(self).update(actor=self._ppo.actor, critic=self._ppo.critic, _refit=refit)
-            self._fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
+            ppo = self._learner.ppo
+            vars(self).update(actor=ppo.actor, critic=ppo.critic, _refit=refit)
             self._display.say(f"Refitted the networks at step {self.step:,}: {refit}.")
-        return refit
+        self._edits.note(self.env.transform, self.step)
+        if self._evaluator is not None:
+            self._evaluator.follow_edit(self.actor, refit, self.step)
 
     def _refit_metrics(self) -> dict[str, float]:
         refit, self._refit = self._refit, None
         return {} if refit is None else {f"refit_{n}": x for n, x in refit._asdict().items()}
 
     def _checkpoint(self) -> Checkpoint:
-        self._follow_edits()
         self._edits.note(self.env.transform, self.step)  # Freezing a member is no edit.
         batch, from_factory = self.env.base_env, self._maker.factory is not None
         if from_factory and not batch.is_closed:  # Its chains may have changed.
             self._origin = core_of(batch).origin()
-        learner = saved_learner(self._ppo, self._has_default_networks)
+        learner = saved_learner(self._learner.ppo, self._has_default_networks)
         run = {
             "config": saved_options(self.config),
             "step": self.step,
@@ -502,8 +449,8 @@ class Trainer:
         env = saved_env(self.env, self._origin, from_factory)
         return Checkpoint(run | learner.run | env.run, learner.tensors | env.tensors)
 
-    def _restore(self, saved: Checkpoint) -> None:
-        restore_learner(self._ppo, saved)
+    def _restore(self, ppo: PPO, saved: Checkpoint) -> None:
+        restore_learner(ppo, saved)
         self.step, self.metrics = saved.run["step"], saved.run["metrics"]
         self._recent.extend(saved.run["recent_returns"])
 

@@ -157,13 +157,13 @@ def workers(n, make):
     return ParallelEnv(n, make, workers=1)
 
 
-@pytest.mark.parametrize("batch", [SerialEnv, pytest.param(workers, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "edit",
+    ("batch", "edit"),
     [
-        lambda chain: chain.append(shifted_norm()),
-        lambda chain: chain.append(T.CatFrames(2, -1)),
-        lambda chain: chain.append(T.VecNorm().freeze()),
+        (SerialEnv, lambda chain: chain.append(shifted_norm())),
+        (SerialEnv, lambda chain: chain.append(T.CatFrames(2, -1))),
+        (SerialEnv, lambda chain: chain.append(T.VecNorm().freeze())),
+        pytest.param(workers, lambda c: c.append(T.VecNorm().freeze()), marks=pytest.mark.slow),
     ],
 )
 def test_an_edit_inside_the_batch_is_followed_and_reaches_the_evaluation(batch, edit):

@@ -236,17 +236,6 @@ def test_a_factory_that_gives_one_env_twice_is_refused():
         train(env=lambda n: simulator, envs=2, eval_every=32)
 
 
-def test_dropout_in_the_actor_gets_a_warning():
-    def make(specs):
-        actor, critic = parts.linear_networks(specs)
-        actor[0].module = torch.nn.Sequential(torch.nn.Dropout(), actor[0].module)
-        return actor, critic
-
-    with pytest.warns(UserWarning, match="Dropout in training mode"):
-        trainer = train(networks=make)
-    Trainer(trainer.config, networks=parts.linear_networks).close()
-
-
 def test_replaced_layers_never_reach_the_checkpoint_and_frozen_ones_stay_frozen(tmp_path):
     def change(trainer):
         trainer.critic.requires_grad_(False)

@@ -34,8 +34,8 @@ def test_two_ranks_train_one_policy(tmp_path):
     assert first["metrics"] == second["metrics"] and len(first["states"]) == 4
     assert not any(map(torch.equal, first["observations"], second["observations"]))
     # The first VecNorm came with 10 frames, and four envs have each had 64 steps in 8 episodes.
-    # The later one learned from the raw steps of one env on each rank, and then from all four.
-    assert first["counts"] == [10 + 4 * (64 + 8), 2 * (32 + 4) + 4 * (32 + 4)]
+    # The later one learned from the raw steps of all four in the refit, and then went on.
+    assert first["counts"] == [10 + 4 * (64 + 8), 4 * (32 + 4) + 4 * (32 + 4)]
     rows = read_metrics(tmp_path / "run")
     assert [(row["step"], row["episodes"]) for row in rows] == [
         (64 * n, 8 * n) for n in (1, 2, 3, 4)

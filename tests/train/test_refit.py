@@ -397,10 +397,10 @@ def test_adams_state_follows_in_the_trainer():
     with Trainer(small(), transform=frames(1)) as trainer:
         trainer.update()
         actor, weight = trainer.actor, trainer.actor.body[0].weight
-        old = copy.deepcopy(trainer._ppo.optimizer.moments)
+        old = copy.deepcopy(trainer._learner.ppo.optimizer.moments)
         trainer.env.transform[0].N = 2
-        trainer._follow_edits()
-        optimizer = trainer._ppo.optimizer
+        trainer.save()
+        optimizer = trainer._learner.ppo.optimizer
         assert trainer.actor is actor and optimizer.moments["step"] == old["step"] > 0
         for name, moments in optimizer.moments_by_parameter().items():
             torch.testing.assert_close(moments[weight][:, 4:].flatten(), old[name][:256])

@@ -89,7 +89,7 @@ def test_resuming_restores_everything_with_the_chain_as_last_edited(tmp_path):
         equal(second.env.state_dict(), first.env.state_dict())
         equal(second.actor.state_dict(), first.actor.state_dict())
         equal(second.critic.state_dict(), first.critic.state_dict())
-        equal(*(t._ppo.optimizer.moments for t in (second, first)))
+        equal(*(t._learner.ppo.optimizer.moments for t in (second, first)))
         second.train()
     assert [row["learning_rate"] for row in read_metrics(tmp_path)] == [0.5, 0.25, 0.25, 0.125]
     assert not second.actor.body[0].weight.equal(first.actor.body[0].weight)

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from pipeline.keys import DEFAULT_MASK, Key, path
 from pipeline.specs.discrete import Binary, MultiCategorical, OneHot
 from pipeline.specs.spec import TensorSpec, bounds_of
 
 __all__: list[str] = []
+
+MASK_NAMES = (DEFAULT_MASK, "action_masks")
+
+
+def has_mask_name(key: Key) -> bool:
+    return any(name in MASK_NAMES for name in path(key))
 
 
 def is_continuous(action: TensorSpec) -> bool:
@@ -59,6 +67,15 @@ class MaskFormat:
             shape not in by_choice or isinstance(action, MultiCategorical)
         )
         return cls(shape, elements, counts, is_joint and len(counts) > 1)
+
+    @classmethod
+    def of_parts(cls, action: TensorSpec, parts: Sequence[TensorSpec]) -> MaskFormat:
+        """Return the format of one mask for each element, once they are joined end to end."""
+        shapes = [tuple(part.shape) for part in parts]
+        needed = [(count,) for count in choices_of(action)[1].long().flatten().tolist()]
+        if shapes != needed:
+            raise ValueError(f"The parts of the mask need the shapes {needed}, but have {shapes}.")
+        return cls.of(action, Binary(sum(count for (count,) in needed)))
 
     def table(self, mask: Tensor) -> Tensor:
         """Return what is allowed, as bool ``[*batch, rows, choices]``."""

@@ -21,30 +21,31 @@ def vmas_scenario(name: str) -> str | None:
     return name.removeprefix(_VMAS) if is_vmas else None
 
 
-def pettingzoo_spec(name: str) -> Any:
-    """Return the entry of PettingZoo's registry, which workers then need not have, or ``None``."""
+def pettingzoo_spec(name: str) -> tuple[str, Any] | None:
+    """Return the env's kind and its entry in PettingZoo's registry, which workers need not have."""
     if name in gym.registry or importlib.util.find_spec("pettingzoo") is None:
         return None
     pettingzoo = importlib.import_module("pettingzoo")
-    if name in getattr(pettingzoo, "parallel_registry", ()):
-        return pettingzoo.parallel_registry[name]
-    if name in getattr(pettingzoo, "aec_registry", ()):
-        raise ValueError(
-            f"In {name} the agents take turns. Convert it with turn_based_aec_to_parallel of "
-            "pettingzoo.utils.conversions, in an env factory that returns a PettingZooEnv."
-        )
+    known = {
+        id: (kind, spec)
+        for kind in ("aec", "parallel")  # An id of both kinds is taken as the second.
+        for id, spec in getattr(pettingzoo, f"{kind}_registry", {}).items()
+    }
+    if name in known:
+        return known[name]
     unversioned = name.rpartition("-v")[0] or name
-    for other in getattr(pettingzoo, "parallel_registry", ()):
+    for other in known:
         if other.rpartition("-v")[0] == unversioned:
             raise ValueError(f"Unknown env id {name!r}. PettingZoo has {other!r}.")
     return None
 
 
-def pettingzoo_world(spec: Any, kwargs: Mapping[str, Any]) -> EnvBase:
+def pettingzoo_world(entry: tuple[str, Any], kwargs: Mapping[str, Any]) -> EnvBase:
+    kind, spec = entry
     own = {name: value for name, value in kwargs.items() if name not in _FOR_THE_WORLD}
     others = {name: value for name, value in kwargs.items() if name in _FOR_THE_WORLD}
     pettingzoo = import_extra("pettingzoo", "pettingzoo", f"The env {spec.id}")
     try:
-        return PettingZooWorld(pettingzoo.make("parallel", spec, **own), **others)
+        return PettingZooWorld(pettingzoo.make(kind, spec, **own), **others)
     except pettingzoo.env_registry.exceptions.FailedToImport as error:
         raise ImportError(str(error)) from error

@@ -211,10 +211,6 @@ class Stranger(Shifts):
             lambda: PettingZooEnv(1, lambda: pettingzoo.make("parallel", "mpe/simple_tag-v4")),
             "'adversary_0' has .* and 'agent_0' has .*pad_observations_v0",
         ),
-        (
-            lambda: PettingZooEnv(1, lambda: pettingzoo.make("aec", "mpe/simple_spread-v4")),
-            "take turns.*aec_to_parallel",
-        ),
         (lambda: PettingZooEnv(1, lambda: gym.make("CartPole-v1")), "must return a PettingZoo"),
         (lambda: PettingZooEnv(1, Shifts, team_reward="all"), '"sum" or "mean"'),
         (lambda: PettingZooEnv(1, Stranger).rollout(2), "'stranger' is not in .*possible_agents"),

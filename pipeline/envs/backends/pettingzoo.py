@@ -1,4 +1,4 @@
-"""One PettingZoo parallel env, as a batch with a row for each agent that it can have."""
+"""One PettingZoo env, as a batch with a row for each agent that it can have."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from pipeline.envs.backends.extras import InfoKeys, info_spec, wanted_specs
 from pipeline.envs.backends.gym import GymCore
 from pipeline.envs.backends.simulators import Backend, Reading, column, is_from, reach, with_flags
 from pipeline.envs.backends.spaces import check_not_observed, codec_for
+from pipeline.envs.backends.turns import Turns, as_parallel, game_inside
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Options
-from pipeline.keys import AGENT_ID, DEFAULT_MASK, DONE, FIRST, REWARD, STATE, Frame, Key, is_under
+from pipeline.keys import AGENT_ID, FIRST, REWARD, STATE, Frame, Key
 from pipeline.specs.frame import with_agents
+from pipeline.specs.masks import MASK_NAMES, has_mask_name
 from pipeline.specs.spec import host_zeros
 
 _PADDING = "Pad them with SuperSuit's pad_observations_v0 and pad_action_space_v0."
@@ -36,12 +38,8 @@ class PettingZooWorld(EnvBase):
         **options: Any,
     ) -> None:
         if not is_from("pettingzoo", env):
-            raise TypeError(f"make_env must return a PettingZoo ParallelEnv, but gave {env!r}.")
-        if hasattr(env, "agent_iter"):
-            raise TypeError(
-                f"In {env} the agents take turns. Make it with parallel_env, or convert it with "
-                "aec_to_parallel or turn_based_aec_to_parallel of pettingzoo.utils.conversions."
-            )
+            raise TypeError(f"make_env must return a PettingZoo env, but gave {env!r}.")
+        env = as_parallel(env) if hasattr(env, "agent_iter") else env
         core = GymCore(_World(env, AgentOptions(**options), info_keys, observation_keys), None)
         super().__init__(core.batch, core)
 
@@ -53,6 +51,7 @@ class _World(Backend):
     """An agent's step is a filler while it is absent, and in the step in which it joins."""
 
     fillers = True
+    _turns: Turns | None = None
 
     def __init__(
         self,
@@ -74,6 +73,9 @@ class _World(Backend):
         self._rows = {agent: row for row, agent in enumerate(agents)}
         self._state = codec_for(_state_space(env), STATE, False) if options.state else None
         added = options.id_spec(len(agents)) | (self._state.specs if self._state else {})
+        if (game := game_inside(env)) is not None:
+            self._turns = Turns(game, taken, self.specs.observation_keys)
+            added |= self._turns.added
         check_not_observed(added, self.specs)
         for key, spec in added.items():
             self.specs = self.specs.with_entry(key, spec)
@@ -83,16 +85,19 @@ class _World(Backend):
     def _info_specs(self, seen: Any, info_keys: InfoKeys) -> dict[Key, Any]:
         """Learn them from a reset. A mask in the info is read without being asked for."""
         observations, infos = self._start(None)
-        info = next((infos.get(agent) or {} for agent in observations), {})
+        # In a game of turns, only the agent that is to move may have a mask.
+        each = [infos.get(agent) or {} for agent in observations]
+        info = {name: value for own in reversed(each) for name, value in own.items()}
         wanted = wanted_specs(info_keys)
-        if DEFAULT_MASK in info and DEFAULT_MASK not in getattr(seen, "spaces", ()):
-            wanted.setdefault(DEFAULT_MASK, None)
+        if not any(name in getattr(seen, "spaces", ()) for name in MASK_NAMES):
+            for name in [name for name in MASK_NAMES if name in info][:1]:
+                wanted.setdefault(name, None)
         return {key: info_spec(key, spec, info, 0) for key, spec in wanted.items()}
 
     def _for_all(self, key: Key, values: np.ndarray, rows: list[int]) -> np.ndarray:
         """Absent agents get a real observation and may do anything, so that any code runs."""
-        stand_in = np.ones_like(values[0]) if is_under(key, DEFAULT_MASK) else values[0]
-        return put(np.stack([stand_in] * len(self._agents)), rows, values)
+        stand_in = np.ones_like(values[0]) if has_mask_name(key) else values[0]
+        return put(np.repeat(stand_in[None], len(self._agents), 0), rows, values)
 
     def _start(self, options: Options) -> tuple[Any, Any]:
         result = self.env.reset(seed=self._next_seed, options=options)
@@ -108,8 +113,7 @@ class _World(Backend):
             raise ValueError(f"{self.env} has no agents after a reset, so nothing can act.")
         frame = self._observed(self._acting, observations, infos)
         frame |= {k: host_zeros(self.specs[k], self.batch) for k in (REWARD, *self.actions.specs)}
-        absent = [agent not in self._acting for agent in self._agents]
-        with_flags(frame, absent, [False] * len(absent), self.batch)
+        with_flags(frame, ~self._flags(self._acting), self._flags(()), self.batch)
         return frame | {FIRST: ~frame[FIRST]}
 
     def step(self, actions: Frame) -> Frame:
@@ -122,29 +126,37 @@ class _World(Backend):
             for agent in self.env.agents
             if not (terminations.get(agent) or truncations.get(agent))
         ]
-        joined = [agent for agent in self._acting if agent not in acted]
-        frame = self._observed([*acted, *joined], observations, infos) | actions
+        present = list(dict.fromkeys([*acted, *self._acting]))
+        if self._turns is not None and len(self._acting) < len(present):
+            observations = observations | self._turns.seen_by_next(self.env)
+        frame = self._observed(present, observations, infos) | actions
 
-        truncated = [agent in acted and bool(truncations.get(agent)) for agent in self._agents]
-        terminated = [
-            agent not in self._acting and (bool(terminations.get(agent)) or not is_truncated)
-            for agent, is_truncated in zip(self._agents, truncated)
-        ]
-        with_flags(frame, terminated, truncated, self.batch)
+        truncated = self._flags(agent for agent in acted if truncations.get(agent))
+        terminated = self._flags(agent for agent in acted if terminations.get(agent))
+        with_flags(
+            frame, terminated | ~(self._flags(self._acting) | truncated), truncated, self.batch
+        )
 
         own = column(
             REWARD, [rewards.get(agent, 0.0) for agent in acted], np.float32, (len(acted),)
         )
-        frame[REWARD] = np.zeros(frame[DONE].shape, np.float32)
+        frame[REWARD] = np.zeros((*self.batch, 1), np.float32)
         frame[REWARD][self._rows_of(acted), 0] = self._options.shared(own[:, 0])
         if len(acted) < len(self._agents):
-            fillers = [row for agent, row in self._rows.items() if agent not in acted]
+            fillers = ~self._flags(acted)
             frame[FIRST][fillers] = True
             frame |= {key: put(value, fillers, 0) for key, value in actions.items()}
         return frame
 
-    def _rows_of(self, agents: list[Any]) -> list[int]:
+    def _rows_of(self, agents: Iterable[Any]) -> list[int]:
         return [self._rows[agent] for agent in agents]
+
+    def _flags(self, agents: Iterable[Any]) -> np.ndarray:
+        """Return for each row whether its agent is one of these."""
+        flags = np.zeros(self.batch, bool)
+        if rows := self._rows_of(agents):
+            flags[rows] = True
+        return flags
 
     def _observed(self, present: list[Any], observations: Any, infos: Any) -> Frame:
         for agent in present:
@@ -160,7 +172,10 @@ class _World(Backend):
         if self.extras is not None:
             frame |= stack_frames([self.extras.read(self.info[i]) for i in self._rows_of(present)])
         if present != self._agents:
-            frame = {key: self._for_all(key, x, self._rows_of(present)) for key, x in frame.items()}
+            rows = self._rows_of(present)
+            frame = {key: self._for_all(key, values, rows) for key, values in frame.items()}
+        if self._turns is not None:
+            frame |= self._turns.masks(frame, self._agents)
         if self._options.agent_id:
             frame[AGENT_ID] = np.eye(len(self._agents), dtype=np.int64)
         if self._state is not None:

@@ -17,14 +17,15 @@ from pipeline.keys import Key
 
 
 class PettingZooEnv(EnvBase):
-    """``n`` PettingZoo parallel envs, with the batch shape ``[n, agents]``.
+    """``n`` PettingZoo envs, with the batch shape ``[n, agents]``.
 
     Each agent of ``possible_agents`` is a row, and all need the same spaces. While an agent is
     absent, its root has ``valid`` false. A world resets once it has no agent left. An
-    ``"action_mask"`` in the observations or in ``info`` becomes an observation.
+    ``"action_mask"`` in the observations or in ``info`` becomes an observation. Where agents take
+    turns, a step is one move, and the mask of an agent that waits allows only its first choice.
 
     Args:
-        make_env: Returns a new parallel env; or a list of ``n`` such functions.
+        make_env: Returns a new parallel or AEC env; or a list of ``n`` such functions.
         workers: The processes that step the envs. With 0 they step in this one.
         state: Give each agent the world's ``state()`` as ``"state"``, for a central critic.
         agent_id: Give each agent the one-hot of its row as ``"agent_id"``.

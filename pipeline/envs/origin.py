@@ -23,6 +23,7 @@ class Origin:
         specs: Those before any chain, on the CPU, with the entries that come from ``info``.
         chains: Copies of the chains around the simulator, from the inside out.
         is_uniform: Whether all this holds for each env of a batch.
+        has_mask_method: Whether ``"action_mask"`` comes from the simulator's ``action_masks()``.
     """
 
     observation_space: gym.Space[Any]
@@ -30,6 +31,7 @@ class Origin:
     specs: FrameSpecs
     chains: tuple[Transform, ...] = ()
     is_uniform: bool = True
+    has_mask_method: bool = False
 
     def behind(self, *chains: Compose) -> Origin:
         copies = (chain.frozen_copy() for chain in chains if len(chain))

@@ -15,13 +15,27 @@ from tensordict import TensorDictBase
 
 from pipeline.arrays import NUMPY_DTYPES, any_true, as_numpy
 from pipeline.envs import stepper
+from pipeline.envs.backends.mask_method import METHOD
+from pipeline.envs.backends.source import source_of
 from pipeline.envs.backends.spaces import widest_box
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.core import Options
 from pipeline.envs.infos import Info, batched_info, info_rows
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
-from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, TRUNCATED, Frame, Key, flatten, join
+from pipeline.keys import (
+    DEFAULT_MASK,
+    DONE,
+    NEXT,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    Frame,
+    Key,
+    flatten,
+    is_under,
+    join,
+)
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 from pipeline.specs.spec import bounds_of
 
@@ -34,7 +48,8 @@ def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
     is in ``SAME_STEP`` mode, with ``info["final_obs"]``, unless ``env`` has filler steps, in which
     case it is in ``NEXT_STEP``. An env that overrides ``reset``, ``step`` or
     ``step_and_maybe_reset`` is driven through them, which is slower and leaves
-    ``info["final_info"]`` empty unless the simulator gives it.
+    ``info["final_info"]`` empty unless the simulator gives it. ``set_wrapper_attr`` and its
+    relatives reach the simulator, as ``call``, ``get_attr`` and ``set_attr`` do for a vector env.
 
     Args:
         autoreset: If false, a vector env is in ``DISABLED`` mode, and the caller resets its rows.
@@ -125,6 +140,8 @@ class _Bridge:
     Steps go from frames straight to arrays, unless the env has stepping methods of its own.
     """
 
+    _hides_mask = False
+
     def __init__(self, env: EnvBase) -> None:
         self._env, self._core = env, core_of(env)
         self._has_own_methods = any(
@@ -139,13 +156,25 @@ class _Bridge:
             if mode is not None:
                 self.render_mode = mode
                 self.metadata = {"render_modes": [mode], "render_fps": metadata.get("render_fps")}
+        # A learner finds such a mask where the simulator has it, so it is no observation here.
+        self._hides_mask = self._simulators_have(METHOD) and self._core.origin().has_mask_method
         self._sides()
+
+    def _simulators_have(self, name: str) -> bool:
+        self._core.check_open()
+        try:
+            self._core.reach("has", name, None)
+        except AttributeError:
+            return False
+        return True
 
     def _sides(self) -> tuple[_Side, _Side]:
         layout = self._core.layout
         # Spaces are kept while the specs are, because each holds its own random state.
         if self._layout is None or (layout is not self._layout and layout.difference(self._layout)):
-            self._observations = _Side(layout, layout.specs.observation_keys, False)
+            keys = layout.specs.observation_keys
+            keys = [key for key in keys if not (self._hides_mask and is_under(key, DEFAULT_MASK))]
+            self._observations = _Side(layout, keys, False)
             self._actions = _Side(layout, layout.action_keys, True)
         self._layout = layout
         return self._observations, self._actions
@@ -209,6 +238,18 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
             after[TRUNCATED].item(),
             dict(self._core.last_info() or {}),
         )
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self, name) or self._simulators_have(name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self, name) if hasattr(self, name) else self._env.get_attr(name)
+
+    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+        if hasattr(self, name) or not self._simulators_have(name):
+            return super().set_wrapper_attr(name, value, force=force)
+        self._env.set_attr(name, value)
+        return True
 
     def close(self) -> None:
         self._env.close()
@@ -284,6 +325,20 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
             truncated,
             info,
         )
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self._by_row(self._env.call(name, *args, **kwargs))
+
+    def get_attr(self, name: str) -> tuple[Any, ...]:
+        return self._by_row(self._env.get_attr(name))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        self._env.set_attr(name, values)
+
+    def _by_row(self, result: Any) -> tuple[Any, ...]:
+        """One simulator that holds all rows gives the same result for each."""
+        is_split = source_of(self._core).splits_lists()
+        return tuple(result) if is_split else (result,) * self.num_envs
 
     def close_extras(self, **kwargs: Any) -> None:
         self._env.close()

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from tensordict import TensorDict
-from tensordict.nn import InteractionType, set_interaction_type
+from tensordict.nn import InteractionType
 
 from pipeline.engine.faults import send_to_host
+from pipeline.engine.modes import interacting
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.envs.rollout import Policy
@@ -51,7 +52,7 @@ class Collector:
             self._info_totals()
         replacers = replacers_in(env)
         earlier = [each.replaced.clone() for each in replacers]
-        with set_interaction_type(InteractionType.RANDOM, thread_local=True), logging_rewards(env):
+        with interacting(InteractionType.RANDOM), logging_rewards(env):
             rollout = env.rollout(length, policy, break_when_any_done=False, auto_reset=restart)
             rewards = rewards_and_ends(env, rollout, forgives=bool(replacers))
         self._left_at, self._ended_at = None, core.simulation.moment

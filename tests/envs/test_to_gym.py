@@ -130,3 +130,20 @@ def test_a_subclass_with_a_batch_is_driven_through_its_own_methods():
         assert (observation < 0).all() and reward.tolist() == [11, 11] and truncated.all()
         assert [np.sign(final[1]) for final in info["final_obs"]] == [-1, 1]
         assert info["final_info"] == {}
+
+
+def test_wrapper_attributes_reach_the_simulator():
+    env = TransformedEnv(GymEnv("CartPole-v1"))
+    wrapped = gym.wrappers.TimeLimit(to_gymnasium(env), 5)
+    assert wrapped.set_wrapper_attr("gravity", 1.6)
+    assert env.get_attr("gravity") == wrapped.get_wrapper_attr("gravity") == 1.6
+    assert wrapped.has_wrapper_attr("gravity") and not wrapped.has_wrapper_attr("gravty")
+    assert not wrapped.set_wrapper_attr("gravty", 1.6, force=False)
+    assert wrapped.get_wrapper_attr("observation_space") is wrapped.observation_space
+
+
+def test_a_vector_env_reaches_its_simulators_by_row():
+    wrapped = to_gymnasium(SerialEnv(2, lambda: GymEnv("CartPole-v1")))
+    wrapped.set_attr("gravity", [1.6, 3.7])
+    assert wrapped.get_attr("gravity") == wrapped.call("get_wrapper_attr", "gravity") == (1.6, 3.7)
+    assert to_gymnasium(GymEnv("CartPole-v1", num_envs=2)).get_attr("gravity") == (9.8, 9.8)

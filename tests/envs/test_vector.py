@@ -108,3 +108,69 @@ def test_attributes_of_a_vector_env_come_one_for_each_row(kind):
         with pytest.raises(AttributeError, match="gravty"):
             env.get_attr("gravty")
         assert env.get_attr("gravity") == env.call("get_wrapper_attr", "gravity") == [1.0, 2.0, 3.0]
+
+
+@pytest.mark.parametrize(
+    ("make", "mode", "message"),
+    [
+        (lambda: Opaque([Counting]), "same_stpe", "must be one of"),
+        (lambda: Opaque([Counting]), "", "must be one of"),
+        (lambda: SyncVectorEnv([Counting]), "disabled", "was made with"),
+        (Counting, "same_stpe", "is a single one"),
+    ],
+)
+def test_an_autoreset_mode_that_cannot_be_true_is_refused(make, mode, message):
+    with pytest.raises(ValueError, match=message):
+        GymWrapper(make(), autoreset_mode=mode)
+
+
+class ReusingInfo(Counting):
+    def __init__(self):
+        super().__init__()
+        self.info = {"seen": self.array}
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.info
+
+    def step(self, action):
+        return *super().step(action)[:4], self.info
+
+
+def test_same_step_keeps_the_last_results_of_an_env_that_reuses_its_arrays():
+    vector = SyncVectorEnv([ReusingInfo] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    following = GymWrapper(vector, info_keys="seen").rollout(3, break_when_any_done=False)["next"]
+    for key in "observation", "seen":  # The trial reset for info_keys took the first episode.
+        assert following[key].flatten(1).tolist() == [[12, 13, 22]] * 2
+    assert type(vector.envs[0]) is ReusingInfo
+
+
+def test_an_async_same_step_env_is_refused_only_if_it_has_lost_a_last_observation():
+    def rollout(make):
+        with GymWrapper(AsyncVectorEnv([make], autoreset_mode=AutoresetMode.SAME_STEP)) as env:
+            return env.rollout(3, break_when_any_done=False)["next", "observation"]
+
+    with pytest.raises(ValueError, match="autoreset_mode=AutoresetMode.NEXT_STEP"):
+        rollout(Counting)
+    even = lambda: gym.wrappers.TransformObservation(Counting(), lambda x: x % 2, None)  # noqa: E731
+    assert rollout(even).flatten().tolist() == [0, 1, 0]
+
+
+def test_final_observations_on_the_memory_of_the_first_ones_are_refused():
+    class Aliasing(Opaque):
+        def step(self, actions):
+            *results, _ = super().step(actions)
+            return *results, {"final_obs": results[0][:]}
+
+    with pytest.raises(ValueError, match="as a copy"):
+        GymWrapper(Aliasing([Counting], AutoresetMode.SAME_STEP)).rollout(2)
+
+
+def test_an_atari_id_pays_the_same_rewards_with_and_without_num_envs():
+    def rewards(**options):
+        with GymEnv("ALE/SpaceInvaders-v5", repeat_action_probability=0, **options) as env:
+            env.set_seed(0)
+            fire = torch.ones(env.batch_size, dtype=torch.int64)
+            paid = env.rollout(200, lambda root: root.set("action", fire))["next", "reward"]
+        return paid[paid > 0].tolist()
+
+    assert rewards(num_envs=1) == rewards() and max(rewards()) > 1

@@ -114,7 +114,7 @@ def test_info_comes_through_from_a_tensor_simulator():
     assert (info["t"].tolist(), info["final_info"]["t"].tolist()) == ([0, 2], [2, 0])
 
 
-def test_a_vector_env_that_declares_no_mode_gets_a_warning_and_takes_one():
+def test_a_vector_env_that_declares_no_mode_has_to_be_given_one():
     def undeclared():
         env = Opaque(
             [lambda: gym.wrappers.TransformObservation(Counting(), np.copy, None)], SAME_STEP
@@ -122,8 +122,10 @@ def test_a_vector_env_that_declares_no_mode_gets_a_warning_and_takes_one():
         env.metadata = {}
         return env
 
-    with pytest.warns(UserWarning, match="autoreset_mode"):
+    with pytest.raises(ValueError, match="Pass autoreset_mode"):
         GymWrapper(undeclared())
+    with pytest.raises(ValueError, match='autoreset_mode="same_step"'):
+        play(GymWrapper(undeclared(), autoreset_mode="next_step"), 3)
     data = play(GymWrapper(undeclared(), autoreset_mode=AutoresetMode.SAME_STEP), 3)
     assert data["next", "observation"].flatten().tolist() == [2, 3, 12]
     assert data["next", "reward"].flatten().tolist() == [1, 2, 1]
@@ -157,9 +159,7 @@ def test_an_id_that_was_registered_again_means_the_same_in_workers(tmp_path, mon
     del sys.modules["plug"]
 
 
-def test_ales_vector_env_says_what_it_applies_and_takes_any_id():
-    with pytest.warns(UserWarning, match="reward_clipping=True, stack_num=4"):
-        GymEnv("ALE/SpaceInvaders-v5", num_envs=2).close()
+def test_the_atari_preset_takes_any_id_for_ales_vector_env():
     old = atari("PongNoFrameskip-v4", num_envs=2)
     new = atari("ALE/Pong-v5", num_envs=2, repeat_action_probability=0.0)
     assert_same(play(old, 20), play(new, 20))

@@ -6,7 +6,7 @@ from pipeline.envs import TensorEnv, TransformedEnv, check_env_specs
 from pipeline.transforms import CatFrames, Compose, StepCounter, VecNorm
 
 
-def assert_equals_by_hand(make, key, steps, reset_rows, resets_itself, limit=None, gives_last=True):
+def assert_equals_by_hand(make, key, steps, reset_rows, resets_itself, limit=None):
     """Compare observations under ``key``, rewards and flags, and return the rollout.
 
     Args:
@@ -34,8 +34,7 @@ def assert_equals_by_hand(make, key, steps, reset_rows, resets_itself, limit=Non
         ended, count, after = terminated | truncated, count + 1, read(after)
         last = after
         if resets_itself and ended.any():
-            final = read(info["final_observation"]) if gives_last else observation
-            last = torch.where(ended[:, None], final, after)
+            last = torch.where(ended[:, None], read(info["final_observation"]), after)
         cut = count >= (limit or steps + 1)
         expected = [last, reward.float(), terminated, truncated | cut]
         names = (key, "reward", "terminated", "truncated")

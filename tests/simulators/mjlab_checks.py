@@ -1,7 +1,5 @@
 """The real mjlab, on the CPU. ``make test-simulators`` installs it and runs this."""
 
-import contextlib
-
 import mjlab.tasks  # noqa: F401 - registers the tasks
 import pytest
 import torch
@@ -31,11 +29,8 @@ def reset_rows(simulator, rows):
 @pytest.mark.parametrize("limit", [None, 3])
 @pytest.mark.parametrize("auto_reset", [False, True])
 def test_a_rollout_equals_stepping_by_hand(auto_reset, limit):
-    warns = pytest.warns(UserWarning, match="auto_reset=False")
-    with warns if auto_reset and limit is None else contextlib.nullcontext():
-        assert_equals_by_hand(
-            lambda: cartpoles(auto_reset), "actor", 12, reset_rows, auto_reset, limit, False
-        )
+    settings = iter([auto_reset, False])  # The twin is made as TensorEnv leaves the first.
+    assert_equals_by_hand(lambda: cartpoles(next(settings)), "actor", 12, reset_rows, False, limit)
 
 
 def test_both_executors_give_the_same_also_after_a_reset_of_one_row():
@@ -50,10 +45,10 @@ def test_both_executors_give_the_same_also_after_a_reset_of_one_row():
 
 
 def test_its_rsl_rl_wrapper_gives_what_the_env_inside_gives():
-    with pytest.warns(UserWarning, match="no last observation"):
-        runs = [
-            play(TensorEnv(wrap(cartpoles(True))), 12) for wrap in (RslRlVecEnvWrapper, lambda x: x)
-        ]
+    runs = [
+        play(TensorEnv(wrap(cartpoles(True)), repeat_last_observation=True), 12)
+        for wrap in (RslRlVecEnvWrapper, lambda x: x)
+    ]
     assert torch.any(runs[0]["next", "truncated"])
     assert_same(*runs)
 

@@ -56,7 +56,7 @@ class IsaacDirect(gym.Env):
 
     def __init__(self, compute_final_obs):
         self.counters, self.extras = Counters(SAME_STEP), {}
-        self.compute_final_obs = compute_final_obs
+        self.cfg = SimpleNamespace(compute_final_obs=compute_final_obs)
 
     def reset(self, seed=None, options=None):
         return {"policy": self.counters.reset()[0]}, self.extras
@@ -65,7 +65,7 @@ class IsaacDirect(gym.Env):
         observation, *outcome, info = self.counters.step(action)
         if outcome[1].any():
             self.extras["log"] = {"length": info["final_info"]["t"][outcome[1]].float().mean()}
-            if self.compute_final_obs:
+            if self.cfg.compute_final_obs:
                 self.extras["final_obs"] = {"policy": info["final_obs"]}
         return {"policy": observation}, *outcome, self.extras
 
@@ -81,8 +81,9 @@ def test_isaac_lab(wrap):
     made = gym.wrappers.OrderEnforcing(IsaacDirect(True))  # As gym.make returns it.
     assert observed(wrap(made), "policy") == (ROOTS, LAST)
     assert not wrap(made).can_reset_rows
-    with pytest.warns(UserWarning, match="compute_final_obs=True"):
-        assert observed(wrap(IsaacDirect(False)), "policy") == (ROOTS, REPEATED)
+    assert observed(wrap(IsaacDirect(False)), "policy") == (ROOTS, LAST)
+    as_it_is = wrap(IsaacDirect(False), repeat_last_observation=True)
+    assert observed(as_it_is, "policy") == (ROOTS, REPEATED)
     assert_truncates(wrap(gym.wrappers.OrderEnforcing(IsaacManagerBased(True))), "policy")
     logged = play(wrap(IsaacDirect(True), info_keys={("log", "length"): Unbounded(())}), 3)
     assert logged["next", "log", "length"].tolist() == [[0, 2, 3]] * 2
@@ -96,12 +97,13 @@ class Mjlab:
 
     def __init__(self, auto_reset):
         self.cfg = SimpleNamespace(auto_reset=auto_reset)
-        self.counters = Counters(SAME_STEP if auto_reset else DISABLED)
+        self.counters = Counters()
 
     def reset(self, *, seed=None, env_ids=None, options=None):
         return {"actor": reset_ids(self.counters, env_ids)}, {}
 
     def step(self, action):
+        self.counters.mode = SAME_STEP if self.cfg.auto_reset else DISABLED
         observation, *outcome, _ = self.counters.step(action)
         return {"actor": observation}, *outcome, {}
 
@@ -109,8 +111,8 @@ class Mjlab:
 def test_mjlab(wrap):
     assert observed(wrap(Mjlab(False)), "actor") == (ROOTS, LAST)
     assert_truncates(wrap(Mjlab(False)), "actor")
-    with pytest.warns(UserWarning, match="auto_reset=False"):
-        assert observed(wrap(Mjlab(True)), "actor") == (ROOTS, REPEATED)
+    assert observed(wrap(Mjlab(True)), "actor") == (ROOTS, LAST)
+    assert observed(wrap(Mjlab(True), repeat_last_observation=True), "actor") == (ROOTS, REPEATED)
 
 
 class ManiSkill(gym.vector.VectorEnv):
@@ -163,10 +165,24 @@ def test_rsl_rl(wrap):
     assert data["next", "policy"][..., 0].tolist() == LAST
     assert data["next", "terminated"][..., 0].int().tolist() == [[0, 1, 0, 1], [0, 0, 0, 0]]
     assert data["next", "truncated"][..., 0].int().tolist() == [[0, 0, 0, 0], [0, 0, 1, 0]]
-    with pytest.warns(UserWarning, match="no reset method"):
+    with pytest.raises(ValueError, match="no reset method.*auto_reset=False"):
         env.reset()
-    with pytest.warns(UserWarning, match="ignores the seed"), pytest.warns(match="final_obs"):
-        assert observed(wrap(VecEnv(False)), "policy") == (ROOTS, REPEATED)
+    with pytest.raises(ValueError, match="final_obs.*repeat_last_observation=True"):
+        wrap(VecEnv(False)).rollout(4, break_when_any_done=False)
+    repeating = wrap(VecEnv(False), repeat_last_observation=True)
+    with pytest.warns(UserWarning, match="ignores the seed"):
+        assert observed(repeating, "policy") == (ROOTS, REPEATED)
+
+
+class TimedVecEnv(VecEnv):
+    max_episode_length = 3
+    episode_length_buf = property(lambda self: self.counters.t)
+
+
+def test_a_vec_env_without_reset_starts_new_episodes_by_its_time_limit(wrap):
+    env = wrap(TimedVecEnv(True))
+    env.rollout(1)
+    assert env.reset()["policy"].tolist() == [[11], [11]]
 
 
 @pytest.mark.parametrize("kind", [IsaacDirect, Mjlab, ManiSkill, VecEnv])

@@ -72,17 +72,24 @@ def test_each_frame_is_counted_once(make, mode):
     assert norm.statistics.var("observation").item() == pytest.approx(np.var(seen))
 
 
-def test_without_a_last_observation_the_one_before_is_repeated_with_one_warning(make):
-    env = make(mode=SAME_STEP, final="something else")
-    with pytest.warns(UserWarning, match="final_obs") as caught:
-        data = play(env, 4)
-        play(env, 4)
-    assert len([each for each in caught if "last observation" in str(each.message)]) == 1
+class Aliasing(Counters):
+    def step(self, action):
+        *results, _ = super().step(action)
+        return *results, {"final_obs": results[0]}
+
+
+def test_a_missing_last_observation_is_an_error_unless_the_one_before_may_be_repeated(make):
+    for env in make(mode=SAME_STEP, final="something else"), TensorEnv(Aliasing(SAME_STEP)):
+        with pytest.raises(ValueError, match="final_obs.*repeat_last_observation=True.*row 0"):
+            play(env, 4)
+    with pytest.raises(ValueError, match="leave out repeat_last_observation"):
+        TensorEnv(Counters(DISABLED), repeat_last_observation=True)
+    data = play(TensorEnv(Counters(SAME_STEP, final="other"), repeat_last_observation=True), 4)
     assert data["next", "observation"][..., 0].tolist() == [[2, 2, 12, 12], [2, 3, 3, 12]]
     assert data["observation"][..., 0].tolist() == [[1, 2, 11, 12], [1, 2, 3, 11]]
 
 
-def test_no_warning_is_given_while_no_row_ends(make):
+def test_no_last_observation_is_needed_while_no_row_ends(make):
     assert play(make(mode=SAME_STEP, final="other", lengths=(9, 9)), 3).batch_size == (2, 3)
 
 

@@ -16,6 +16,7 @@ from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, path
 from pipeline.specs import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
+from pipeline.specs.masks import has_mask_name
 from pipeline.specs.spec import host_zeros, including
 
 InfoKeys = Key | Iterable[Key] | Mapping[Any, TensorSpec | None] | Composite | None
@@ -112,4 +113,18 @@ def lookup(info: Any, key: Key) -> tuple[Any, Any]:
     *branches, name = path(key)
     for branch in branches:
         info = info.get(branch, {})
-    return info.get(name), info.get(f"_{name}")
+    value = info.get(name)
+    return end_to_end(value) if has_mask_name(key) else value, info.get(f"_{name}")
+
+
+def end_to_end(mask: Any) -> Any:
+    """Join a mask that has a part for each element of its action, also in a vector env's rows."""
+    if isinstance(mask, np.ndarray) and mask.dtype == object and mask.ndim == 1:
+        return np.fromiter(map(end_to_end, mask), object, len(mask))
+    is_ragged = isinstance(mask, list) and len({np.shape(part) for part in mask}) > 1
+    if not (is_ragged or (isinstance(mask, tuple) and mask)):
+        return mask
+    if isinstance(mask[0], torch.Tensor):
+        return torch.cat(list(mask), -1)
+    parts = [np.atleast_1d(end_to_end(part)) for part in mask]
+    return np.concatenate(parts, -1)

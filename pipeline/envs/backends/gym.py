@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
-import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, SupportsFloat
 
@@ -33,16 +31,18 @@ from pipeline.keys import Frame, Key
 from pipeline.specs.spec import Device, as_device
 
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
-_ALE_PREPROCESSING = ["reward_clipping", "stack_num", "grayscale", "img_height", "img_width"]
-_ALE_PREPROCESSING += ["maxpool", "noop_max", "use_fire_reset"]
+# By default, ALE's vector env plays another game than the same id does alone.
+_ALE_AS_IT_IS = {"reward_clipping": False, "noop_max": 0, "use_fire_reset": False}
 
 
 class GymCore(SimulatorCore):
     def __init__(self, backend: Backend, device: torch.device | None) -> None:
         super().__init__(backend.batch)
         self.backend, self._device = backend, device
+
+    def splits_lists(self) -> bool:
         rows_are_envs = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
-        self.splits_lists = isinstance(backend.env.unwrapped, rows_are_envs)
+        return isinstance(self.backend.env.unwrapped, rows_are_envs)
 
     @property
     def simulator(self) -> Any:
@@ -85,7 +85,8 @@ class GymCore(SimulatorCore):
         return self.backend.info
 
     def origin(self) -> Origin:
-        return Origin(*self.backend.spaces, self.backend.specs)
+        has_method = self.backend.mask_method is not None
+        return Origin(*self.backend.spaces, self.backend.specs, has_mask_method=has_method)
 
     def copies_episodes(self) -> bool:
         # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
@@ -101,7 +102,8 @@ class GymWrapper(EnvBase):
 
     A Dict observation space gives its own nested keys, and any other goes under
     ``"observation"``. A Tuple nests under ``"0"``, ``"1"`` and so on. Discrete values count from
-    zero, whatever the space's ``start``.
+    zero, whatever the space's ``start``. Actions are clamped to the bounds of a Box. If the env has
+    an ``action_masks()`` method, its result is the observation ``"action_mask"``.
 
     Args:
         device: Where the returned tensors are.
@@ -150,6 +152,11 @@ class GymWrapper(EnvBase):
                     )
                 backend = VectorSimulator(env, reading, can_reset_rows, autoreset_mode)
             elif isinstance(env, gym.Env):
+                if autoreset_mode is not None or can_reset_rows is not None:
+                    raise ValueError(
+                        f"autoreset_mode and can_reset_rows describe a vector env, and {env} is a "
+                        "single one. Leave them out."
+                    )
                 backend = Simulator(_FrameSkip(env, frame_skip) if frame_skip > 1 else env, reading)
             elif is_from("pettingzoo", env):
                 raise TypeError(f"{env} has several agents. Use PettingZooEnv(n, make_env).")
@@ -175,6 +182,7 @@ class GymEnv(GymWrapper):
 
     Args:
         num_envs: Make a vector env with ``gymnasium.make_vec``, the native one if there is one.
+            ALE's shrinks and stacks frames, but leaves the rewards and the starts as they are.
         frame_skip: Repeat each action this often. For Atari it replaces the env's own skip.
 
     The remaining arguments are those of ``GymWrapper``.
@@ -213,9 +221,9 @@ class GymEnv(GymWrapper):
                     functools.partial(_FrameSkip, count=frame_skip),
                 ]
             frame_skip = None
+        if num_envs is not None and _is_ales_vector_env(id, make_kwargs):
+            make_kwargs = _ALE_AS_IT_IS | make_kwargs
         env = make_simulator(id, num_envs, **make_kwargs)
-        if num_envs is not None and is_from("ale_py", env.unwrapped):
-            _warn_of_ale_defaults(id, env.unwrapped, make_kwargs)
         try:
             super().__init__(
                 env,
@@ -254,17 +262,11 @@ def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
         return gym.make(id, **kwargs) if num_envs is None else gym.make_vec(id, num_envs, **kwargs)
 
 
-def _warn_of_ale_defaults(id: str, env: object, given: dict[str, Any]) -> None:
-    parameters = inspect.signature(type(env)).parameters
-    defaults = {n: parameters[n].default for n in _ALE_PREPROCESSING if n not in given}
-    applied = [f"{name}={value}" for name, value in defaults.items() if value]
-    if applied:
-        warnings.warn(
-            f"With num_envs, {id} is ALE's own vector env, which applies {', '.join(applied)}. "
-            "Pass these yourself to keep or change them. For the bare game, pass "
-            'vectorization_mode="sync".',
-            stacklevel=3,
-        )
+def _is_ales_vector_env(id: str, make_kwargs: dict[str, Any]) -> bool:
+    if not is_atari(id) or gym.spec(id.rpartition(":")[2]).vector_entry_point is None:
+        return False
+    mode = make_kwargs.get("vectorization_mode")
+    return mode is None or gym.VectorizeMode(mode) is gym.VectorizeMode.VECTOR_ENTRY_POINT
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Rows, stack_frames
 from pipeline.envs.backends.extras import Extras, InfoKeys
+from pipeline.envs.backends.mask_method import MaskMethod, method_of
 from pipeline.envs.backends.old_api import checked_reset, refuse_step
 from pipeline.envs.backends.spaces import (
     check_not_observed,
@@ -54,6 +55,7 @@ class Backend:
 
     can_reset_rows = True
     fillers = False
+    mask_method: MaskMethod | None = None
 
     def __init__(
         self,
@@ -73,6 +75,11 @@ class Backend:
         added = (self.extras.specs if self.extras else {}) | reward_vector(self.reward_vector_size)
         check_not_observed(added, self.observations.specs)
         self.specs = FrameSpecs({**self.observations.specs, **added}, self.actions.specs)
+
+    def follow_mask_method(self) -> None:
+        method = MaskMethod(self.spaces[1], self.specs.observation_keys)
+        for key, spec in method.specs.items():
+            self.specs, self.mask_method = self.specs.with_entry(key, spec), method
 
     def observed(self, observation: Any, info: dict[str, Any]) -> Frame:
         self.info = info
@@ -114,6 +121,8 @@ class Simulator(Backend):
     def __init__(self, env: gym.Env[Any, Any], reading: Reading) -> None:
         super().__init__(env, (), (env.observation_space, env.action_space), reading)
         self._next_seed: int | None = None
+        if method_of(env):
+            self.follow_mask_method()
 
     def step(self, actions: Frame) -> Frame:
         results = self.env.step(self.actions.write(actions))
@@ -130,6 +139,8 @@ class Simulator(Backend):
             frame[TERMINATED] = _YES if terminated else _NO
             frame[TRUNCATED] = _YES if truncated else _NO
             frame[DONE] = _YES
+        if self.mask_method is not None:  # A game that is over may have no mask to give.
+            frame |= self.mask_method.read(None if terminated else method_of(self.env)())
         return frame
 
     def start(self, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
@@ -138,7 +149,10 @@ class Simulator(Backend):
         return result
 
     def reset(self, rows: Rows | None, options: dict[str, Any] | None) -> Frame:
-        return self.as_first(self.observed(*self.start(options)), ())
+        frame = self.observed(*self.start(options))
+        if self.mask_method is not None:
+            frame |= self.mask_method.read(method_of(self.env)())
+        return self.as_first(frame, ())
 
     def seed(self, seed: int) -> None:
         self._next_seed = seed

@@ -42,12 +42,10 @@ class SimulatorCore(Source):
     """The core of a simulator, or of a batch of envs.
 
     Attributes:
-        splits_lists: Whether ``set_attr`` takes a list as one value for each row.
         reward_log: After ``log_rewards``, the simulators' own rewards of each step. It stays
             ``None`` unless chains inside the batch stand between them and its frames.
     """
 
-    splits_lists = False
     attributes: Mapping[str, Any] = {}
     reward_log: list[np.ndarray] | None = None
 
@@ -55,6 +53,10 @@ class SimulatorCore(Source):
     def simulator(self) -> Any:
         """The user's object with its wrappers. A batch has none."""
         raise NotImplementedError
+
+    def splits_lists(self) -> bool:
+        """Whether ``set_attr`` takes a list as one value for each row."""
+        return True
 
     def reach(self, verb: str, name: str, argument: Any) -> Any:
         result = self.reach_simulators(verb, name, argument)
@@ -101,7 +103,7 @@ class SimulatorCore(Source):
 
     def _for_own_rows(self, name: str, value: Any, old_rows: int) -> Any:
         rows = [row % old_rows for row in range(self._rows)]
-        if self.splits_lists:
+        if self.splits_lists():
             return [value[row] for row in rows] if isinstance(value, (list, tuple)) else value
         # One simulator holds all rows, so only its own value tells whether this one has rows.
         own = self.reach("get", name, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,7 +38,7 @@ class Codec:
         return self.read(values, (len(values),))
 
     def write(self, frame: Frame) -> Any:
-        """Return a value for a simulator, which it is free to change."""
+        """Return a value within the space for a simulator, which it is free to change."""
         raise NotImplementedError
 
     def write_each(self, frame: Frame) -> Sequence[Any]:
@@ -67,6 +68,11 @@ def widest_box(shape: Sequence[int], dtype: torch.dtype) -> spaces.Box:
         return spaces.Box(-np.inf, np.inf, tuple(shape), kind.type)
     limits = (0, 1) if kind.kind == "b" else (np.iinfo(kind).min, np.iinfo(kind).max)
     return spaces.Box(*limits, tuple(shape), kind.type)
+
+
+def limits_of(action: TensorSpec) -> tuple[torch.Tensor, ...]:
+    """Return the bounds to which a simulator's action is clamped, if it has any."""
+    return (action.low, action.high) if isinstance(action, Bounded) else ()
 
 
 def check_not_observed(added: Iterable[Key], observed: Container[Key]) -> None:
@@ -185,8 +191,15 @@ class _Array(Codec):
             return {self._key: value.copy()}
         return {self._key: checked_array(self._key, value, shape, dtype)}
 
+    @cached_property
+    def _bounds(self) -> list[np.ndarray]:
+        return [side.numpy() for side in limits_of(self.specs[self._key])]
+
     def write(self, frame: Frame) -> Any:
-        return frame[self._key].copy()
+        if not self._bounds:
+            return frame[self._key].copy()
+        low, high = self._bounds
+        return np.asarray(np.minimum(np.maximum(frame[self._key], low), high))  # clip is slower.
 
     def write_each(self, frame: Frame) -> Sequence[Any]:
         rows = self.write(frame)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
+from pipeline.arguments import check_bool
 from pipeline.arrays import CPU, Rows, as_array, as_tensor, take
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.simulators import reach
@@ -39,6 +40,9 @@ class TensorEnv(EnvBase):
         info_keys: Entries of ``info`` to add as observations, as for ``GymWrapper``.
         observation_keys: Keep only these entries, or branches, of a Dict observation space.
         reward_vector_size: For a simulator that gives several rewards, as for ``GymWrapper``.
+        repeat_last_observation: Where a ``SAME_STEP`` simulator gives no last observation, take
+            the one before. Otherwise Isaac Lab and mjlab are configured to give it, and any
+            other simulator is refused at the end of its first episode.
 
     >>> import gymnasium as gym
     >>> simulator = gym.wrappers.vector.NumpyToTorch(gym.make_vec("CartPole-v1", 8))
@@ -56,9 +60,17 @@ class TensorEnv(EnvBase):
         info_keys: InfoKeys = None,
         observation_keys: Key | Iterable[Key] | None = None,
         reward_vector_size: int | None = None,
+        repeat_last_observation: bool = False,
     ) -> None:
+        check_bool("repeat_last_observation", repeat_last_observation)
         adapter = adapter_for(simulator, autoreset_mode)
-        core = TensorCore(TensorDriver(adapter, info_keys, observation_keys, reward_vector_size))
+        if repeat_last_observation and adapter.mode is not AutoresetMode.SAME_STEP:
+            raise ValueError(
+                f"In {adapter.mode.name} mode no last observation is lost, so leave out "
+                "repeat_last_observation."
+            )
+        reading = info_keys, observation_keys, reward_vector_size
+        core = TensorCore(TensorDriver(adapter, *reading, repeat_last_observation))
         super().__init__(core.batch, core)
 
     def __repr__(self) -> str:
@@ -81,6 +93,9 @@ class TensorCore(SimulatorCore):
     @property
     def simulator(self) -> Any:
         return self.driver.adapter.simulator
+
+    def splits_lists(self) -> bool:
+        return False
 
     @property
     def can_reset_rows(self) -> bool:
@@ -143,7 +158,8 @@ class TensorCore(SimulatorCore):
         return {} if earlier is None else earlier.totals()
 
     def origin(self) -> Origin:
-        return Origin(*self.driver.spaces, self.driver.specs.to(CPU))
+        has_method = self.driver.mask_method is not None
+        return Origin(*self.driver.spaces, self.driver.specs.to(CPU), has_mask_method=has_method)
 
     def copies_episodes(self) -> bool:
         return True

@@ -26,6 +26,11 @@ from pipeline.specs import TensorSpec
 from pipeline.specs.spec import as_device
 
 Reset = tuple[Any, Any]  # The observations of all rows, and the info.
+ASK_FOR_MODE = (
+    "does not say how it resets ended episodes. Pass autoreset_mode when you wrap it, or set its "
+    'metadata["autoreset_mode"]: SAME_STEP if step resets them at once, NEXT_STEP if the following '
+    'step does, or DISABLED if only reset(options={"reset_mask": mask}) does.'
+)
 
 
 class Adapter:
@@ -69,13 +74,14 @@ class Adapter:
     def _own_mode(self) -> AutoresetMode:
         mode = (getattr(self.simulator, "metadata", None) or {}).get("autoreset_mode")
         if mode is None:
-            raise ValueError(
-                f"The {type(self.simulator).__name__} does not say how it resets ended episodes. "
-                'Pass autoreset_mode, or set its metadata["autoreset_mode"]: SAME_STEP if step '
-                "resets them at once, NEXT_STEP if the following step does, or DISABLED if only "
-                'reset(options={"reset_mask": mask}) does.'
-            )
+            raise ValueError(f"The {type(self.simulator).__name__} {ASK_FOR_MODE}")
         return as_mode(mode)
+
+    def ask_for_last_observations(self) -> None:
+        """Switch them on, if the simulator or one inside it has a setting for that."""
+        inner = unwrapped(self.simulator)
+        if is_from("isaaclab", inner) and hasattr(getattr(inner, "cfg", ()), "compute_final_obs"):
+            inner.cfg.compute_final_obs = True
 
     def step(self, action: Any) -> tuple[Any, ...]:
         return self.simulator.step(action)
@@ -99,7 +105,7 @@ class IndexedAdapter(Adapter):
 
 
 class _IsaacLab(IndexedAdapter):
-    last_observation_switch = "Set compute_final_obs=True in the config of the Isaac Lab env."
+    last_observation_switch = "Use a version of Isaac Lab whose configs have compute_final_obs."
 
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
         super().__init__(simulator, mode)
@@ -114,8 +120,6 @@ class _IsaacLab(IndexedAdapter):
 
 
 class _Mjlab(IndexedAdapter):
-    last_observation_switch = "Set auto_reset=False in the config of the mjlab env."
-
     def __init__(self, simulator: Any, mode: AutoresetMode | None) -> None:
         super().__init__(simulator, mode)
         self.resets_rows = True
@@ -126,6 +130,9 @@ class _Mjlab(IndexedAdapter):
 
     def _own_mode(self) -> AutoresetMode:
         return _same_step_if(self._attribute("cfg").auto_reset)
+
+    def ask_for_last_observations(self) -> None:
+        self._attribute("cfg").auto_reset, self.mode = False, AutoresetMode.DISABLED
 
     def reset_rows(self, mask: Tensor, seed: int | None, options: Options) -> Reset:
         return self.simulator.reset(seed=seed, env_ids=_indices(mask), options=options)
@@ -187,12 +194,21 @@ class _RslRl(Adapter):
             result = self.simulator.reset()
             return result if isinstance(result, tuple) else (result, {})
         if self._has_stepped:
-            warnings.warn(
-                "This VecEnv has no reset method, so its episodes go on and only the chain starts "
-                "again. To go on with both, pass auto_reset=False to rollout.",
-                stacklevel=2,
-            )
+            self._run_out_the_clock()
         return self.simulator.get_observations(), {}
+
+    def _run_out_the_clock(self) -> None:
+        """Without ``reset``, only its time limit makes all rows start again."""
+        simulator, shape = self.simulator, (*self.batch, *(self.action_space.shape or ()))
+        if hasattr(simulator, "episode_length_buf") and hasattr(simulator, "max_episode_length"):
+            simulator.episode_length_buf[:] = simulator.max_episode_length
+            if simulator.step(torch.zeros(shape, device=self.device))[2].all():
+                self._has_stepped = False
+                return
+        raise ValueError(
+            "This VecEnv cannot start new episodes: it has no reset method, and no time limit in "
+            "episode_length_buf. Give it either, or go on with rollout(auto_reset=False)."
+        )
 
 
 def _space_like(value: Any) -> spaces.Space[Any]:

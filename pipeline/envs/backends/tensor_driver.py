@@ -11,8 +11,10 @@ from torch import Tensor
 
 from pipeline.engine.faults import Fault, running_checks, without
 from pipeline.engine.tensor_stage import choose, zeroed
-from pipeline.envs.backends.extras import InfoKeys, info_spec, lookup, wanted_specs
+from pipeline.envs.backends.extras import InfoKeys, end_to_end, info_spec, lookup, wanted_specs
+from pipeline.envs.backends.mask_method import MaskMethod, method_of
 from pipeline.envs.backends.old_api import refuse_step
+from pipeline.envs.backends.same_step import final_observations
 from pipeline.envs.backends.simulators import reward_vector
 from pipeline.envs.backends.spaces import check_not_observed, chosen_entries, observation_key
 from pipeline.envs.backends.tensor_adapters import Adapter, unwrapped
@@ -39,13 +41,20 @@ from pipeline.specs.spec import bounds_of
 class TensorDriver:
     """Turns a simulator's results into frames, which are copies of any buffers that it reuses."""
 
+    mask_method: MaskMethod | None = None
+    _repeats_last = False
+
     def __init__(
         self,
         adapter: Adapter,
         info_keys: InfoKeys,
         observation_keys: Key | Iterable[Key] | None,
         reward_vector_size: int | None,
+        repeats_last: bool = False,
     ) -> None:
+        self._repeats_last = repeats_last
+        if not repeats_last:
+            adapter.ask_for_last_observations()
         self.adapter, self._batch, device = adapter, adapter.batch, adapter.device
         space = chosen_entries(adapter.observation_space, observation_keys)
         self.spaces = space, adapter.action_space
@@ -59,6 +68,10 @@ class TensorDriver:
         check_not_observed(self._info, self._observations.specs)
         vector = {key: spec.to(device) for key, spec in reward_vector(reward_vector_size).items()}
         observed, self._rewards = self._observations.specs | self._info | vector, (REWARD, *vector)
+        if method_of(adapter.simulator):
+            method = MaskMethod(adapter.action_space, observed)
+            self.mask_method = method if method.specs else None
+            observed |= {key: spec.to(device) for key, spec in method.specs.items()}
         self.specs = with_agents(
             FrameSpecs(observed, self._actions.specs, device=device), adapter.agent_names
         )
@@ -93,7 +106,7 @@ class TensorDriver:
         elif self.adapter.mode is AutoresetMode.SAME_STEP:
             self._restarted = observed
             observed = observed | choose(
-                frame[DONE], *self._last_and_new(info, before, frame[DONE])
+                frame[DONE], *self._last_and_new(observation, info, before, frame[DONE])
             )
             self._check_choices(observed)
         if self.tally is not None:
@@ -105,18 +118,22 @@ class TensorDriver:
         for key, (highest, fault) in self._choices.items():
             checks.require((observed[key] >= 0) & (observed[key] <= highest), fault)
 
-    def _last_and_new(self, info: Any, before: Frame, done: Tensor) -> tuple[Frame, Frame]:
+    def _last_and_new(
+        self, observation: Any, info: Any, before: Frame, done: Tensor
+    ) -> tuple[Frame, Frame]:
         """Return what the rows that ended saw last, and the same entries after their reset."""
-        final, checks = info.get("final_obs", info.get("final_observation")), running_checks()
-        if final is not None:
+        final = final_observations(info)
+        if final is not None and not self._observations.are_the_same(final, observation):
             last = self._observations.read(final, " in its final_obs")
         else:
             last = {key: before[key] for key in self._observations.specs}
-            checks.warn(
-                done,
-                'The simulator reset an episode and gave no last observation, so "next" repeats '
-                f"the one before it. {self.adapter.last_observation_switch}",
-            )
+            if not self._repeats_last:
+                message = (
+                    "The simulator reset an episode and gave no copy of its last observation. "
+                    f"{self.adapter.last_observation_switch} To take the one before in its place, "
+                    "as rsl_rl does, pass repeat_last_observation=True to TensorEnv."
+                )
+                running_checks().require(~done, Fault(ValueError, message))
         if "final_info" in info:
             last |= self._read_info(info["final_info"])
         return last, {key: self._restarted[key] for key in last}
@@ -171,6 +188,12 @@ class TensorDriver:
         self.info = info
         observed = self._observations.read(observation) | self._read_info(info)
         self._check_choices(observed)
+        if self.mask_method is not None:
+            result = method_of(self.adapter.simulator)()
+            for leaf in self.mask_method.leaves:
+                flags = end_to_end(leaf.within(result)).reshape(*self._batch, -1)
+                spec, where = self.specs[leaf.key], " from action_masks()"
+                observed[leaf.key] = checked_tensor(leaf.key, flags, spec, self._batch, where)
         return observed
 
     def _read_info(self, info: Any) -> Frame:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from pipeline.engine.faults import Fault, deferred_checks
-from pipeline.envs.backends.spaces import codec_for, leaves_of, parts_of
+from pipeline.envs.backends.spaces import codec_for, leaves_of, limits_of, parts_of
 from pipeline.keys import Frame, Key, join
 from pipeline.specs import TensorSpec
 
@@ -30,6 +30,7 @@ class TensorCodec:
         shifted = [leaf for leaf in self._leaves if leaf.start.any()]
         self._starts = {leaf.key: torch.tensor(leaf.start, device=device) for leaf in shifted}
         self._nesting = _nesting(space, key)
+        self._find_limits()
 
     def read(self, value: Any, where: str = "") -> Frame:
         """Return copies of a simulator's value. ``where`` is for errors."""
@@ -40,13 +41,30 @@ class TensorCodec:
             frame[key] = tensor - self._starts[key] if key in self._starts else tensor
         return frame
 
+    def are_the_same(self, one: Any, other: Any) -> bool:
+        """Whether two values of the space have a tensor in common."""
+        return any(leaf.within(one) is leaf.within(other) for leaf in self._leaves)
+
     def write(self, frame: Frame) -> Any:
-        """Return a value for the simulator, which it is free to change."""
-        values = {
-            key: frame[key] + self._starts[key] if key in self._starts else frame[key].clone()
-            for key in self.specs
+        """Return a value within the space for the simulator, which it is free to change."""
+        return _filled(self._nesting, {key: self._written(key, frame[key]) for key in self.specs})
+
+    def _written(self, key: Key, value: Tensor) -> Tensor:
+        if key in self._limits:
+            return value.clamp(*self._limits[key])
+        return value + self._starts[key] if key in self._starts else value.clone()
+
+    def _find_limits(self) -> None:
+        self._limits = {
+            key: [side.to(spec.device) for side in limits]
+            for key, spec in self.specs.items()
+            # Torch cannot compare the wider unsigned types.
+            if (limits := limits_of(spec)) and (spec.dtype.is_signed or spec.dtype == torch.uint8)
         }
-        return _filled(self._nesting, values)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._find_limits()
 
 
 def checked_tensor(

@@ -10,8 +10,15 @@ import numpy as np
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from pipeline.arrays import Rows, any_true, merge, put, take, true_rows
+from pipeline.arrays import Rows, any_true, merge, put, stack_frames, take, true_rows
+from pipeline.envs.backends.mask_method import METHOD, method_of
 from pipeline.envs.backends.old_api import checked_reset, refuse_step
+from pipeline.envs.backends.same_step import (
+    copying_ends,
+    final_observations,
+    reset_overwrites,
+    share_memory,
+)
 from pipeline.envs.backends.simulators import (
     Backend,
     Reading,
@@ -21,13 +28,15 @@ from pipeline.envs.backends.simulators import (
     rewards_of,
     with_flags,
 )
-from pipeline.envs.backends.tensor_adapters import as_mode
-from pipeline.keys import DONE, FIRST, Frame
+from pipeline.envs.backends.tensor_adapters import ASK_FOR_MODE, as_mode
+from pipeline.keys import DONE, FIRST, TERMINATED, Frame
 
 USE_TENSOR_ENV = "GymWrapper passes NumPy arrays. Wrap a batched tensor simulator in TensorEnv."
 
 
 class VectorSimulator(Backend):
+    _keeps_last_frames = False  # Whether a trial has shown that no reset overwrites them.
+
     def __init__(
         self,
         env: VectorEnv[Any, Any, Any],
@@ -69,10 +78,12 @@ class VectorSimulator(Backend):
         self._ended = np.zeros((env.num_envs, 1), bool)
         self._held: Frame = {}  # In SAME_STEP mode, the observations after the env's own resets.
         self._gives_tensors = False
+        if _has_mask_method(env):
+            self.follow_mask_method()
 
     def step(self, actions: Frame) -> Frame:
         try:
-            results = self.env.step(self.actions.write(actions))
+            results = self._step(self.actions.write(actions))
         except (AttributeError, TypeError) as error:
             if self._gives_tensors:
                 raise TypeError(f"The env failed on NumPy actions. {USE_TENSOR_ENV}") from error
@@ -89,18 +100,60 @@ class VectorSimulator(Backend):
             for value in rewards.values():
                 value[rows] = 0
             outcome.update({key: put(value, rows, 0) for key, value in actions.items()})
-        self._ended = outcome[DONE]
-        if self._mode == AutoresetMode.SAME_STEP and any_true(self._ended):
+        self._ended, resets_itself = outcome[DONE], self._mode == AutoresetMode.SAME_STEP
+        if self.mask_method is not None:
+            frame |= self._masks(resets_itself | ~outcome[TERMINATED][:, 0])
+        if resets_itself and any_true(self._ended):
             rows = true_rows(self._ended)
-            self._held, frame = frame, merge(frame, rows, self._last_frames(info, rows))
+            last = self._last_frames(observation, info, rows)
+            self._check_last_frames(last, take(frame, rows))
+            if self.mask_method is not None:
+                last |= stack_frames([self.mask_method.read(None)] * len(rows[0]))
+            self._held, frame = frame, merge(frame, rows, last)
+        elif self.fillers and final_observations(info) is not None:
+            raise ValueError(
+                'The vector env gives "final_obs", so it resets episodes within their last step, '
+                'and not in the next one. Pass autoreset_mode="same_step" to GymWrapper.'
+            )
         return frame | outcome
 
-    def _last_frames(self, info: dict[str, Any], rows: Rows) -> Frame:
-        if "final_obs" not in info:
+    def _step(self, actions: Any) -> tuple[Any, ...]:
+        if self._mode == AutoresetMode.SAME_STEP and isinstance(self.env.unwrapped, SyncVectorEnv):
+            with copying_ends(self.env.unwrapped):
+                return self.env.step(actions)
+        return self.env.step(actions)
+
+    def _masks(self, asked: np.ndarray) -> Frame:
+        """Return the masks of these rows. The others, whose games are over, allow everything."""
+        assert self.mask_method is not None
+        inner = self.env.unwrapped
+        if method := method_of(self.env):
+            results = [mask if is_asked else None for mask, is_asked in zip(method(), asked)]
+        else:
+            results = [_mask_of(inner, row) if asked[row] else None for row in range(len(asked))]
+        return stack_frames([self.mask_method.read(result) for result in results])
+
+    def _check_last_frames(self, last: Frame, first: Frame) -> None:
+        """No copy can be made in an ``AsyncVectorEnv``'s workers, so look into what seems lost."""
+        inner = self.env.unwrapped
+        if self._keeps_last_frames or not isinstance(inner, AsyncVectorEnv):
+            return
+        if any(np.array_equal(*pair) for key in last for pair in zip(last[key], first[key])):
+            if reset_overwrites(inner.env_fns[0], self.extras is not None):
+                raise ValueError(
+                    "The simulator's reset overwrites the results of its last step, and in "
+                    "SAME_STEP mode an AsyncVectorEnv keeps no copy of them. Make it with "
+                    "autoreset_mode=AutoresetMode.NEXT_STEP."
+                )
+            self._keeps_last_frames = True
+
+    def _last_frames(self, observation: Any, info: dict[str, Any], rows: Rows) -> Frame:
+        final = final_observations(info)
+        if final is None or share_memory(final, observation):
             raise ValueError(
-                'A SAME_STEP vector env must give "final_obs" in its info, but gave none.'
+                'A SAME_STEP vector env must give "final_obs" in its info, as a copy of the '
+                "observations from before its reset, but gave none."
             )
-        final = info["final_obs"]
         if isinstance(final, np.ndarray) and final.dtype == object:
             frame = self.observations.read_each(list(final[rows]))
         else:
@@ -153,7 +206,8 @@ class VectorSimulator(Backend):
             self._check_for_tensors(observation)
         elif self._is_envpool:  # It returns only the rows that it has reset.
             observation, info = (_spread(x, info["env_id"], len(mask)) for x in (observation, info))
-        return self.observed(observation, info)
+        frame = self.observed(observation, info)
+        return frame if self.mask_method is None else frame | self._masks(mask)
 
     def _reset(
         self, mask: np.ndarray, seed: Any, options: dict[str, Any] | None
@@ -163,8 +217,7 @@ class VectorSimulator(Backend):
             # Without shared memory, a worker whose episode has ended resets at its next step even
             # if it has been reset meanwhile. So it gets that step first.
             for row in () if inner.shared_memory else owed.nonzero()[0]:
-                inner.parent_pipes[row].send(("step", inner.single_action_space.sample()))
-                inner.parent_pipes[row].recv()
+                _ask_worker(inner, row, "step", inner.single_action_space.sample())
         return checked_reset(self.env, seed, options)
 
     def _check_for_tensors(self, observation: Any) -> None:
@@ -209,6 +262,30 @@ class VectorSimulator(Backend):
         )
 
 
+def _ask_worker(env: AsyncVectorEnv, row: int, command: str, argument: Any) -> Any:
+    """Its own methods would ask all rows."""
+    env.parent_pipes[row].send((command, argument))
+    result, succeeded = env.parent_pipes[row].recv()
+    if not succeeded:
+        raise env.error_queue.get()[2]
+    return result
+
+
+def _has_mask_method(env: VectorEnv[Any, Any, Any]) -> bool:
+    inner = env.unwrapped
+    if method_of(env):
+        return True
+    if isinstance(inner, AsyncVectorEnv):
+        return all(inner.call("has_wrapper_attr", METHOD))
+    return isinstance(inner, SyncVectorEnv) and all(map(method_of, inner.envs))
+
+
+def _mask_of(env: Any, row: int) -> Any:
+    if isinstance(env, AsyncVectorEnv):
+        return _ask_worker(env, row, "_call", (METHOD, (), {}))
+    return method_of(env.envs[row])()
+
+
 def _spread(part: Any, rows: np.ndarray, count: int) -> Any:
     """Return the arrays of some rows as those of a whole batch, whose other rows mean nothing."""
     if isinstance(part, Mapping):
@@ -231,12 +308,16 @@ def _rows_of(value: Any, rows: Rows) -> Any:
 
 def _mode_of(env: VectorEnv[Any, Any, Any], given: AutoresetMode | str | None) -> AutoresetMode:
     # ALE keeps the mode in metadata that all its instances share, so the attribute comes first.
-    own = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
-    if not (given or own):
-        warnings.warn(
-            f"The {type(env.unwrapped).__name__} does not say how it resets ended episodes, so it "
-            "is taken to spend the next step on that. If it does not, its data will be wrong. Pass "
-            "autoreset_mode to GymWrapper.",
-            stacklevel=4,
+    inner = env.unwrapped
+    own = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+    if given is None:
+        if not (own or is_from("envpool", inner)):
+            raise ValueError(f"The {type(inner).__name__} {ASK_FOR_MODE}")
+        return as_mode(own or AutoresetMode.NEXT_STEP)
+    is_certain = env is inner and type(inner) in (SyncVectorEnv, AsyncVectorEnv)
+    if is_certain and as_mode(given) is not as_mode(own):
+        raise ValueError(
+            f"autoreset_mode is {given!r}, but the {type(inner).__name__} was made with {own}. "
+            "Leave it out."
         )
-    return as_mode(given or own or AutoresetMode.NEXT_STEP)
+    return as_mode(given)

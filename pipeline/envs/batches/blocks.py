@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline.arrays import NUMPY_DTYPES
 from pipeline.envs.layout import Layout
-from pipeline.keys import FLAGS, NEXT, REWARD, VALID, Frame, join
+from pipeline.keys import FLAGS, NEXT, REWARD, STEP_INDEX, VALID, Frame, join
 from pipeline.specs.spec import fits_numpy
 
 # "actions" go out. "next" and "raw" come back from a step, and "current" from a reset.
@@ -24,7 +24,7 @@ _ALIGNMENT = 64
 def allocate(layout: Layout, memory: Callable[[int], Any]) -> Blocks:
     """Lay the blocks of a whole batch out in the buffer that ``memory(size)`` returns."""
     specs = layout.specs
-    roots = {key: spec for key, spec in layout.raw.items() if _is_raw_observation(key, layout)}
+    roots = {key: spec for key, spec in layout.raw.items() if _is_raw_root(key, layout)}
     contents: dict[str, Any] = {
         "actions": {key: specs[key] for key in specs.action_keys},
         "next": specs,
@@ -51,8 +51,8 @@ def allocate(layout: Layout, memory: Callable[[int], Any]) -> Blocks:
     return blocks
 
 
-def _is_raw_observation(key: Any, layout: Layout) -> bool:
-    return key not in (*FLAGS, VALID) and join(NEXT, key) in layout.raw
+def _is_raw_root(key: Any, layout: Layout) -> bool:
+    return key == STEP_INDEX or (key not in (*FLAGS, VALID) and join(NEXT, key) in layout.raw)
 
 
 def rows_of(blocks: Blocks, rows: slice) -> Blocks:

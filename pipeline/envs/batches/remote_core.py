@@ -45,8 +45,6 @@ from pipeline.transforms import Compose
 class RemoteCore(SimulatorCore, ForkAware):
     """A batch whose envs run in workers, each of which holds a ``SerialEnv`` of its share."""
 
-    splits_lists = True
-
     def __init__(
         self,
         n: int,

@@ -68,7 +68,6 @@ class SerialEnv(EnvBase):
 class SerialCore(SimulatorCore):
     """Makes the envs. In a worker, ``first_index`` is their place in the whole batch."""
 
-    splits_lists = True
     _paused: Sequence[TransformNode] = ()  # The transforms that an evaluation has frozen.
 
     def __init__(self, makers: list[MakeEnv], first_index: int = 0) -> None:
@@ -370,6 +369,7 @@ def _plain_simulators(cores: list[Core]) -> list[Simulator]:
         for core in cores
         if isinstance(core, GymCore)
         and isinstance(core.backend, Simulator)
+        and core.backend.mask_method is None
         and fits_numpy(core.layout.specs[DONE])
     ]
     spaces = [simulator.spaces for simulator in found]

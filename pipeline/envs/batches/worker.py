@@ -14,9 +14,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import torch
-from tensordict.nn import set_interaction_type
 
 from pipeline.arrays import as_numpy
+from pipeline.engine.modes import interacting
 from pipeline.engine.plan import Lineage
 from pipeline.envs import stepper
 from pipeline.envs.backends.normalisers import WrapperStatistics
@@ -194,7 +194,7 @@ class Worker:
         self, core: Core, steps: int, is_late: Callable[[], bool] | None = None
     ) -> RolloutPart:
         policy = EnvBase(core.batch, core).rand_action if self._policy is None else self._policy
-        with set_interaction_type(self._interaction, thread_local=True):
+        with interacting(self._interaction):
             data = collect(core, steps, policy, False, is_late)
         leaves = {key: as_numpy(value) for key, value in flatten(data).items()}
         raw_root = self._core.raw_observations() if self._core.layout.raw else {}

@@ -165,19 +165,25 @@ class Transform(nn.Module):
     # Use on recorded data.
 
     def forward(
-        self, data: TensorDictBase, specs: FrameSpecs | Composite | None = None
+        self,
+        data: TensorDictBase,
+        specs: FrameSpecs | Composite | None = None,
+        *,
+        pad: bool = False,
     ) -> TensorDictBase:
         """Return recorded ``data`` with its root and ``"next"`` transformed.
 
-        Step 0 is taken as a first frame. Actions stay as they are, nothing is learned, and
-        neither ``data`` nor any live env changes.
+        Episodes begin where raw steps say so, and in other data at step 0 and after each end.
+        Actions stay as they are, nothing is learned, and neither ``data`` nor any live env changes.
 
         Args:
             data: Transitions. A chain with history needs a dimension named ``"time"``.
             specs: The ``specs`` or the ``observation_spec`` of the env that produced the data.
                 By default, the specs last resolved if they fit, and otherwise inferred ones.
+            pad: Where raw steps lack the earlier ones that the chain needs, go on as if their
+                episode began there.
         """
-        return run_recorded(TransformNode(self), data, specs)
+        return run_recorded(TransformNode(self), data, specs, pad=pad)
 
     def inv(self, data: TensorDictBase, specs: FrameSpecs | None = None) -> TensorDictBase:
         """Return a copy of recorded ``data`` with the policy's actions as the env takes them.

@@ -14,7 +14,7 @@ from pipeline.engine.modes import interacting
 from pipeline.engine.plan import Step
 from pipeline.engine.protocol import State
 from pipeline.envs.base import EnvBase, keeping_statistics
-from pipeline.envs.rollout import Policy
+from pipeline.envs.policies import Policy
 from pipeline.envs.values.findings import Stage, findings
 from pipeline.envs.values.plot import plot_values
 from pipeline.envs.values.tracks import Track, Values

@@ -5,14 +5,17 @@ import pickle
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import torch
+from tensordict.nn.probabilistic import interaction_type
 from torch.utils.data import DataLoader, IterableDataset
 
 from pipeline.data import ReplayBuffer
 from pipeline.envs import ParallelEnv, TransformedEnv
+from pipeline.train import evaluate, make_actor_critic
 from tests.envs.test_processes import ROOT, assert_gone
 from tests.faults.test_interrupts import numbered
 from tests.toys import Counting
@@ -50,6 +53,28 @@ def test_one_thread_samples_only_what_another_has_written(alpha, tmp_path):
         writer.join()
         sys.setswitchinterval(interval)
     assert buffer.oldest_index > 1000
+
+
+def test_an_evaluation_in_one_thread_leaves_a_rollout_in_another_sampling():
+    is_evaluating, may_end = threading.Event(), threading.Event()
+
+    def wait(root):
+        is_evaluating.set()
+        assert may_end.wait(60) and interaction_type() == "deterministic"
+        return root.set("action", torch.tensor(0))
+
+    torch.manual_seed(0)
+    env = TransformedEnv(Counting(50))
+    actor = make_actor_critic(env)[0]
+    with ThreadPoolExecutor(1) as pool:
+        evaluation = pool.submit(evaluate, TransformedEnv(Counting()), wait, episodes=1)
+        assert is_evaluating.wait(60)
+        try:
+            actions = env.rollout(20, actor)["action"]
+        finally:
+            may_end.set()
+    evaluation.result()
+    assert 5 <= actions.sum() <= 15
 
 
 def in_a_fork(work, meanwhile=lambda: None):

@@ -129,6 +129,30 @@ def test_a_network_on_next_forgets_at_an_episodes_end(kind):
     torch.testing.assert_close(module(after.copy())["features"].flatten(0, 1), expected)
 
 
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
+def test_a_critic_remembers_between_rollouts_that_only_its_actor_collects(memory):
+    def second_rollout(policy_of):
+        env = batch()
+        actor, critic = make_actor_critic(env, memory=memory)
+        later = make_actor_critic(env, memory=memory)  # They have the same keys.
+        policy = policy_of(actor, critic)
+        env.rollout(3, policy, break_when_any_done=False)
+        data = env.rollout(5, policy, break_when_any_done=False, auto_reset=False)
+        assert later and data["critic_memory"][:, 0].any()
+        return GAE(0.9, 0.9, critic)(data)
+
+    expected = second_rollout(TensorDictSequential)
+    for policy_of in (lambda actor, _: actor), (lambda actor, _: lambda root: actor(root)):
+        assert second_rollout(policy_of)["state_value"].equal(expected["state_value"])
+
+
+def test_a_network_that_an_edit_has_left_behind_does_not_stop_rollouts():
+    env = batch()
+    networks = make_actor_critic(env, memory="gru")
+    env.transform.append(T.CatFrames(2, -1))
+    assert networks and env.rollout(2)["observation"].shape[-1] == 6
+
+
 def with_torchrls_gru():
     from torchrl.modules import GRUModule as TheirGRU
 

@@ -38,6 +38,17 @@ def test_ratios_are_one_for_steps_taken_by_hand_once_the_loss_is_built(layer):
     assert moved_ratios(loss.train(), data) == 0
 
 
+@pytest.mark.parametrize("layer", [nn.Dropout, lambda: nn.BatchNorm1d(8)])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_ratios_are_one_for_a_rollout_of_an_actor_in_training_mode(layer, wrapped):
+    torch.manual_seed(0)
+    env = SerialEnv(4, lambda: GymEnv("CartPole-v1"))
+    actor = actor_of(nn.Linear(4, 8), layer(), nn.Linear(8, 2))
+    data = env.rollout(5, (lambda root: actor(root)) if wrapped else actor)
+    assert actor.training
+    assert moved_ratios(ClipPPOLoss(actor, clip_epsilon=1e-5), data) == 0
+
+
 class FlatNorm(nn.BatchNorm1d):
     def forward(self, x):
         return super().forward(x.flatten(0, -2)).reshape(x.shape)

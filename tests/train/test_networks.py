@@ -1,3 +1,6 @@
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,12 +10,12 @@ from torch import distributions
 
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, mujoco
 from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss
-from pipeline.train import make_actor_critic
+from pipeline.train import Trainer, load_policy, make_actor_critic
 from pipeline.train.ppo import PPO
 from pipeline.train.ranks import Ranks
-from pipeline.transforms import ActionClip
+from pipeline.transforms import ActionClip, UnaryTransform, from_config
 from tests.toys import Sampling
-from tests.train.worlds import MIXED_ACTIONS, MIXED_OBSERVATIONS, small
+from tests.train.worlds import MIXED_ACTIONS, MIXED_OBSERVATIONS, Masked, small
 
 VECTOR = spaces.Box(-1, 1, (3,))
 FREE = spaces.Box(-np.inf, np.inf, (2, 2), np.float64)
@@ -120,3 +123,28 @@ def test_an_update_equals_the_clipped_loss_with_torchs_clipping_and_adam():
     assert metrics["explained_variance"] == pytest.approx(
         float(results[0]["explained_variance"]), abs=1e-5
     )
+
+
+@pytest.mark.parametrize("options", [{"memory_size": 128}, {"initial_std": 1.0}])
+def test_a_new_run_refuses_an_option_that_would_do_nothing(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Trainer(small(**options))
+
+
+def test_a_new_run_refuses_old_default_keys_that_would_hand_the_actor_the_critics_group():
+    old = from_config({"version": 1, "transforms": [{"type": "CatTensors"}]})
+    with pytest.raises(ValueError, match=r"would read \['critic'\].*in_keys"):
+        Trainer(small("Groups-v0"), transform=old)
+
+
+def test_a_stored_run_with_idle_options_and_old_default_keys_acts_as_it_did(tmp_path):
+    """Its default VecNorm and CatTensors took the mask and the critic's group."""
+    run = shutil.copytree(Path(__file__).with_name("fixtures") / "idle_v3", tmp_path / "run")
+    given = UnaryTransform(["reward"], fn=torch.tanh)
+    observations = [Masked().reset(seed=seed)[0] for seed in range(16)]
+    for _ in range(2):
+        policy = load_policy(run, transform=given)
+        actions = [policy.act(each) for each in observations]
+        assert actions == [0, 2, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 0, 1, 1, 0]  # From its own release.
+        with Trainer.resume(run, transform=given) as trainer:
+            trainer.save()

@@ -10,6 +10,7 @@ from typing import Any
 from pipeline.train.runs.saved_chains import GIVEN, entry_of
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config
 from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.settings import is_built_in
 
 
 def change_chain(chain: Compose, config: dict[str, Any]) -> str:
@@ -98,7 +99,7 @@ def _identity(transform: Transform) -> str:
 
 def _takes_settings_of(old: Transform, new: Transform) -> bool:
     """A user's class may work out more from its arguments than an assignment would change."""
-    if not type(new).__module__.startswith("pipeline.") or isinstance(new, TrainingOnly):
+    if not is_built_in(type(new)) or isinstance(new, TrainingOnly):
         return False
     trial = old.clone()
     try:

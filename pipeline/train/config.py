@@ -65,10 +65,10 @@ class TrainConfig:
     chain_at: Annotated[dict[int, Path], tyro.conf.arg(metavar="[STEP FILE ...]")] = field(
         default_factory=dict
     )
-    """Change to these JSON chains at these steps. Unchanged transforms keep their statistics."""
+    """Change to these JSON chains at these steps. Transforms that stay keep their statistics."""
     target_return: float | None = None
     """Stop once the mean return of the last 20 episodes reaches this."""
-    env_kwargs: EnvKwargs = field(default_factory=dict)
+    env_kwargs: EnvKwargs = field(default_factory=dict, repr=False)  # It may hold a token.
     """Arguments for gymnasium.make, or for the env factory."""
     envs: int | None = None
     """Envs, or worlds of agents, in the batch of each rank."""
@@ -165,7 +165,8 @@ class TrainConfig:
             if options[name] != getattr(TrainConfig, name) and not options[needed]:
                 raise ValueError(f"{name} would do nothing without {needed}. Leave it out.")
         if not isinstance(self.env_kwargs, dict):
-            raise TypeError(f"env_kwargs must map names to values, but got {self.env_kwargs!r}.")
+            kind = type(self.env_kwargs).__name__
+            raise TypeError(f"env_kwargs must map names to values, but is a {kind}.")
         for name in (name for name in ("out", "chain") if options[name] is not None):
             options[name] = Path(options[name])
         options["chain_at"] = {step: Path(file) for step, file in self.chain_at.items()}

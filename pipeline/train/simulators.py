@@ -30,7 +30,7 @@ class EnvMaker:
     """
 
     env_id: str
-    kwargs: Mapping[str, Any]
+    kwargs: Mapping[str, Any] = field(repr=False)
     factory: MakeBatch | None = None
     device: str = "cpu"
     _made: list[Any] = field(default_factory=list, repr=False)
@@ -143,6 +143,9 @@ def _explained(env_id: str, make: Callable[[], Any]) -> Any:
             "pass --import MODULE, or give the id as 'module:Name-v0'."
         ) from None
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        message, found, _ = str(error).partition(" with kwargs (")
+        if found:  # Gymnasium lists their values, which may hold a token.
+            error.args = (f"{message}.",)
         raise ValueError(f"Cannot make the env {env_id!r}. {error}") from error
 
 

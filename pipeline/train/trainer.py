@@ -327,13 +327,13 @@ class Trainer:
         spare = SpareEnvs(maker, config, layers_of(batch)[0])
         with setup.closing_on_error(batch, spare), _torch_threads(config.threads):
             self._origin = core_of(batch).origin()
+            if saved is not None:
+                saved.check_spaces(self._origin)
+                saved.restore_env(batch)
             chain = default_chain(config, batch.specs, maker.is_atari) if chain is None else chain
             self.env = TransformedEnv(batch, chain, keep_raw=True)
             share_chains(self.env, self._ranks)
             self._collector = Collector(self.env, config.log_info, self._ranks)
-            if saved is not None:
-                saved.check_spaces(self._origin)
-                saved.restore_env(batch)
             self.actor, self.critic = setup.make_networks(self.env, config, networks, saved)
             self._has_default_networks = networks is None
             ppo = PPO(self.actor, self.critic, config, self._ranks)

@@ -136,6 +136,27 @@ def test_writing_into_a_parameter_of_the_chain_is_followed(tmp_path):
     assert actions(tmp_path, transform=chain()) == before and 0 < sum(before) < len(before)
 
 
+class Gain(T.TensorTransform):
+    def __init__(self, factors):
+        super().__init__(["observation"])
+        self.factors = factors
+
+    def transform_tensor(self, x):
+        return x * self.factors
+
+
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [(Gain, "factors"), (lambda ones: T.ClipTransform(low=0 * ones, high=ones), "high")],
+)
+def test_a_refused_write_into_a_tensor_setting_is_undone(make, name):
+    member = make(torch.ones(4))
+    with Trainer(small(refit_max_kl=1e-9), transform=member) as trainer:
+        with pytest.raises(ValueError, match="loses what the policy needs"):
+            trainer.train(lambda _: getattr(member, name).zero_())
+        assert getattr(member, name).tolist() == [1] * 4 and trainer.train()["step"] == 64
+
+
 def test_weights_that_are_loaded_together_with_their_statistics_stay_as_they_are():
     other = train(seed=1, steps=128)
     with Trainer(small()) as trainer:

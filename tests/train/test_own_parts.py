@@ -98,7 +98,8 @@ def test_torchrls_actor_and_lazy_layers_train_and_deploy(tmp_path):
     *inputs, actions = taped(gym.make("Pendulum-v1"), trainer.env.transform, trainer.actor, 5)
     chosen = acts(load_policy(tmp_path, networks=make), *inputs)
     torch.testing.assert_close(chosen, list(actions))
-    assert list(export_policy(tmp_path, tmp_path / "a.pt2", networks=make)["outputs"]) == ["action"]
+    outputs = export_policy(tmp_path, tmp_path / "a.pt2", networks=make)["outputs"]
+    assert list(outputs) == ["action", "valid"]
 
 
 def test_loading_names_the_argument_that_is_missing(tmp_path):

@@ -85,6 +85,14 @@ def test_a_token_is_only_in_files_that_its_owner_alone_can_read(tmp_path):
     assert stat.S_IMODE((tmp_path / "b" / FILE_NAME).stat().st_mode) == 0o644
 
 
+def test_no_message_shows_a_token(capsys, tmp_path):
+    words = ["train", "CartPole-v1", "--out", str(tmp_path), "--traceback", "--env-kwargs"]
+    assert main([*words, '{"token": "hunter2"}']) and main([*words, '["hunter2"]'])
+    config = TrainConfig("CartPole-v1", env_kwargs={"token": "hunter2"})
+    said = capsys.readouterr().err + repr(config)
+    assert "'token'" in said and "hunter2" not in said
+
+
 def test_a_large_table_is_kept_as_a_tensor(tmp_path):
     table = torch.randn(4096, 16)
     trainer = train("Items-v0", T.Embed(table, ["observation"]), out=tmp_path)

@@ -11,6 +11,8 @@ from torch import nn
 from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core
 from pipeline.transforms import Transform
+from pipeline.transforms.base import TransformNode
+from pipeline.transforms.guarded_values import plain
 from pipeline.transforms.ownership import owners_of, release
 from pipeline.transforms.statistics import moments_of
 
@@ -30,7 +32,7 @@ class Undo:
         self._statistics: list[Callable[[], None]] = [
             moments_of(each).snapshot() for each in statistics
         ]
-        tensors = {tensor for t in transforms for tensor in (*t.parameters(), *t.buffers())}
+        tensors = {tensor for each in transforms for tensor in tensors_of(each)}
         self._tensors = [(tensor, tensor.detach().clone()) for tensor in tensors]
 
     def restore(self) -> None:
@@ -46,9 +48,15 @@ class Undo:
             vars(part).update(attributes)
         for restore in self._statistics:
             restore()
-        with torch.no_grad():
-            for tensor, values in self._tensors:
-                tensor.copy_(values)
+        for tensor, values in self._tensors:
+            tensor.data.copy_(values)
+
+
+def tensors_of(transform: Transform) -> list[torch.Tensor]:
+    """Return its parameters, buffers and tensor settings, all of which can change in place."""
+    settings = map(plain, TransformNode(transform).settings().values())
+    own = [value for value in settings if isinstance(value, torch.Tensor)]
+    return [*transform.parameters(), *transform.buffers(), *own]
 
 
 def _parts(cores: list[Core]) -> Iterator[Any]:

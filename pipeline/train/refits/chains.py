@@ -10,7 +10,7 @@ from torch import nn
 
 from pipeline.engine.plan import Plan, resolve
 from pipeline.envs import TransformedEnv
-from pipeline.envs.batches.undo import Undo
+from pipeline.envs.batches.undo import Undo, tensors_of
 from pipeline.envs.chain_core import PreparedChain
 from pipeline.envs.core import Prepared
 from pipeline.envs.origin import have_equal_state
@@ -22,6 +22,7 @@ from pipeline.train.refits.inner_chains import InnerChains, Row
 from pipeline.train.refits.replays import replayed
 from pipeline.transforms import Compose, Transform
 from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.settings import is_built_in
 
 
 class Chains:
@@ -111,7 +112,7 @@ class Chains:
             x for key in last.layout.specs.observation_keys for x in last.lineage.get(key, ())
         )
         used = {each[0] for each in (*filter(_is_step, entries), *_action_maps(self._prepared))}
-        return all(have_equal_state(x, old) for x, old in self._copies.items() if x in used)
+        return all(_is_unchanged(x, old) for x, old in self._copies.items() if x in used)
 
     def have_other_rewards(self) -> bool:
         """Given that they mean the same, say whether they have been edited at all."""
@@ -189,8 +190,14 @@ def _is_step(entry: object) -> bool:
     return isinstance(entry, tuple) and isinstance(entry[0], Transform)
 
 
+def _is_unchanged(leaf: Transform, old: Transform) -> bool:
+    """A built-in's revision tells of a write into a setting, and a user's class has no such."""
+    has_same_settings = is_built_in(type(leaf)) or _have_equal_tensors(leaf, old)
+    return has_same_settings and have_equal_state(leaf, old)
+
+
 def _have_equal_tensors(one: Transform, other: Transform) -> bool:
-    ours, theirs = ([*each.parameters(), *each.buffers()] for each in (one, other))
+    ours, theirs = tensors_of(one), tensors_of(other)
     return len(ours) == len(theirs) and all(x.equal(y.to(x.device)) for x, y in zip(ours, theirs))
 
 

@@ -199,7 +199,7 @@ class Transform(nn.Module):
     @property
     def in_keys(self) -> list[Key]:
         """The keys that it reads. Defaults are filled in once its chain has resolved."""
-        return key_list(self._keys.in_keys, "in_keys")
+        return key_list(self._keys.in_keys)
 
     @in_keys.setter
     def in_keys(self, keys: KeyList) -> None:
@@ -209,7 +209,7 @@ class Transform(nn.Module):
     def out_keys(self) -> list[Key]:
         """The keys that it writes."""
         keys = self._keys.out_keys
-        return key_list(self.in_keys if keys is None else keys, "out_keys")
+        return key_list(self._keys.in_keys if keys is None else keys)
 
     @out_keys.setter
     def out_keys(self, keys: KeyList) -> None:
@@ -218,7 +218,7 @@ class Transform(nn.Module):
     @property
     def in_keys_inv(self) -> list[Key]:
         """The actions that it maps, as the env names them."""
-        return key_list(self._keys.in_keys_inv, "in_keys_inv")
+        return key_list(self._keys.in_keys_inv)
 
     @in_keys_inv.setter
     def in_keys_inv(self, keys: KeyList) -> None:
@@ -228,7 +228,7 @@ class Transform(nn.Module):
     def out_keys_inv(self) -> list[Key]:
         """The actions that it maps, as the policy names them."""
         keys = self._keys.out_keys_inv
-        return key_list(self.in_keys_inv if keys is None else keys, "out_keys_inv")
+        return key_list(self._keys.in_keys_inv if keys is None else keys)
 
     @out_keys_inv.setter
     def out_keys_inv(self, keys: KeyList) -> None:
@@ -459,7 +459,7 @@ class Transform(nn.Module):
     def _guard(self, name: str) -> None:
         """Keep a setting in a form that shows writes. Users' own hooks read theirs afresh."""
         if name in vars(self) and name in built_in_setting_names(type(self), Transform):
-            vars(self)[name] = guarded(vars(self)[name], name, self._noting_change(name))
+            vars(self)[name] = guarded(vars(self)[name], self._noting_change(name))
 
     def _noting_change(self, name: str) -> Callable[[], None]:
         owner = weakref.ref(self)  # A transform is freed as soon as its last user lets go.
@@ -482,9 +482,9 @@ class Transform(nn.Module):
         return show_settings(self)
 
 
-def key_list(keys: Iterable[Key] | None, name: str) -> list[Key]:
+def key_list(keys: Iterable[Key] | None) -> list[Key]:
     """Return keys as a list that refuses changes, which could not reach their transform."""
-    return list(keys or ()) if torch.compiler.is_compiling() else ReadOnlyList(keys or (), name)
+    return list(keys or ()) if torch.compiler.is_compiling() else ReadOnlyList(keys or ())
 
 
 def load_hook(transform: Transform, state: dict[str, Any], prefix: str, *_: Any) -> None:

@@ -83,13 +83,13 @@ class Compose(Group):
         for member in self._members:
             keys += [key for key in member.in_keys if key not in written and key not in keys]
             written.update(member.out_keys)
-        return key_list(keys, "in_keys")
+        return key_list(keys)
 
     @property  # type: ignore[misc]
     def out_keys(self) -> list[Key]:
         """The keys that its members write."""
         keys = dict.fromkeys(key for member in self._members for key in member.out_keys)
-        return key_list(keys, "out_keys")
+        return key_list(keys)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         return resolve(TransformNode(self), specs).after

@@ -19,24 +19,18 @@ _WRITERS = frozenset({"__setitem__", "__set__", *(f"__i{name}__" for name in _OP
 _KEEP_VALUES = frozenset({"requires_grad_", "share_memory_", "detach_"})
 
 
-class _ReadOnly:
-    name: str
-
-    def refuse(self, *_: object, **__: object) -> NoReturn:
-        raise TypeError(
-            f"{self.name} cannot be changed in place. Assign a new value to it, which is an edit."
-        )
+def _refuse(container: object, *_: object, **__: object) -> NoReturn:
+    raise TypeError(
+        f"A transform's keys and settings, here {container}, cannot be changed in place. Assign a "
+        "new value, which is an edit."
+    )
 
 
-class ReadOnlyList(_ReadOnly, list[T]):
+class ReadOnlyList(list[T]):
     """A list whose copies are plain. So is the result of ``+=``, which Python then assigns."""
 
-    def __init__(self, items: Iterable[T], name: str = "This list") -> None:
-        list.__init__(self, items)
-        self.name = name
-
-    append = extend = insert = remove = pop = clear = sort = reverse = _ReadOnly.refuse
-    __setitem__ = __delitem__ = __imul__ = _ReadOnly.refuse
+    append = extend = insert = remove = pop = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __imul__ = _refuse
 
     def __iadd__(self, items: Iterable[T]) -> list[T]:  # type: ignore[override, misc]
         return [*self, *items]
@@ -45,14 +39,10 @@ class ReadOnlyList(_ReadOnly, list[T]):
         return list, ([*self],)
 
 
-class ReadOnlyDict(_ReadOnly, dict[object, T]):
+class ReadOnlyDict(dict[object, T]):
     """A dict whose copies are plain. So is the result of ``|=``, which Python then assigns."""
 
-    def __init__(self, items: Mapping[object, T], name: str = "This dict") -> None:
-        dict.__init__(self, items)
-        self.name = name
-
-    update = setdefault = pop = popitem = clear = __setitem__ = __delitem__ = _ReadOnly.refuse
+    update = setdefault = pop = popitem = clear = __setitem__ = __delitem__ = _refuse
 
     def __ior__(self, items: Mapping[object, T]) -> dict[object, T]:  # type: ignore[override, misc]
         return {**self, **items}
@@ -97,7 +87,7 @@ def plain(value: T) -> T:
     return found
 
 
-def guarded(value: object, name: str, on_write: Callable[[], None]) -> object:
+def guarded(value: object, on_write: Callable[[], None]) -> object:
     """Return a copy of a mutable setting to keep: an array as a watched tensor, else read-only."""
     if type(value := plain(value)) is Tensor or isinstance(value, np.ndarray):
         with torch.inference_mode(False):
@@ -106,11 +96,11 @@ def guarded(value: object, name: str, on_write: Callable[[], None]) -> object:
             )
             return watched(own, on_write)
     if isinstance(value, list):
-        return ReadOnlyList((guarded(item, name, on_write) for item in value), name)
+        return ReadOnlyList(guarded(item, on_write) for item in value)
     if type(value) is tuple:
-        return tuple(guarded(item, name, on_write) for item in value)
+        return tuple(guarded(item, on_write) for item in value)
     if isinstance(value, dict):
-        return ReadOnlyDict({k: guarded(item, name, on_write) for k, item in value.items()}, name)
+        return ReadOnlyDict({k: guarded(item, on_write) for k, item in value.items()})
     return value
 
 

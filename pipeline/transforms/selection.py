@@ -108,7 +108,7 @@ class _Removal(Transform):
     @property
     def keys(self) -> list[Key]:
         """The keys that it was given."""
-        return key_list(self._declared.in_keys, "keys")
+        return key_list(self._declared.in_keys)
 
     @keys.setter
     def keys(self, keys: KeyList) -> None:

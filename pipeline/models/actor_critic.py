@@ -119,7 +119,7 @@ class Actor(_Network):
     def follow_masks(self, specs: FrameSpecs) -> None:
         """Take the masks from these specs, as after an edit."""
         self.masks: dict[Key, Mask] = find_masks(specs) if self.follows_masks else {}
-        masks = (mask.key for mask in self.masks.values())
+        masks = (key for mask in self.masks.values() for key in mask.leaves)
         self.in_keys = list(dict.fromkeys([*self._own_keys(), *masks]))
 
     def read_through(self, encoder: Encoder, specs: FrameSpecs) -> None:
@@ -137,7 +137,7 @@ class Actor(_Network):
                 continue
             if can_read_freely(hidden):
                 mask.raise_for(mask.faults(data).tolist())
-            distributions.append(head.masked(hidden, data[mask.key], mask.format))
+            distributions.append(head.masked(hidden, mask.read(data), mask.format))
         return distributions
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from pipeline.envs import EnvBase
 from pipeline.envs.transformed import steps_around
-from pipeline.keys import ACTION_MASK, DEFAULT_MASK, DONE, VALID, Key, join, path
+from pipeline.keys import ACTION_MASK, DONE, VALID, Key, is_under, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
-from pipeline.specs.masks import MaskFormat, is_continuous
+from pipeline.specs.masks import MASK_NAMES, MaskFormat, has_mask_name, is_continuous
 from pipeline.specs.spec import mask_key_of
 from pipeline.transforms import Exclude, Rename
 from pipeline.transforms.default_keys import is_mask as is_mask
@@ -27,14 +27,23 @@ _FAULTS = (
 
 
 class Mask(NamedTuple):
-    """The observation ``key``, which restricts one action."""
+    """The observation ``key``, which restricts one action.
+
+    Attributes:
+        leaves: ``key`` itself, or for a Tuple the entries under it, one for each element.
+    """
 
     key: Key
     format: MaskFormat
+    leaves: tuple[Key, ...]
+
+    def read(self, data: TensorDictBase) -> Tensor:
+        parts: list[Any] = [data[key] for key in self.leaves]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def faults(self, data: TensorDictBase) -> Tensor:
         """Return a flag for each way to be wrong. Where an episode has ended, anything will do."""
-        mask: Any = data[self.key]
+        mask = self.read(data)
         is_odd = ((mask != 0) & (mask != 1)).reshape(*data.shape, -1).any(-1)
         is_empty = ~self.format.table(mask).any(-1).all(-1)
         by_row = torch.stack([is_odd, is_empty], -1)
@@ -59,21 +68,37 @@ def find_masks(specs: FrameSpecs) -> dict[Key, Mask]:
             "The policy cannot follow the ActionMask, because a later transform changes its "
             "action. Put the ActionMask after that transform, with a mask for the new action."
         )
-    keys = {action: join(DEFAULT_MASK, path(action)[1:]) for action in actions}
-    keys = {action: key for action, key in keys.items() if key in specs and key != DEFAULT_MASK}
-    if actions and DEFAULT_MASK in specs and DEFAULT_MASK not in named.values():
-        if len(actions) > 1:
-            raise ValueError(
-                f"{DEFAULT_MASK!r} could belong to any of the actions {actions}. Say which with "
-                "ActionMask(action_key=...), or give a Dict of masks with the actions' names."
-            )
-        keys[actions[0]] = DEFAULT_MASK
+    keys: dict[Key, Key] = {}
+    for name in reversed(MASK_NAMES):  # If there are both, the first counts.
+        own = {action: join(name, path(action)[1:]) for action in actions}
+        keys |= {a: key for a, key in own.items() if key != name and _leaves(specs, key)}
+        is_whole = name in specs or (len(actions) == 1 and own[actions[0]] == name)
+        if actions and is_whole and _leaves(specs, name) and name not in named.values():
+            if len(actions) > 1:
+                raise ValueError(
+                    f"{name!r} could belong to any of the actions {actions}. Say which with "
+                    "ActionMask(action_key=...), or give a Dict of masks with the actions' names."
+                )
+            keys[actions[0]] = name
     return {action: _mask(specs, action, key) for action, key in (keys | named).items()}
 
 
+def _leaves(specs: FrameSpecs, key: Key) -> list[Key]:
+    return [leaf for leaf in specs.observation_keys if is_under(leaf, key)]
+
+
 def _mask(specs: FrameSpecs, action: Key, key: Key) -> Mask:
+    leaves = _leaves(specs, key)
     try:
-        return Mask(key, MaskFormat.of(specs[action], specs[key if key in specs else ACTION_MASK]))
+        if leaves and key not in specs:
+            in_order = [join(key, str(index)) for index in range(len(leaves))]
+            if set(leaves) != set(in_order):
+                raise ValueError("Its parts have no order, so give them as a Tuple.")
+            form = MaskFormat.of_parts(specs[action], [specs[leaf] for leaf in in_order])
+            return Mask(key, form, tuple(in_order))
+        return Mask(
+            key, MaskFormat.of(specs[action], specs[key if leaves else ACTION_MASK]), (key,)
+        )
     except ValueError as error:
         raise ValueError(
             f"{key!r} does not fit the action {action!r}. {error} If it is no mask, rename it."
@@ -81,7 +106,7 @@ def _mask(specs: FrameSpecs, action: Key, key: Key) -> Mask:
 
 
 def check_masks_are_followed(env: EnvBase, followed: Mapping[Key, Mask]) -> None:
-    """Refuse an entry with a mask's name that is nested, or that a chain has used up."""
+    """Refuse an entry with a mask's name that fits no action, or that a chain has used up."""
     specs = env.specs
     if followed or all(is_continuous(specs[key]) for key in specs.action_keys):
         return
@@ -89,9 +114,10 @@ def check_masks_are_followed(env: EnvBase, followed: Mapping[Key, Mask]) -> None
     steps = [s for s in steps_around(env) if not isinstance(s.node.transform, (Exclude, Rename))]
     lost = [key for step in steps for key in step.before if key not in step.after]
     for key in (*lost, *specs.observation_keys):
-        if path(key)[-1] == DEFAULT_MASK:
+        if has_mask_name(key):
             raise ValueError(
-                f"The policy would not follow {key!r}, which is nested or does not get through "
-                f"the chain. Begin the chain with ActionMask(mask_key={key!r}), or rename the "
+                f"The policy would not follow {key!r}, which is nested, is named after no action "
+                "or does not get through the chain. "
+                f"Begin the chain with ActionMask(mask_key={key!r}), or rename the "
                 "entry if it is no mask."
             )

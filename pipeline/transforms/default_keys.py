@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from pipeline.keys import DEFAULT_MASK, NEXT, REWARD_VECTOR, STATE, Key, is_under, join, path
+from pipeline.keys import NEXT, REWARD_VECTOR, STATE, Key, is_under, join, path
 from pipeline.specs import FrameSpecs
+from pipeline.specs.masks import has_mask_name
 from pipeline.specs.spec import mask_key_of
 
 _PRIVILEGED = "critic"  # The group in which Isaac Lab and mjlab put what no robot can measure.
-_MASK_NAMES = frozenset({DEFAULT_MASK, "action_masks"})
 
 
 def is_mask(specs: FrameSpecs, key: Key) -> bool:
     named = [mask_key_of(specs[action]) for action in specs.action_keys]
-    return key in named or not _MASK_NAMES.isdisjoint(path(key))
+    return key in named or has_mask_name(key)
 
 
 def is_privileged(specs: FrameSpecs, key: Key) -> bool:

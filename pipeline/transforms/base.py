@@ -664,6 +664,10 @@ class TransformNode:
         users = overridden_by_user(type(self.transform), HOOKS)
         return None if users else self.transform._tensor_kernel()
 
+    def note_change(self, setting: str) -> None:
+        """Count a write into a setting's value as an edit."""
+        self.transform._note_change(setting)
+
     def settings(self) -> dict[str, Any]:
         names = inherited_setting_names(type(self.transform), Transform)
         return {name: value for name, value in vars(self.transform).items() if name in names}

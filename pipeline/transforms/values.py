@@ -23,7 +23,7 @@ from pipeline.jit import compiled
 from pipeline.keys import Frame, Key, as_key, as_keys, nest
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import allows, bounds_of, within
-from pipeline.transforms.base import KeyList, Transform
+from pipeline.transforms.base import KeyList, Transform, TransformNode
 from pipeline.transforms.guarded_values import plain, watched
 from pipeline.transforms.ownership import holder_of
 from pipeline.transforms.probe import probe
@@ -221,7 +221,7 @@ _readers: weakref.WeakSet[ObservationNorm] = weakref.WeakSet()
 def _note_write(name: str, buffer: object) -> None:
     """A write is an edit of each shared copy too."""
     for norm in [each for each in list(_readers) if plain(getattr(each, name)) is buffer]:
-        norm._note_change(name)
+        TransformNode(norm).note_change(name)
 
 
 class Clipping(TensorTransform):

@@ -177,3 +177,11 @@ def test_a_child_does_not_keep_a_killed_parents_workers_alive():
             assert_gone([worker])
         finally:
             child.kill()
+
+
+def test_only_one_module_sets_the_interaction_type():
+    """Without ``thread_local=True``, tensordict's function holds for every thread."""
+    files = (ROOT / "pipeline").rglob("*.py")
+    assert [file.name for file in files if "set_interaction_type(" in file.read_text()] == [
+        "modes.py"
+    ]

@@ -7,13 +7,13 @@ import torch
 from gymnasium import spaces
 
 import pipeline.transforms as T
-from pipeline.envs import GymWrapper, TransformedEnv
+from pipeline.envs import GymWrapper, SerialEnv, TransformedEnv
 from pipeline.errors import NonFiniteError
 from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
 from tests.toys import Sampling
 from tests.train.replays import sharpen, taped
 from tests.train.standalone import load
-from tests.train.worlds import Bandit, register, small, train
+from tests.train.worlds import Bandit, Range, register, small, train
 
 BOX = spaces.Box(-9, 9, (2,))
 register("Guarded-v0", lambda token: Bandit())
@@ -134,6 +134,9 @@ def test_a_deployed_action_keeps_to_the_simulators_space(tmp_path):
     with Trainer(config, transform=T.Compose(T.VecNorm())) as trainer, torch.no_grad():
         trainer.actor.heads[0].linear.bias.fill_(100)
         trainer.save()
+        simulator = Range()
+        TransformedEnv(GymWrapper(simulator), T.VecNorm()).rollout(1, trainer.actor)
+    assert simulator.actions[0].tolist() == [30]
     export_policy(tmp_path, tmp_path / "a.onnx")
     for policy in load_policy(tmp_path), File(tmp_path / "a.onnx"):
         assert policy.act([0.5]).tolist() == [30]
@@ -168,6 +171,19 @@ def test_a_mask_that_allows_nothing_gives_no_action(tmp_path):
         assert (outputs["action"], outputs["valid"]) == (action, any(mask))
 
 
+class MaskedByMethod(Bandit):
+    def action_masks(self):
+        return np.array([True, True])
+
+
+def test_a_mask_from_the_simulators_method_is_given_in_info(tmp_path):
+    train(env=lambda n: SerialEnv(n, lambda: GymWrapper(MaskedByMethod())), out=tmp_path)
+    policy = load_policy(tmp_path)
+    assert [policy.act([1.0], {"action_mask": mask}) for mask in np.eye(2, dtype=bool)] == [0, 1]
+    with pytest.raises(ValueError, match="info lacks 'action_mask'"):
+        policy.act([1.0], {})
+
+
 def test_an_observation_that_the_chain_mends_is_valid(tmp_path):
     there, back = T.Rename(["observation"], ["x"]), T.Rename(["x"], ["observation"])
     file = exported(tmp_path / "a.pt2", lambda x: x, there, T.ReplaceNonFinite(), back)
@@ -199,6 +215,12 @@ def test_a_run_with_a_bare_add_noise_acts_as_its_actor_does_without_noise(tmp_pa
     observations, _, _, actions = taped(gym.make("Pendulum-v1"), T.ActionClip(), trainer.actor, 3)
     policy = load_policy(tmp_path)
     np.testing.assert_allclose([policy.act(x) for x in observations], actions, atol=2e-5)
+
+
+def test_a_random_discretizer_is_deployed_at_the_middle_of_its_interval(tmp_path):
+    bins = T.ActionDiscretizer(3, sampling="random")
+    file = exported(tmp_path / "a.pt2", lambda x: (x > 0).long() * 2, bins)
+    assert file.act([-1, 1]).tolist() == file.act([-1, 1]).tolist() == [-6, 6]
 
 
 class Jitter(T.Transform):

@@ -11,7 +11,7 @@ import torch
 from tensordict.nn import InteractionType
 
 from pipeline.engine.modes import interacting, plain_torch, restoring_modes
-from pipeline.envs.backends.extras import Extras
+from pipeline.envs.backends.extras import Extras, lookup
 from pipeline.envs.backends.spaces import codec_for
 from pipeline.errors import NonFiniteError
 from pipeline.keys import ACTION, Frame
@@ -109,6 +109,12 @@ class Policy:
                 f"The policy reads {list(self._info.specs)} from the env's info. Call "
                 "act(observation, info)."
             )
+        for key in self._program.mask_keys & self._info.specs.keys():
+            if lookup(info, key)[0] is None:
+                raise ValueError(
+                    f"The info lacks {key!r}, the policy's mask. If the simulator has the method "
+                    "action_masks(), put its result there."
+                )
         arrays = self._info.read(info or {})
         try:
             for leaf, codec in self._parts:

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 from pipeline.engine.plan import Step, resolve
 from pipeline.engine.protocol import State
 from pipeline.engine.tensor import TensorExecutor
+from pipeline.envs.backends.spaces import limits_of
 from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, flatten, is_under, nest
 from pipeline.models.fit import keys_read
-from pipeline.models.masks import is_mask
 from pipeline.models.support import support_for
-from pipeline.specs import Bounded, FrameSpecs
-from pipeline.specs.spec import bounds_of
+from pipeline.specs import FrameSpecs
 from pipeline.train.networks import act
 from pipeline.transforms import Compose, ReplaceNonFinite
 from pipeline.transforms.base import TransformNode
+from pipeline.transforms.default_keys import is_mask
 from pipeline.transforms.function import FunctionTransform
 
 # Each entry of the episode state is named by its step's index, its origin and its own name.
@@ -85,11 +85,7 @@ class Program(nn.Module):
         self._stages = TensorExecutor(plan).stages
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
-        self._bounds = {
-            key: bounds
-            for key in specs.action_keys
-            if isinstance(specs[key], Bounded) and (bounds := bounds_of(specs[key]))
-        }
+        self._limits = {key: x for key in specs.action_keys if (x := limits_of(specs[key]))}
         blank = {key: specs[key].zero() for key in specs.observation_keys}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             once, again = (self._run(blank, torch.tensor(True), None) for _ in range(2))
@@ -105,7 +101,7 @@ class Program(nn.Module):
         An argmax hides one, and in some runtimes so does a clamp.
         """
         actions, after, seen = self._run(observations, is_first, dict(zip(self._slots, state)))
-        clamped = {key: _clamped(actions[key], *bounds) for key, bounds in self._bounds.items()}
+        clamped = {key: _clamped(actions[key], *limits) for key, limits in self._limits.items()}
         return actions | clamped, [after[slot] for slot in self._slots], seen | actions
 
     def _run(self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None) -> Result:

@@ -66,3 +66,20 @@ def test_a_snapshot_outlives_the_worker_that_took_it():
             restore()
         before = counted(norm)
         assert env.reset()["observation"].shape == (2, 2) and counted(norm) == before + 2
+
+
+SHARED = T.VecNorm("observation")
+
+
+def make_from_a_global(length=100, *, offset=0):
+    return TransformedEnv(Counting(length, offset), shared_copy())
+
+
+def shared_copy():
+    return SHARED.shared_copy()
+
+
+def test_a_function_of_an_imported_module_takes_its_global_statistics_along():
+    with ParallelEnv(2, make_from_a_global, workers=1) as env:
+        env.rollout(2)
+    assert counted(SHARED) == 2 * 3

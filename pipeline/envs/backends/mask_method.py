@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from pipeline.envs.backends.extras import end_to_end
 from pipeline.envs.backends.normalisers import layers_around
@@ -23,6 +24,13 @@ METHOD = "action_masks"
 def method_of(env: Any) -> Any:
     """Return the method of the outermost wrapper that has it, or ``None``."""
     return next(filter(callable, (getattr(x, METHOD, None) for x in layers_around(env))), None)
+
+
+def rows_have_method(env: Any) -> bool:
+    """Whether this is a vector env of single envs that each have the method."""
+    if isinstance(env, AsyncVectorEnv):
+        return all(env.call("has_wrapper_attr", METHOD))
+    return isinstance(env, SyncVectorEnv) and all(map(method_of, env.envs))
 
 
 class MaskMethod:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pipeline.engine.faults import Fault, running_checks, without
 from pipeline.engine.tensor_stage import choose, zeroed
 from pipeline.envs.backends.extras import InfoKeys, end_to_end, info_spec, lookup, wanted_specs
-from pipeline.envs.backends.mask_method import MaskMethod, method_of
+from pipeline.envs.backends.mask_method import MaskMethod, method_of, rows_have_method
 from pipeline.envs.backends.old_api import refuse_step
 from pipeline.envs.backends.same_step import final_observations
 from pipeline.envs.backends.simulators import reward_vector
@@ -68,10 +68,15 @@ class TensorDriver:
         check_not_observed(self._info, self._observations.specs)
         vector = {key: spec.to(device) for key, spec in reward_vector(reward_vector_size).items()}
         observed, self._rewards = self._observations.specs | self._info | vector, (REWARD, *vector)
-        if method_of(adapter.simulator):
-            method = MaskMethod(adapter.action_space, observed)
-            self.mask_method = method if method.specs else None
+        method = MaskMethod(adapter.action_space, observed)
+        if method.specs and method_of(adapter.simulator):
+            self.mask_method = method
             observed |= {key: spec.to(device) for key, spec in method.specs.items()}
+        elif method.specs and rows_have_method(unwrapped(adapter.simulator)):
+            raise TypeError(
+                "The envs inside this vector env give masks as NumPy arrays, by action_masks(). "
+                "Pass it to GymWrapper, without the wrapper that makes tensors."
+            )
         self.specs = with_agents(
             FrameSpecs(observed, self._actions.specs, device=device), adapter.agent_names
         )

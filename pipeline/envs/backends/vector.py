@@ -11,7 +11,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from pipeline.arrays import Rows, any_true, merge, put, stack_frames, take, true_rows
-from pipeline.envs.backends.mask_method import METHOD, method_of
+from pipeline.envs.backends.mask_method import METHOD, method_of, rows_have_method
 from pipeline.envs.backends.old_api import checked_reset, refuse_step
 from pipeline.envs.backends.same_step import (
     copying_ends,
@@ -78,7 +78,7 @@ class VectorSimulator(Backend):
         self._ended = np.zeros((env.num_envs, 1), bool)
         self._held: Frame = {}  # In SAME_STEP mode, the observations after the env's own resets.
         self._gives_tensors = False
-        if _has_mask_method(env):
+        if method_of(env) or rows_have_method(env.unwrapped):
             self.follow_mask_method()
 
     def step(self, actions: Frame) -> Frame:
@@ -269,15 +269,6 @@ def _ask_worker(env: AsyncVectorEnv, row: int, command: str, argument: Any) -> A
     if not succeeded:
         raise env.error_queue.get()[2]
     return result
-
-
-def _has_mask_method(env: VectorEnv[Any, Any, Any]) -> bool:
-    inner = env.unwrapped
-    if method_of(env):
-        return True
-    if isinstance(inner, AsyncVectorEnv):
-        return all(inner.call("has_wrapper_attr", METHOD))
-    return isinstance(inner, SyncVectorEnv) and all(map(method_of, inner.envs))
 
 
 def _mask_of(env: Any, row: int) -> Any:

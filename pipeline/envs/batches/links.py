@@ -7,12 +7,13 @@ import pickle
 import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from types import CodeType, FunctionType
 from typing import Any
 
 import cloudpickle
 
 from pipeline.transforms import Statistics, Transform, sharing
-from pipeline.transforms.base import TransformNode
+from pipeline.transforms.base import TransformNode, leaves_of
 from pipeline.transforms.moments import TOTAL
 from pipeline.transforms.sharing import PackedMoments
 from pipeline.transforms.statistics import moments_of
@@ -28,9 +29,43 @@ def _dumps(value: Any, persistent_id: Callable[[Any], Any]) -> bytes:
         def persistent_id(self, item: Any) -> Any:
             return persistent_id(item)
 
+        def reducer_override(self, item: Any) -> Any:
+            if isinstance(item, FunctionType) and _names_statistics(item, set()):
+                item = _nameless(item)
+            return super().reducer_override(item)
+
     file = io.BytesIO()
     Pickler(file).dump(value)
     return file.getvalue()
+
+
+def _names_statistics(value: Any, seen: set[FunctionType]) -> bool:
+    """Whether it has statistics, or is a function that reaches some among its module's globals."""
+    if isinstance(value, Transform):
+        return any(leaf.statistics is not None for leaf in leaves_of(value))
+    if not isinstance(value, FunctionType) or value in seen:
+        return isinstance(value, Statistics)
+    seen.add(value)
+    scope = value.__globals__
+    named = (scope.get(name) for name in _names_in(value.__code__))
+    return any(
+        _names_statistics(each, seen)
+        for each in named
+        if not isinstance(each, FunctionType) or each.__globals__ is scope
+    )
+
+
+def _names_in(code: CodeType) -> list[str]:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
+
+
+def _nameless(function: FunctionType) -> FunctionType:
+    """Return a copy, which is pickled with its globals. By name, each worker would make its own."""
+    parts = function.__globals__, None, function.__defaults__, function.__closure__
+    twin = FunctionType(function.__code__, *parts)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def _loads(data: bytes, linked: Mapping[str, Statistics]) -> Any:
@@ -56,14 +91,19 @@ class ParentLinks:
 
     def dumps(self, value: Any) -> tuple[bytes, list[str]]:
         """Pickle ``value`` for a worker. Also return the names of the links in it."""
-        names = []
+        names, known = [], {id(each): name for name, each in self._statistics.items()}
+
+        def name_of(statistics: Statistics) -> str:
+            name = known.setdefault(id(statistics), _new_name())
+            self._statistics[name] = statistics
+            return name
 
         def persistent_id(item: Any) -> Any:
             if isinstance(item, Transform) and item.statistics is not None:
-                self._captured.setdefault(self._name(item.statistics), weakref.WeakSet()).add(item)
+                self._captured.setdefault(name_of(item.statistics), weakref.WeakSet()).add(item)
             if not isinstance(item, Statistics):
                 return None
-            names.append(self._name(item))
+            names.append(name_of(item))
             return names[-1], moments_of(item).decay
 
         try:
@@ -73,12 +113,6 @@ class ParentLinks:
 
     def loads(self, data: bytes) -> Any:
         return _loads(data, self._statistics)
-
-    def _name(self, statistics: Statistics) -> str:
-        name = next((n for n, known in self._statistics.items() if known is statistics), None)
-        name = name or _new_name()
-        self._statistics[name] = statistics
-        return name
 
     def totals(self, names: Iterable[str]) -> Totals:
         totals: Totals = {}

@@ -4,6 +4,7 @@ import pickle
 
 import gymnasium as gym
 import mpe2  # noqa: F401 - registers its envs
+import numpy as np
 import pettingzoo
 import pytest
 import torch
@@ -309,3 +310,24 @@ def test_a_transform_can_be_checked_and_summarized_on_agents(make):
     check_transform(T.CatFrames(2, -1), make())
     values = TransformedEnv(make()).summarize(8)["base env"]["reward"]
     assert make is navigation or (values.min, values.max) == (1, 3)
+
+
+def test_a_step_looks_each_agent_up_a_fixed_number_of_times():
+    class Name(str):
+        comparisons, __hash__ = 0, str.__hash__
+
+        def __eq__(self, other):
+            Name.comparisons += 1
+            return super().__eq__(other)
+
+    class Crowd(Shifts):
+        def observe(self, agents):
+            return dict.fromkeys(agents, np.float32([100])), {}
+
+        def step(self, actions):
+            return self.observe(actions)[0], {}, {}, {}, {}
+
+    env = PettingZooEnv(1, lambda: Crowd({Name(i): (i % 2, 2) for i in range(200)}))
+    Name.comparisons = 0
+    env.rollout(1)
+    assert Name.comparisons < 10 * 200

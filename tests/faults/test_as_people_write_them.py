@@ -49,7 +49,7 @@ def with_strings():
 
 
 def test_a_string_that_differs_by_step_is_kept_or_refused_by_key():
-    assert list(T.VecNorm()(with_strings())["note"]) == ["a", "b"]
+    assert list(T.RewardClipping(-1, 1)(with_strings())["note"]) == ["a", "b"]
     with pytest.raises(TypeError, match="'note'"):
         ReplayBuffer(9).extend(with_strings())
     env = SerialEnv(2, Counting)

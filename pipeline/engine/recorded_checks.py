@@ -8,6 +8,7 @@ import numpy as np
 
 from pipeline.arrays import as_numpy
 from pipeline.engine.plan import Plan, Step
+from pipeline.engine.replay import index_breaks
 from pipeline.keys import DONE, NEXT, REWARD, STEP_INDEX, VALID, Frame, Key
 
 
@@ -30,18 +31,17 @@ def check_has_learned(plan: Plan, keys: Container[Key]) -> None:
 
 def check_has_history(leaves: Frame, axis: int, needed_by: Step | None) -> None:
     """Raise if a raw step comes without the one before it in its episode."""
-    if STEP_INDEX not in leaves or leaves[STEP_INDEX].is_meta:
+    if STEP_INDEX not in leaves:
         return
 
     def by_time(key: Key) -> np.ndarray:
-        return np.moveaxis(as_numpy(leaves[key])[..., 0], axis, 0)
+        return np.moveaxis(as_numpy(leaves[key]), axis, 0)
 
     index = by_time(STEP_INDEX)
-    follows = np.zeros(index.shape, bool)
-    follows[1:] = (index[:-1] == index[1:] - 1) | (index[:-1] < 0)
+    starts = index_breaks(leaves, leaves[STEP_INDEX].shape[:-1], axis)
     if (NEXT, DONE) in leaves:
-        follows[1:] &= ~by_time((NEXT, DONE))[:-1]
-    lacking = (index > 0) & ~follows
+        starts[1:] |= by_time((NEXT, DONE))[:-1]
+    lacking = starts & (index > 0)
     if VALID in leaves:
         lacking &= by_time(VALID)
     if lacking.any():

@@ -26,6 +26,7 @@ from pipeline.keys import (
     REWARD,
     STEP_INDEX,
     TERMINATED,
+    UNKNOWN_INDEX,
     VALID,
     Frame,
     Key,
@@ -142,19 +143,21 @@ class Replay:
     def _scan(self, data: Frame, batch: tuple[int, ...], axis: int, has_next: bool) -> Frame:
         rows_shape = batch[:axis] + batch[axis + 1 :]
         before_time = (slice(None),) * axis
+        unindexed = {key: value for key, value in data.items() if key != STEP_INDEX}
         out: Frame = {}
         root: Frame = {}
         previous: Frame = {}
         states: States = []
+        all_breaks = index_breaks(data, batch, axis)
         for t in range(batch[axis]):
-            step = take(data, (*before_time, t, ...))
+            step = take(unindexed, (*before_time, t, ...))
             try:
                 if t == 0:
                     root, states = self.start(step, rows_shape)
                 else:
                     unset = np.zeros((*rows_shape, 1), bool)
                     starts = _flags(previous, (NEXT,) if has_next else (), unset)[0]
-                    breaks = _breaks(previous, step) if STEP_INDEX in step else unset
+                    breaks = all_breaks[t]
                     if has_next:
                         jumps = self._jumps(previous, step, rows_shape)
                         if VALID in step:  # A filler's root is new only if its world was reset.
@@ -207,10 +210,15 @@ class Replay:
         return jumps
 
 
-def _breaks(previous: Frame, step: Frame) -> np.ndarray:
-    """Return the rows whose indices show that ``step`` is not the one after ``previous``."""
-    before, index = previous[STEP_INDEX], step[STEP_INDEX]
-    return np.asarray((index == 0) | ((index > 0) & (before >= 0) & (before != index - 1)))
+def index_breaks(data: Frame, batch: tuple[int, ...], axis: int) -> np.ndarray:
+    """Return, with time first, the steps whose indices show that they follow on from no step."""
+    given = (
+        as_numpy(data[STEP_INDEX]) if STEP_INDEX in data else np.full((*batch, 1), UNKNOWN_INDEX)
+    )
+    index = np.moveaxis(given, axis, 0)
+    breaks: np.ndarray = index >= 0
+    breaks[1:] &= (index[1:] == 0) | ((index[:-1] >= 0) & (index[:-1] != index[1:] - 1))
+    return breaks
 
 
 def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:

@@ -82,7 +82,7 @@ class PreparedChain(Prepared):
 
     @cached_property
     def no_ends(self) -> Array:
-        spec, batch = self.layout.raw[CHAIN_ENDS], self.layout.batch
+        spec, batch = mark_specs(self.inner.layout.specs)[CHAIN_ENDS], self.layout.batch
         return spec.zero(batch) if self.layout.on_tensors else np.zeros((*batch, *spec.shape), bool)
 
     @cached_property

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from pipeline.arrays import can_read_freely
+from pipeline.arrays import Array, can_read_freely, library_of
 from pipeline.engine.recorded_specs import NOT_OBSERVATIONS
 from pipeline.keys import NEXT, RAW, STEP_INDEX, Key, flatten, join, path
 
@@ -24,20 +25,29 @@ def seams(
     following root in at least half of the steps. Any other may have been made for each side apart,
     as an augmented image is.
     """
+    if data.shape[dim] < 2 or not data.numel():
+        return torch.zeros_like(linked)
+    on_host = can_read_freely(linked)
+
+    def by_time(value: Tensor) -> Array:
+        value = value.detach().to(linked.device)
+        value = value.float() if value.dtype == torch.bfloat16 else value
+        return (value.numpy() if on_host else value).swapaxes(0, dim)
+
     leaves, found = flatten(data), torch.zeros_like(linked)
-    steps = data.shape[dim] - 1
-    if steps < 1 or not data.numel():
-        return found
-    inner, candidates = found.narrow(dim, 0, steps), linked.narrow(dim, 0, steps)
+    inner, candidates = by_time(found)[:-1], by_time(linked)[:-1]
     for key, root in leaves.items():
         after = leaves.get(join(NEXT, key), ())
         if key in (STEP_INDEX, (RAW, STEP_INDEX)):
-            earlier, later = root.narrow(dim, 0, steps), root.narrow(dim, 1, steps)
-            inner |= candidates & (later != earlier + 1) & (earlier >= 0) & (later >= 0)
+            index = by_time(root)
+            known = index >= 0
+            inner |= candidates & (index[1:] != index[:-1] + 1) & known[1:] & known[:-1]
         elif _are_alike(root, after) and not (
             path(key)[0] in NOT_OBSERVATIONS or key in ignored or join(NEXT, key) in ignored
         ):
-            inner |= _jumps(root, after.narrow(dim, 0, steps), candidates, dim)
+            inner |= _jumps(
+                by_time(root), by_time(after)[:-1], candidates, root.is_floating_point()
+            )
     return found
 
 
@@ -50,17 +60,19 @@ def _are_alike(root: object, after: object) -> bool:
     )
 
 
-def _jumps(root: Tensor, after: Tensor, linked: Tensor, dim: int) -> Tensor:
-    """``root`` has one more step than the others."""
+def _jumps(root: Array, after: Array, linked: Array, is_rounded: bool) -> Array:
+    """Time comes first, and ``root`` has one more step than the others."""
 
-    def in_any_element(differs: Tensor) -> Tensor:
-        return linked & differs.reshape(*linked.shape[:-1], -1).any(-1, True).to(linked.device)
+    def in_any_element(differs: Array) -> Array:
+        return linked & differs.reshape(*linked.shape, -1).any(-1)
 
-    own, following = (root.narrow(dim, start, after.shape[dim]) for start in (0, 1))
-    jumps = in_any_element(after != following)
-    if can_read_freely(jumps) and not jumps.any():
-        return jumps
-    if after.is_floating_point():  # What is computed from each side may be rounded differently.
-        jumps = in_any_element(~torch.isclose(after, following, 1e-5, 1e-6, equal_nan=True))
-    is_handed_on = (in_any_element(after != own) & ~jumps).any()
+    differs = after != root[1:]
+    if type(linked) is np.ndarray:
+        differs[~linked[..., 0]] = False
+        if not differs.any():
+            return np.zeros_like(linked)
+    if is_rounded:  # What is computed from each side may be rounded differently.
+        differs = ~library_of(after).isclose(after, root[1:], 1e-5, 1e-6, equal_nan=True)
+    jumps = in_any_element(differs)
+    is_handed_on = (in_any_element(after != root[:-1]) & ~jumps).any()
     return jumps & is_handed_on & (2 * jumps.sum() <= linked.sum())

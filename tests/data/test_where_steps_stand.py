@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import random
 from pathlib import Path
 
@@ -127,6 +128,17 @@ def test_steps_with_and_without_marks_share_a_buffer(tmp_path):
     assert buffer[:][INDEX].flatten().tolist() == [-1, -1, 2, 3, -1, 5]
 
 
+def test_an_env_a_buffer_and_a_rollout_that_were_pickled_before_the_index_go_on():
+    file = Path(__file__).with_name("env_and_buffer_v1.pickle")
+    env, buffer, data = pickle.loads(file.read_bytes())
+    assert env.transform(data["raw"])[KEY].tolist() == [[1, 1], [1, 2], [2, 3]]
+    buffer.extend(env.rollout(1)["raw"], from_reset=True)
+    env.transform = T.CatFrames(3, -1)
+    buffer.extend(env.rollout(1)["raw"])
+    assert buffer[2:][KEY].tolist() == [[1, 2, 3], [11, 11, 11], [21, 21, 21]]
+    assert buffer[:]["valid"].all()
+
+
 def test_a_file_from_before_the_index_takes_steps_that_have_one():
     buffer = ReplayBuffer.load(Path(__file__).with_name("buffer-v1.zip"))
     step = buffer[-1].select(*buffer._streams.storage.fields)
@@ -190,6 +202,12 @@ def test_a_slice_from_the_middle_of_an_episode_is_refused(make):
     for part in raw[:, 2:], raw[:, [0, 1, 3]].refine_names(None, "time"):
         with pytest.raises(ValueError, match="of its episode.*pad=True"):
             make()(part)
+
+
+def test_pad_takes_a_slice_as_a_start_and_a_chain_without_history_needs_none():
+    raw = rollout(live_env(Counting(50)), 4)["raw"][2:]
+    assert T.CatFrames(2, -1)(raw, pad=True)[KEY].tolist() == [[3, 3], [3, 4]]
+    assert T.ObservationNorm(0, 2)(raw)[KEY].tolist() == [[6], [8]]
 
 
 @pytest.mark.parametrize("base", [pair, lambda: GymWrapper(Opaque([Counting] * 2))])
@@ -273,3 +291,20 @@ def test_an_episodes_first_frame_has_one_noise_throughout_its_stack():
     chain = T.Compose(T.AddNoise(1.0), T.CatFrames(4, -1))
     (buffer := ReplayBuffer(2, chain)).extend(rollout(live_env(Counting(50)), 2)["raw"])
     assert [len(stack.unique()) for stack in buffer[:][KEY]] == [1, 2]
+
+
+@pytest.mark.parametrize("make", [T.Delay, lambda n: T.Delay((0, n)), lambda n: T.TimeMaxPool(T=n)])
+def test_a_sample_updates_a_long_history_no_more_often_than_a_short_one(make, monkeypatch):
+    raw, counts = rollout(live_env(Counting(99)), 50)["raw"], []
+    update = type(make(2)).update
+
+    def counting(*args):
+        counts[-1] += 1
+        return update(*args)
+
+    monkeypatch.setattr(type(make(2)), "update", counting)
+    for length in 4, 40:
+        (buffer := ReplayBuffer(50, make(length))).extend(raw)
+        counts.append(0)
+        buffer.sample(8)
+    assert counts == [2, 2]

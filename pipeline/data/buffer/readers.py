@@ -122,9 +122,10 @@ class ChainReader(Reader):
     def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
         replay, batch = self._replay, path.shape[1:]
         root, states = self._roots(storage, path[0])
-        dropped = {*replay.replaced, STEP_INDEX, CHAIN_ENDS}
+        dropped = {*replay.replaced, CHAIN_ENDS}
+        keys = [key for key in storage.fields if key != STEP_INDEX]
         for slots in path:
-            step, following = storage.values(slots), None
+            step, following = storage.values(slots, keys), None
             if self._has_next:
                 following, states = replay.advance(step, batch, states)
             kept = {key: value for key, value in step.items() if key not in dropped}

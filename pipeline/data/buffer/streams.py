@@ -89,7 +89,8 @@ class Streams:
 
         # The head of each row's stream, before the write and after each of its steps.
         heads = np.full(width + total, MISSING, np.int64)
-        heads[:width] = START if from_reset else self._heads_for(steps, batch)
+        if STEP_INDEX not in steps or (steps[STEP_INDEX][0] < 0).any():
+            heads[:width] = START if from_reset else self._heads_for(steps, batch)
         heads[width + kept] = storage.count + np.arange(len(kept))
         heads[width:][ends] = START
         before = heads[:total].copy()

@@ -242,6 +242,23 @@ def test_a_random_transform_of_ones_own_says_what_it_draws_when_deployed(tmp_pat
     assert file.act([1, 2]).tolist() == [1, 2]
 
 
+class Dropout(Jitter):
+    def render(self, frame, state):
+        return frame | {"observation": frame["observation"] * (state["shift"] > 0)}
+
+
+class DropoutInTraining(Dropout):
+    def render(self, frame, state):
+        return super().render(frame, state) if self.training else frame
+
+
+def test_a_transform_that_ignores_its_draws_in_evaluation_is_deployed_as_it_is(tmp_path):
+    file = exported(tmp_path / "a.pt2", lambda x: x, DropoutInTraining(["observation"]))
+    assert file.act([1, 2]).tolist() == [1, 2]
+    with pytest.raises(ValueError, match="Dropout at .* is random"):
+        exported(tmp_path / "a.pt2", lambda x: x, Dropout(["observation"]))
+
+
 def test_a_function_that_draws_its_own_noise_has_to_be_given_without_it(tmp_path):
     noisy = T.UnaryTransform(["observation"], fn=lambda x: x + torch.randn_like(x))
     train(transform=noisy.clone(), out=tmp_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +33,13 @@ class Result(NamedTuple):
     actions: Frame
     state: dict[Slot, Tensor]
     seen: Frame
+
+    def first_difference(self, other: Result) -> Key | None:
+        theirs = other.seen | other.actions
+        for key, value in (self.seen | self.actions).items():
+            if not torch.allclose(value, theirs[key], rtol=0, atol=0, equal_nan=True):
+                return key
+        return None
 
 
 class Program(nn.Module):
@@ -86,10 +94,10 @@ class Program(nn.Module):
         # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
         self._writes = [step.writes for step in plan.steps]
         self._limits = {key: x for key in specs.action_keys if (x := limits_of(specs[key]))}
-        blank = {key: specs[key].zero() for key in specs.observation_keys}
+        self._some_actions = _made_up(plan.after, plan.after.action_keys)
+        self._draws = [getattr(step.node.transform, "deployed_draw", None) for step in plan.steps]
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            once, again = (self._run(blank, torch.tensor(True), None) for _ in range(2))
-        _refuse_chance(once.seen | once.actions, again.seen | again.actions)
+            once = self._run_without_chance()
         self._slots = list(once.state)
         self.blank_state = [torch.zeros_like(value).contiguous() for value in once.state.values()]
 
@@ -103,6 +111,30 @@ class Program(nn.Module):
         actions, after, seen = self._run(observations, is_first, dict(zip(self._slots, state)))
         clamped = {key: _clamped(actions[key], *limits) for key, limits in self._limits.items()}
         return actions | clamped, [after[slot] for slot in self._slots], seen | actions
+
+    def _run_without_chance(self) -> Result:
+        """Run on a made-up first frame, and raise if the result depends on random numbers."""
+        observations = _made_up(self.specs, self.specs.observation_keys)
+        run = partial(self._run, observations, torch.tensor(True), None)
+        unsettled = [i for i in sorted(self._needed) if self._draws[i] is None]
+        for index in unsettled:
+            self._draws[index] = 0.001
+        once = run()
+        if key := once.first_difference(run()):
+            raise ValueError(
+                f"The chain gives {key!r} two values for one observation, so a transform draws "
+                "random numbers of its own, and a deployed policy is not random. Give transform= "
+                "with one that draws none in evaluation mode, or train with it in a TrainingOnly."
+            )
+        for index in unsettled:
+            self._draws[index] = 0.999
+            if self._steps[index].binding.draws and once.first_difference(run()):
+                raise ValueError(
+                    f"The {self._steps[index].name} is random, and a deployed policy is not. Give "
+                    "its class the attribute deployed_draw, the number from 0 to 1 that it then "
+                    "gets for each draw, or train with it in a TrainingOnly."
+                )
+        return once
 
     def _run(self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None) -> Result:
         new: dict[Slot, Tensor] = {}
@@ -124,16 +156,16 @@ class Program(nn.Module):
                 earlier = {
                     slot[2]: v for slot, v in (old or {}).items() if slot[:2] == (index, "state")
                 }
-                draws = _fixed_draws(step)
+                count = step.binding.draws
+                draws = torch.full((count,), self._draws[index]).float() if count else None
                 state = states[index] = stage.update(frame, earlier or None, first, draws)
             new |= {(index, "state", name): value for name, value in (state or {}).items()}
             if stage.hooks.render:
                 frame = stage.render(frame, state, first)
 
         # Made-up inputs, which only show the shapes of the state, may not suit the actor.
-        blank = {key: self._after[key].zero() for key in self._after.action_keys}
         seen = {k: frame[k] if k in frame else self._after[k].zero() for k in self._in_keys}
-        actions = blank if old is None else self._act(seen, frame, blank)
+        actions = self._some_actions if old is None else self._act(seen, frame)
 
         for index, step in reversed(list(enumerate(self._steps))):
             if index in self._needed:
@@ -142,11 +174,12 @@ class Program(nn.Module):
                 actions = self._stages[index].inverse(actions, states.get(index))
         return Result(actions, new, seen)
 
-    def _act(self, inputs: Frame, frame: Frame, blank: Frame) -> Frame:
+    def _act(self, inputs: Frame, frame: Frame) -> Frame:
         batch = self._batch
         root = nest({key: x.reshape(batch + x.shape) for key, x in inputs.items()}, batch)
         written, actions = flatten(act(self.actor, root)), {}
-        for key, like in blank.items():
+        for key in self._after.action_keys:
+            like = self._after[key].zero()
             if key in written:
                 actions[key] = written[key].reshape(like.shape).to(like.dtype)
             elif is_under(key, NEXT):  # State that the actor does not write keeps its value.
@@ -173,28 +206,13 @@ def _check_deployable(steps: list[Step], index: int) -> None:
     _refuse_reward(_from_reward(steps[:index]), _steering_keys(step), subject)
 
 
-def _fixed_draws(step: Step) -> Tensor | None:
-    """Return what a random transform gets in place of its random numbers."""
-    if not step.binding.draws:
-        return None
-    draw = getattr(step.node.transform, "deployed_draw", None)
-    if draw is None:
-        raise ValueError(
-            f"The {step.name} is random, and a deployed policy is not. Give its class the "
-            "attribute deployed_draw, the number from 0 to 1 that it then gets for each draw, or "
-            "train with it in a TrainingOnly."
-        )
-    return torch.full((step.binding.draws,), draw, dtype=torch.float32)
-
-
-def _refuse_chance(once: Frame, again: Frame) -> None:
-    for key, value in once.items():
-        if not torch.allclose(value, again[key], rtol=0, atol=0, equal_nan=True):
-            raise ValueError(
-                f"The chain gives {key!r} two values for one observation, so a transform draws "
-                "random numbers of its own, and a deployed policy is not random. Give transform= "
-                "with one that draws none in evaluation mode, or train with it in a TrainingOnly."
-            )
+def _made_up(specs: FrameSpecs, keys: Sequence[Key]) -> Frame:
+    """Floats are not zero, which would hide a random factor."""
+    generator = torch.Generator().manual_seed(0)
+    return {
+        key: spec.rand(generator=generator) if spec.dtype.is_floating_point else spec.zero()
+        for key, spec in ((key, specs[key]) for key in keys)
+    }
 
 
 def _clamped(action: Tensor, low: Tensor, high: Tensor) -> Tensor:

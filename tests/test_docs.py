@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").glob("*.md"))
-PAGES = [README, *MANUAL]
+PAGES = [README, ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def blocks(page, language="python"):

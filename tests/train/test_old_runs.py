@@ -14,7 +14,7 @@ from pipeline.transforms import config as chain_config
 from tests.train import worlds  # noqa: F401 - registers the envs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RUNS = ["images_v1", "groups_v1", "mask_v1", "run_v3"]
+RUNS = ["images_v1", "groups_v1", "mask_v1", "run_v3", "run_v4"]
 
 
 def played(name):
@@ -52,6 +52,13 @@ def test_it_trains_on(name, tmp_path):
     for steps in 96, 128:
         with Trainer.resume(run, steps=steps) as trainer:
             assert trainer.train()["step"] == steps
+
+
+def test_version_4_gives_its_simulators_their_values_and_statistics(tmp_path):
+    with Trainer.resume(shutil.copytree(FIXTURES / "run_v4", tmp_path / "run")) as trainer:
+        assert trainer.env.get_attr("gamma") == [0.5, 0.25]
+        assert [round(each.count) for each in trainer.env.get_attr("return_rms")] == [32, 32]
+        assert trainer.env.transform[0].table.equal(torch.linspace(-1, 1, 1500).reshape(500, 3))
 
 
 def test_a_class_of_ones_own_keeps_a_name_that_the_library_took_later(tmp_path, monkeypatch):

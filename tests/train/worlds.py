@@ -114,6 +114,7 @@ register("Mixed-v0", lambda: Sampling(MIXED_OBSERVATIONS, MIXED_ACTIONS))
 register("Camera-v0", lambda: Sampling(spaces.Box(0, 255, (36, 40, 3), np.uint8)))
 register("Stack-v0", lambda: Sampling(spaces.Box(0, 255, (1, 3, 36, 36), np.uint8)))
 register("Groups-v0", lambda: Sampling(GROUPS, spaces.Box(15, 30, (1,))))
+register("Fares-v0", lambda: gym.wrappers.NormalizeReward(gym.make("Taxi-v4").unwrapped))
 register("Flags-v0", lambda: Sampling(spaces.Dict(action_mask=FLAGS), spaces.Discrete(3)))
 
 

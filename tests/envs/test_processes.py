@@ -212,5 +212,7 @@ def test_a_frozen_copy_in_a_worker_stays_frozen_when_the_original_thaws():
         norm.unfreeze()
         env.reset()
         assert norm.statistics.count("observation") == 1
-        with pytest.raises(ValueError, match="is learning"):
-            evaluate(env, env.rand_action)
+        evaluate(env, env.rand_action)
+        assert norm.statistics.count("observation") == 1
+        env.reset()
+        assert norm.statistics.count("observation") == 2

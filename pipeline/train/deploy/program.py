@@ -95,7 +95,8 @@ class Program(nn.Module):
         self._writes = [step.writes for step in plan.steps]
         self._limits = {key: x for key in specs.action_keys if (x := limits_of(specs[key]))}
         self._some_actions = _made_up(plan.after, plan.after.action_keys)
-        self._draws = [getattr(step.node.transform, "deployed_draw", None) for step in plan.steps]
+        stated = (getattr(step.node.transform, "deployed_draw", None) for step in plan.steps)
+        self._draws = {index: draw for index, draw in enumerate(stated) if draw is not None}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             once = self._run_without_chance()
         self._slots = list(once.state)
@@ -116,9 +117,10 @@ class Program(nn.Module):
         """Run on a made-up first frame, and raise if the result depends on random numbers."""
         observations = _made_up(self.specs, self.specs.observation_keys)
         run = partial(self._run, observations, torch.tensor(True), None)
-        unsettled = [i for i in sorted(self._needed) if self._draws[i] is None]
-        for index in unsettled:
-            self._draws[index] = 0.001
+        unsettled = [
+            i for i in sorted(self._needed - {*self._draws}) if self._steps[i].binding.draws
+        ]
+        self._draws |= dict.fromkeys(unsettled, 0.001)
         once = run()
         if key := once.first_difference(run()):
             raise ValueError(
@@ -128,7 +130,7 @@ class Program(nn.Module):
             )
         for index in unsettled:
             self._draws[index] = 0.999
-            if self._steps[index].binding.draws and once.first_difference(run()):
+            if once.first_difference(run()):
                 raise ValueError(
                     f"The {self._steps[index].name} is random, and a deployed policy is not. Give "
                     "its class the attribute deployed_draw, the number from 0 to 1 that it then "

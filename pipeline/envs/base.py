@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import check_bool
-from pipeline.arrays import any_true, true_rows
+from pipeline.arrays import any_true, as_tensor, true_rows
 from pipeline.engine.compiler import Compiler
 from pipeline.envs import stepper
 from pipeline.envs.core import Core, Episode, Options
@@ -21,7 +21,7 @@ from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
 from pipeline.envs.transitions import replace_root
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, NEXT, RAW, VALID
+from pipeline.keys import DONE, NEXT, RAW, STEP_INDEX, VALID
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 
 E = TypeVar("E", bound="EnvBase")
@@ -219,6 +219,8 @@ class EnvBase:
         data[NEXT] = layout.emit_next(after.frame)
         if after.raw:
             data[RAW] = layout.emit_raw(after.raw)
+        if layout.marks:
+            data[STEP_INDEX] = as_tensor(core.clock.last_index(), layout.marks[STEP_INDEX].device)
         if layout.fillers:
             data[VALID] = layout.valid(after.frame)
 

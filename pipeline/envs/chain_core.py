@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +27,7 @@ from pipeline.envs.core import (
     Episode,
     Options,
     Prepared,
+    Source,
     StateHolder,
     Wrapper,
 )
@@ -132,7 +134,9 @@ class ChainCore(Wrapper, ChainHolder):
         self.chain, self.support = Compose(), Compose()
         self.keep_raw = keep_raw
         self.timer: Timer | None = None
-        self.generators, self.clock = Generators(), StepClock(self.batch)
+        self.generators = Generators()
+        if isinstance(self.base, Source):  # It may go on alone from where this env leaves it.
+            self.clock = self.base.clock
         self._modes: list[tuple[nn.Module, bool]] = []  # Those from before an evaluation.
         self._make_parent = make_parent
         self._parents: dict[nn.Module, EnvBase] = {}
@@ -235,7 +239,9 @@ class ChainCore(Wrapper, ChainHolder):
             devices = {spec.device for spec in (*specs.values(), *raw.values())}
             device = devices.pop() if len(devices) == 1 else None
         on_tensors = base.on_tensors or self.simulation.compiler is not None
-        return Layout(specs, self.batch, device, base.fillers, raw, on_tensors, base.agents)
+        return replace(
+            base, specs=specs, device=device, raw=raw, on_tensors=on_tensors, has_chains=True
+        )
 
     def build(self) -> None:
         self.base.build()

@@ -145,6 +145,7 @@ class Core:
         self.simulation = simulation or Simulation()
         self.prepared: Prepared | None = None
         self.episode: Episode | None = None
+        self.clock = StepClock(self.batch)
         self._outer: list[weakref.ref[Core]] = []
         self._closed = False
 
@@ -336,7 +337,6 @@ class Wrapper(Core):
 
     base: Core
     generators: Generators
-    clock: StepClock
 
     def innermost(self) -> Source:
         return self.base.innermost()

@@ -13,6 +13,7 @@ import torch
 from pipeline.arrays import Array, as_tensor
 from pipeline.envs.action_readers import ActionReader, action_reader, tensor_action_reader
 from pipeline.envs.emitters import Emit, emitter
+from pipeline.envs.raw_marks import index_spec
 from pipeline.keys import (
     DONE,
     FIRST,
@@ -20,6 +21,7 @@ from pipeline.keys import (
     NEXT,
     RAW,
     REWARD,
+    STEP_INDEX,
     TRUNCATED,
     VALID,
     Frame,
@@ -46,6 +48,7 @@ class Layout:
         on_tensors: Whether its frames hold tensors, flags included, which nothing may read.
         agents: The names along the last batch dimension, if its rows share a world. The frame of
             an absent agent is a first frame that is done.
+        has_chains: Whether there is a chain anywhere in the env, even an empty one.
     """
 
     specs: FrameSpecs
@@ -55,6 +58,14 @@ class Layout:
     raw: Mapping[Key, TensorSpec] = field(default_factory=dict)
     on_tensors: bool = False
     agents: tuple[str, ...] = ()
+    has_chains: bool = False
+
+    @cached_property
+    def marks(self) -> dict[Key, TensorSpec]:
+        """The steps of an env without chains are raw themselves, so they have their index."""
+        if self.has_chains or STEP_INDEX in self.specs:
+            return {}
+        return {STEP_INDEX: index_spec(self.specs)}
 
     @cached_property
     def resets_by_filler(self) -> bool:
@@ -156,7 +167,7 @@ class Layout:
 
     @cached_property
     def transition_specs(self) -> dict[Key, TensorSpec]:
-        specs = self.root_specs | {key: self.specs[key] for key in self.action_keys}
+        specs = self.root_specs | {key: self.specs[key] for key in self.action_keys} | self.marks
         specs |= {join(NEXT, key): self.specs[key] for key in self.next_keys}
         return specs | {join(RAW, key): spec for key, spec in self.raw.items()}
 

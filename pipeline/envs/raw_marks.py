@@ -10,10 +10,14 @@ from pipeline.keys import CHAIN_ENDS, DONE, ENDINGS, FIRST, STEP_INDEX, Frame, K
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec, Unbounded
 
 
+def index_spec(specs: FrameSpecs) -> TensorSpec:
+    return Unbounded((1,), specs[DONE].device, torch.int64)
+
+
 def mark_specs(base: FrameSpecs) -> dict[Key, TensorSpec]:
     device = base[DONE].device
     marks: dict[Key, TensorSpec] = {
-        STEP_INDEX: Unbounded((1,), device, torch.int64),
+        STEP_INDEX: index_spec(base),
         CHAIN_ENDS: Categorical(2, (len(ENDINGS),), device, torch.bool),
     }
     if taken := [key for key in marks if key in base]:
@@ -51,6 +55,10 @@ class StepClock:
             self._began = self._began.masked_fill(first, self._steps)
         elif any_true(first):
             self._began = np.where(first, self._steps, self._began)
+
+    def go_on_at(self, index: np.ndarray) -> None:
+        """Give this index to the next step, unless an episode begins there."""
+        self._began = self._steps + 1 - index
 
     def last_index(self) -> Array:
         """Return the index of the step that was counted last."""

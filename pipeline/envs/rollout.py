@@ -19,7 +19,7 @@ from pipeline.envs.core import Core
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
 from pipeline.envs.policies import Policy, collecting_with
-from pipeline.keys import DONE, FLAGS, NEXT, RAW, TIME, Frame, Key, flatten, join, nest
+from pipeline.keys import DONE, FLAGS, NEXT, RAW, STEP_INDEX, TIME, Frame, Key, flatten, join, nest
 
 _FIRST_CAPACITY = 256
 
@@ -39,9 +39,9 @@ def collect(
     stepper.reset_ended(core)
     layout = core.layout
     capacity = min(max_steps, _FIRST_CAPACITY) if stop_at_end else max_steps
-    groups = (layout.root_specs, layout.action_keys, (), layout.next_keys, layout.raw)
+    groups = (layout.root_specs, layout.action_keys, (), layout.marks, layout.next_keys, layout.raw)
     storage = [_Columns(layout.batch, capacity, list(keys)) for keys in groups]
-    roots, chosen, others, nexts, raws = storage
+    roots, chosen, others, marks, nexts, raws = storage
     sampling = interacting(interaction_type() or InteractionType.RANDOM)
     with torch.no_grad(), sampling, collecting_with(policy, core) as policy:
         for t in range(max_steps):
@@ -61,6 +61,8 @@ def collect(
                 others.write_checked(t, written)
             stepped = stepper.step(core, layout, actions, t + 1 < max_steps and not stop_at_end)
             nexts.write(t, stepped.frame)
+            if layout.marks:
+                marks.write(t, {STEP_INDEX: core.clock.last_index()})
             if stepped.raw:
                 raws.write(t, stepped.raw)
             if stop_at_end and any_true(as_numpy(layout.ended(stepped.frame[DONE]))):
@@ -70,7 +72,7 @@ def collect(
     core.simulation.raise_faults(wait=True)
     devices = {key: spec.device for key, spec in layout.transition_specs.items()}
     leaves = {}
-    prefixes: list[Key] = [(), (), (), NEXT, RAW]
+    prefixes: list[Key] = [(), (), (), (), NEXT, RAW]
     for prefix, columns in zip(prefixes, storage):
         columns.resize(t + 1, t + 1)
         for key, column in columns.by_key.items():

@@ -18,6 +18,8 @@ from pipeline.keys import DONE, Frame
 def step(core: Core, layout: Layout, actions: Frame, then_reset: bool) -> Episode:
     """Step a running env, and return its episode from before any reset that follows."""
     had_gradients = torch.is_grad_enabled()
+    if layout.marks:
+        core.clock.tick(core.current().frame)
     try:
         if layout.on_tensors:
             return _tensor_steps(core).step(core, actions, then_reset)

@@ -9,7 +9,7 @@ from tensordict import TensorDictBase
 
 from pipeline.envs.layout import Layout
 from pipeline.errors import MissingKeyError
-from pipeline.keys import ACTION, DONE, FLAGS, NEXT, RAW, REWARD, VALID, flatten, path
+from pipeline.keys import ACTION, DONE, FLAGS, NEXT, RAW, REWARD, STEP_INDEX, VALID, flatten, path
 
 
 def step_mdp(
@@ -34,7 +34,7 @@ def step_mdp(
     if following is None:
         raise MissingKeyError('step_mdp needs a transition, with "next". Call env.step first.')
     if keep_other:
-        root = tensordict.exclude(NEXT, RAW).clone(False).update(following.clone(False))
+        root = tensordict.exclude(NEXT, RAW, STEP_INDEX).clone(False).update(following.clone(False))
     else:
         root = following.clone(False).update(tensordict.select(ACTION, strict=False))
     if VALID in tensordict:

@@ -113,7 +113,7 @@ def written(*episodes, space=BOX):
 def test_a_dataset_equals_the_live_rollout_that_it_recorded(pair, categorical):
     live, dataset = record(Sampling(*pair), 20, categorical_action_encoding=categorical)
     data = from_minari(dataset, categorical_action_encoding=categorical)
-    assert_same(data.exclude("index_in_episode", "is_env_action"), live)
+    assert_same(data.exclude("is_env_action"), live)
     assert data.names == ["time"]
 
 

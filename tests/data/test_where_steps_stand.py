@@ -41,6 +41,18 @@ def test_short_rollouts_from_resets_can_all_be_drawn():
     assert_all_whole_and_live(buffer, torch.cat(parts))
 
 
+def test_the_steps_of_an_env_without_chains_are_raw_and_say_where_they_stand():
+    plain, other = GymWrapper(Counting(50)), TransformedEnv(Counting(50), T.ObservationNorm(0, 2))
+    other.rollout(2)
+    stacks, doubled = ReplayBuffer(20, T.CatFrames(4, -1)), ReplayBuffer(20, other.transform)
+    for _ in range(4):
+        stacks.extend(data := plain.rollout(5))
+    doubled.extend(data)
+    assert stacks[:]["valid"].all() and doubled[:][KEY].equal(2 * data[KEY])
+    with pytest.raises(ValueError, match="step 2 of its episode.*pad=True"):
+        T.CatFrames(2, -1)(data[2:])
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_writers_that_take_turns_in_any_shape_keep_their_own_episodes(seed, tmp_path):
     pick, one = random.Random(seed), lambda: GymWrapper(noise())
@@ -162,7 +174,7 @@ def test_a_transformed_rollout_does_not_go_through_its_chain_again(make, keep_ra
 
 def test_steps_that_may_be_an_envs_output_need_raw_and_others_do_not():
     env = TransformedEnv(Counting(50), T.ObservationNorm(0, 2))
-    plain = GymWrapper(Counting(50)).rollout(2)
+    plain = GymWrapper(Counting(50)).rollout(2).exclude(INDEX)
     ReplayBuffer(9, env.transform).extend(plain)  # The env has given out nothing yet.
     earlier = env.rollout(2)
     env.rollout(3)

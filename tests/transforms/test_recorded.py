@@ -69,7 +69,8 @@ def test_time_may_be_any_dimension():
 
 
 def test_step_zero_of_data_without_an_index_is_taken_as_a_first_frame():
-    assert CatFrames(2, -1)(recording()[1:])[KEY][0].tolist() == [2, 2]
+    data = recording().exclude("index_in_episode")
+    assert CatFrames(2, -1)(data[1:])[KEY][0].tolist() == [2, 2]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_data_of_another_shape_leaves_the_live_env_as_it_was():
 
 def test_an_empty_nested_chain_of_an_env_returns_the_data():
     env, data = TransformedEnv(Counting(), Compose(Compose())), recording()
-    assert_same(env.transform[0](data), data)
+    assert_same(env.transform[0](data), data.exclude("index_in_episode"))
 
 
 def test_specs_come_from_the_argument_or_the_last_env_or_the_data():

@@ -42,6 +42,7 @@ class LostEnvs(Source):
         self.prepared = Prepared(layout)
         self.episode = Episode(frame, self.prepared, self.simulation.moment)
         self._frame, self._raw_root = frame, raw_root
+        self.clock.go_on_at(np.full(frame[DONE].shape, UNKNOWN_INDEX))
 
     def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
         frame, self._raw = last_step(self.layout, self._frame, self._raw_root, actions)

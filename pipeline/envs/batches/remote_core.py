@@ -38,7 +38,7 @@ from pipeline.envs.tally import Totals, summed
 from pipeline.errors import EnvStateError
 from pipeline.forks import ForkAware
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import DONE, REWARD, TIME, Frame, nest
+from pipeline.keys import DONE, REWARD, STEP_INDEX, TIME, Frame, nest
 from pipeline.transforms import Compose
 
 
@@ -171,6 +171,8 @@ class RemoteCore(SimulatorCore, ForkAware):
         moment = self.simulation.moment = object()
         leaves = collect_in_workers(self.pool, max_steps, data, seeds, frame, raw_root)
         self._raw_root = raw_root
+        if self.layout.marks:
+            self.clock.go_on_at(leaves[STEP_INDEX][..., -1, :].numpy() + 1)
         self.episode = Episode(frame, self.prepare(), moment)
         names = [None] * len(self.batch) + [TIME]
         return nest(leaves, (*self.batch, max_steps), self.layout.device, names)
@@ -193,7 +195,6 @@ class RemoteCore(SimulatorCore, ForkAware):
         self._shares = [blocks.rows_of(self._blocks, slot.rows) for slot in pool.slots]
         pool.setup["share"] = lambda slot: (layout, slot.rows)
         pool.ask("share", {worker: (layout, slot.rows) for worker, slot in enumerate(pool.slots)})
-        self._has_chains = any(each.has_chains for each in descriptions)
         rewritten = {key for each in descriptions for key in each.rewritten}
         self._lineage = {**self._lineage, **dict.fromkeys(rewritten, (next(self._revisions),))}
         self._edited_frame = self._current() if self.is_running else {}
@@ -303,8 +304,8 @@ class RemoteCore(SimulatorCore, ForkAware):
         self._switch("set_evaluating", evaluating)
 
     def log_rewards(self, logging: bool) -> None:
-        self.reward_log = [] if logging and self._has_chains else None
-        if self._has_chains:
+        self.reward_log = [] if logging and self.layout.has_chains else None
+        if self.layout.has_chains:
             self._switch("log_rewards", logging)
 
     def _switch(self, method: str, is_on: bool) -> None:
@@ -378,7 +379,7 @@ class _RemoteState:
         self._core, self.pool = core, core.pool
 
     def state_dict(self) -> dict[str, torch.Tensor]:
-        if not self._core._has_chains:
+        if not self._core.layout.has_chains:
             return {}
         self._core.check_open()
         parts = map(pickle.loads, self.pool.ask_all("state").values())

@@ -359,7 +359,8 @@ def common_layout(layouts: Sequence[Layout], indices: Sequence[int], batch: torc
                 f"The envs of a batch need equal specs, but in envs {indices[0]} and {index} "
                 f"{difference}."
             )
-    return dataclasses.replace(layouts[0], batch=batch)
+    has_chains = any(layout.has_chains for layout in layouts)
+    return dataclasses.replace(layouts[0], batch=batch, has_chains=has_chains)
 
 
 def _plain_simulators(cores: list[Core]) -> list[Simulator]:

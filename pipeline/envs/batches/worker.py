@@ -55,7 +55,6 @@ class Description:
 
     layout: Layout
     can_reset_rows: bool
-    has_chains: bool
     links: list[str]
     chains: bytes | None  # For a restart.
     rewritten: list[Key]  # The keys whose lineage has changed.
@@ -297,7 +296,6 @@ class Worker:
         return Description(
             prepared.layout,
             self._core.can_reset_rows,
-            bool(self._chain_cores()),
             chains=self._links.dumps(self._chains()) if self._restartable else None,
             links=self._links.names,  # After the chains, whose pickling may add some.
             rewritten=[key for key, value in self._lineage.items() if earlier.get(key) != value],

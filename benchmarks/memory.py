@@ -55,7 +55,7 @@ def memory_of_a_buffer(steps=100_000):
         def fill(count):
             buffer = ReplayBuffer(count, env.transform)
             for _ in range(count // ROLLOUT):
-                buffer.extend(raw, from_reset=True)
+                buffer.extend(raw)
             assert buffer.sample(32)["observation"].shape == (32, 4, 84, 84)
             return buffer
 

@@ -20,14 +20,24 @@ def over_time(
     network: nn.Module, data: TensorDictBase
 ) -> contextlib.AbstractContextManager[object]:
     """Make those in ``network`` run over the data's time, unless the caller has set a mode."""
-    theirs = sys.modules.get("torchrl.modules")  # Whoever has such a module has imported this.
-    if theirs is None or TIME not in data.names or not isinstance(network, nn.Module):
+    if TIME not in data.names or not isinstance(network, nn.Module):
         return contextlib.nullcontext()
-    found = [m for m in network.modules() if isinstance(m, (theirs.GRUModule, theirs.LSTMModule))]
-    if not found or theirs.recurrent_mode() is not None:
+    found = [each for each in network.modules() if hasattr(type(each), "set_recurrent_mode")]
+    if not found:
+        return contextlib.nullcontext()
+    # Tracing sys.modules fails, since the compiler imports as it goes.
+    return torch.compiler.disable(_recurrent_mode)(found, data)
+
+
+def _recurrent_mode(
+    found: list[nn.Module], data: TensorDictBase
+) -> contextlib.AbstractContextManager[object]:
+    theirs = sys.modules.get("torchrl.modules")  # Whoever has such a module has imported this.
+    if theirs is None or theirs.recurrent_mode() is not None:
         return contextlib.nullcontext()
     for module in found:
-        _check_data(type(module).__name__, module.in_keys[1], data)
+        if isinstance(module, (theirs.GRUModule, theirs.LSTMModule)):
+            _check_data(type(module).__name__, module.in_keys[1], data)
     return theirs.set_recurrent_mode(True)
 
 

@@ -1,6 +1,8 @@
 """The loss meets the policy that collected the data, and measures how far it has moved."""
 
 import math
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from tensordict import nn as tdnn
 from torch import distributions, nn
 
 from pipeline.envs import GymEnv, SerialEnv
-from pipeline.objectives import ClipPPOLoss, KLPENPPOLoss
+from pipeline.models import make_actor_critic
+from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss
+from pipeline.objectives.networks import predict_value
 from tests.train.worlds import train
 
 
@@ -113,3 +117,19 @@ def test_a_choice_that_both_policies_forbid_adds_no_divergence():
 def test_an_option_that_would_do_nothing_is_refused(options):
     with pytest.raises(ValueError, match=f"^{next(iter(options))} has no effect without"):
         ClipPPOLoss(actor_of(nn.Identity()), **options)
+
+
+def test_a_compiled_loss_does_not_depend_on_what_is_imported(monkeypatch):
+    env = GymEnv("Pendulum-v1")
+    actor, critic = make_actor_critic(env)
+    data, graphs = GAE(0.9, 0.9, critic)(env.rollout(4, actor)), []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    values = torch.compile(lambda data: predict_value(critic, data, "state_value"), backend=backend)
+    for name in "one_module", "torchrl.modules":
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace())
+        assert values(data.copy()).equal(data["state_value"])
+    assert len(graphs) == 1

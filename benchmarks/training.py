@@ -33,7 +33,6 @@ def settings_of(peer):
         "critic_coeff": peer.vf_coef,
         "max_grad_norm": peer.max_grad_norm,
         "hidden_sizes": peer.policy.net_arch["pi"],
-        "initial_std": 1.0,
     }
 
 
@@ -53,7 +52,7 @@ def training(stack, compile=False):
         1,
         {"pi": [64, 64], "vf": [64, 64]},
     )
-    config = TrainConfig(ENV_ID, compile=compile, **settings_of(peer))
+    config = TrainConfig(ENV_ID, compile=compile, initial_std=1.0, **settings_of(peer))
     trainer = stack.enter_context(Trainer(config, transform=ActionClip()))
     title = f"A step of {'compiled ' * compile}PPO on {ENV_ID}"
     return race(title, trainer, "SB3", peer, 3 if compile else 2)

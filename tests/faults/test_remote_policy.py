@@ -43,6 +43,8 @@ def test_a_lost_workers_episode_ends_with_a_truncated_step(monkeypatch):
         env.set_attr("fault", ["die", None])
         with pytest.warns(RuntimeWarning, match="env 0.*restarted"):
             during = remotely(env, 5)
+        assert env.get_attr("fault") == ["die", None]  # The new worker has it too.
+        env.set_attr("fault", None)
         os.kill(env.worker_pids[1], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="env 1.*restarted"):
             between = remotely(env, 2, auto_reset=False)

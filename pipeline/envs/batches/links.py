@@ -94,9 +94,10 @@ class ParentLinks:
         names, known = [], {id(each): name for name, each in self._statistics.items()}
 
         def name_of(statistics: Statistics) -> str:
-            name = known.setdefault(id(statistics), _new_name())
-            self._statistics[name] = statistics
-            return name
+            if id(statistics) not in known:
+                name = known[id(statistics)] = _new_name()
+                self._statistics[name] = statistics
+            return known[id(statistics)]
 
         def persistent_id(item: Any) -> Any:
             if isinstance(item, Transform) and item.statistics is not None:

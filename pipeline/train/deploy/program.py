@@ -117,9 +117,8 @@ class Program(nn.Module):
         """Run on a made-up first frame, and raise if the result depends on random numbers."""
         observations = _made_up(self.specs, self.specs.observation_keys)
         run = partial(self._run, observations, torch.tensor(True), None)
-        unsettled = [
-            i for i in sorted(self._needed - {*self._draws}) if self._steps[i].binding.draws
-        ]
+        random = [index for index in sorted(self._needed) if self._steps[index].binding.draws]
+        unsettled = [index for index in random if index not in self._draws]
         self._draws |= dict.fromkeys(unsettled, 0.001)
         once = run()
         if key := once.first_difference(run()):
@@ -181,11 +180,11 @@ class Program(nn.Module):
         root = nest({key: x.reshape(batch + x.shape) for key, x in inputs.items()}, batch)
         written, actions = flatten(act(self.actor, root)), {}
         for key in self._after.action_keys:
-            like = self._after[key].zero()
+            spec = self._after[key]
             if key in written:
-                actions[key] = written[key].reshape(like.shape).to(like.dtype)
+                actions[key] = written[key].reshape(spec.shape).to(spec.dtype)
             elif is_under(key, NEXT):  # State that the actor does not write keeps its value.
-                actions[key] = frame.get(as_key(key[1:]), like)
+                actions[key] = frame.get(as_key(key[1:]), spec.zero())
             else:
                 raise ValueError(f"The policy must write {key!r}, but gave only {list(written)}.")
         return actions
@@ -210,11 +209,11 @@ def _check_deployable(steps: list[Step], index: int) -> None:
 
 def _made_up(specs: FrameSpecs, keys: Sequence[Key]) -> Frame:
     """Floats are not zero, which would hide a random factor."""
-    generator = torch.Generator().manual_seed(0)
-    return {
-        key: spec.rand(generator=generator) if spec.dtype.is_floating_point else spec.zero()
-        for key, spec in ((key, specs[key]) for key in keys)
-    }
+    generator, frame = torch.Generator().manual_seed(0), {}
+    for key in keys:
+        spec = specs[key]
+        frame[key] = spec.rand(generator=generator) if spec.dtype.is_floating_point else spec.zero()
+    return frame
 
 
 def _clamped(action: Tensor, low: Tensor, high: Tensor) -> Tensor:

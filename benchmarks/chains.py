@@ -6,6 +6,7 @@ import torch
 from gymnasium import wrappers
 from stable_baselines3.common.vec_env import DummyVecEnv
 
+from benchmarks import by_hand
 from benchmarks.steppers import (
     cartpole,
     gymnasium_cartpole,
@@ -25,14 +26,16 @@ from pipeline.transforms import CatFrames, Compose, GrayScale, Resize, ToTensorI
 def one_cartpole(stack):
     actions = random_choices()
     ours = TransformedEnv(GymEnv("CartPole-v1"), main_chain())
+    by_hand.check_same_data(ours, floor := by_hand.OneCartPole())
     contenders = {
         OURS: tensordict_stepper(ours, actions),
+        "by hand": tensordict_stepper(floor, actions),
         "TorchRL": tensordict_stepper(torchrl_cartpoles(), actions),
         "SB3": vector_stepper(sb3_chain(DummyVecEnv([cartpole])), actions[:, None]),
         "Gymnasium": gymnasium_stepper(gymnasium_cartpole(), actions),
         "bare env": gymnasium_stepper(cartpole(), actions),
     }
-    targets = {"TorchRL": 12, "SB3": 2, "Gymnasium": 1.5}
+    targets = {"by hand": 0.87, "SB3": 2}
     return Race("Main chain, one CartPole, a step", contenders, targets)
 
 
@@ -44,29 +47,42 @@ def back_to_gymnasium(stack):
         "Gymnasium": gymnasium_stepper(gymnasium_cartpole(), actions),
     }
     title = "Main chain through to_gymnasium, one CartPole, a step"
-    return Race(title, contenders, {"Gymnasium": 1.8})
+    return Race(title, contenders, {"Gymnasium": 3})
 
 
-def own_functions(stack):
-    """The same three functions get tensors here, and arrays in Gymnasium's vector wrappers."""
-    actions = random_choices((256,))
+def three_functions(arrays):
+    """Return our env and Gymnasium's vector wrappers, with the same three one-line functions."""
     scale, clip, halve = (lambda x: x * 2), (lambda x: x.clip(-5, 5)), (lambda x: x * 0.5)
     chain = Compose(
-        UnaryTransform(["observation"], fn=scale),
-        UnaryTransform(["observation"], fn=clip),
-        UnaryTransform(["reward"], fn=halve),
+        UnaryTransform(["observation"], fn=scale, arrays=arrays),
+        UnaryTransform(["observation"], fn=clip, arrays=arrays),
+        UnaryTransform(["reward"], fn=halve, arrays=arrays),
     )
     theirs = gym.make_vec("CartPole-v1", 256)
     for function in scale, clip:
         theirs = wrappers.vector.TransformObservation(theirs, function)
+    ours = TransformedEnv(GymEnv("CartPole-v1", num_envs=256), chain)
+    return ours, wrappers.vector.TransformReward(theirs, halve)
+
+
+def own_array_functions(stack):
+    actions, (ours, theirs) = random_choices((256,)), three_functions(arrays=True)
     contenders = {
-        OURS: tensordict_stepper(
-            TransformedEnv(GymEnv("CartPole-v1", num_envs=256), chain), actions
-        ),
-        "Gymnasium": vector_stepper(wrappers.vector.TransformReward(theirs, halve), actions),
+        OURS: vector_stepper(to_gymnasium(ours), actions),
+        "Gymnasium": vector_stepper(theirs, actions),
     }
-    title = "Three one-line UnaryTransforms on 256 native CartPoles, a step"
-    return Race(title, contenders, {"Gymnasium": 0.65})
+    title = "Three functions with arrays=True on 256 native CartPoles, a step of to_gymnasium"
+    return Race(title, contenders, {"Gymnasium": 0.75})
+
+
+def own_tensor_functions(stack):
+    actions, (ours, theirs) = random_choices((256,)), three_functions(arrays=False)
+    contenders = {
+        OURS: tensordict_stepper(ours, actions),
+        "Gymnasium": vector_stepper(theirs, actions),
+    }
+    title = "Three functions of tensors on 256 native CartPoles, a step with TensorDicts"
+    return Race(title, contenders, {"Gymnasium": 0.42})
 
 
 def rollout(stack):
@@ -98,13 +114,13 @@ def serial_cartpoles(stack):
 def native_cartpoles(stack):
     actions = random_choices((1024,))
     ours = TransformedEnv(GymWrapper(gym.make_vec("CartPole-v1", 1024)), main_chain())
+    by_hand.check_same_data(ours, floor := by_hand.NativeCartPoles(1024))
     contenders = {
         OURS: tensordict_stepper(ours, actions),
+        "by hand": tensordict_stepper(floor, actions),
         "bare env": vector_stepper(gym.make_vec("CartPole-v1", 1024), actions),
     }
-    return Race(
-        "Main chain, native vector CartPole of 1,024, a step", contenders, {"bare env": 0.5}
-    )
+    return Race("Main chain, native vector CartPole of 1,024, a step", contenders, {"by hand": 0.9})
 
 
 def edit(stack):
@@ -168,7 +184,8 @@ def half_cheetah(stack):
 RACES = [
     one_cartpole,
     back_to_gymnasium,
-    own_functions,
+    own_array_functions,
+    own_tensor_functions,
     rollout,
     serial_cartpoles,
     native_cartpoles,

@@ -22,7 +22,7 @@ import torch
 from benchmarks.tensors import Linear
 from pipeline import transforms as T
 from pipeline.envs import ParallelEnv, SerialEnv, TensorEnv, TransformedEnv
-from pipeline.envs.checks import check_root, check_transition
+from pipeline.envs.inspection.checks import check_root, check_transition
 from pipeline.keys import flatten
 from pipeline.models import make_actor_critic
 from pipeline.train import refit

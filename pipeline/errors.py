@@ -31,6 +31,18 @@ class NonFiniteError(ValueError):
         return f"Key {self.key!r} is not finite: row {row} holds NaN or infinity. {self.advice}"
 
 
+class HookError(TypeError, ValueError):
+    """A transform's hooks disagree with its specs or its declared keys, at ``key`` if known."""
+
+    def __init__(self, message: str, key: str | tuple[str, ...] | None = None) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class NumpyOnlyError(HookError):
+    """Hooks with ``arrays = True`` have failed on tensors."""
+
+
 class WorkerError(RuntimeError):
     """A worker raised, died or stopped answering.
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from tensordict import LazyStackedTensorDict, NonTensorStack, TensorDict, TensorDictBase
@@ -38,6 +38,47 @@ FIRST = "_first"
 ACTION_MASK = "_action_mask"
 
 
+class Keys(NamedTuple):
+    """The four key lists of a transform, as tuples. ``None`` stands for one that was left out."""
+
+    in_keys: tuple[Key, ...] | None = None
+    out_keys: tuple[Key, ...] | None = None
+    in_keys_inv: tuple[Key, ...] | None = None
+    out_keys_inv: tuple[Key, ...] | None = None
+
+    @property
+    def writes(self) -> tuple[Key, ...] | None:
+        """``out_keys``, which are ``in_keys`` if they were left out."""
+        return self.in_keys if self.out_keys is None else self.out_keys
+
+    @property
+    def pairs(self) -> tuple[tuple[Key, Key], ...]:
+        """Each of ``in_keys`` with its output key."""
+        return tuple(zip(self.in_keys or (), self.writes or ()))
+
+    @property
+    def action_pairs(self) -> tuple[tuple[Key, Key], ...]:
+        """Each action as the env names it, with the policy's name for it."""
+        return Keys(self.in_keys_inv, self.out_keys_inv).pairs
+
+    def with_sides_merged(self, present: Container[Key] = ()) -> Keys:
+        """Drop ``("next", key)`` where ``key`` is listed too, and spell the reward as frames do.
+
+        Keys that are ``present`` in a frame as they are need neither.
+        """
+        ins = self.in_keys or ()
+        if all(isinstance(key, str) or key[0] != NEXT or key in present for key in ins):
+            return self
+        is_paired = self.out_keys is not None and len(self.out_keys) == len(ins)
+        pairs = list(self.pairs if is_paired else zip(ins, ins))
+        for index, (key, out) in enumerate(pairs):
+            plain = without_next(key), without_next(out)
+            if plain in pairs or plain[0] in (REWARD, *FLAGS):
+                pairs[index] = plain
+        new_ins, new_outs = zip(*dict.fromkeys(pairs))
+        return self._replace(in_keys=new_ins, out_keys=new_outs if is_paired else self.out_keys)
+
+
 def as_key(key: object) -> Key:
     """Return the one spelling of ``key``: a string at the top level, a flat tuple below it."""
     if isinstance(key, str) and key:
@@ -69,6 +110,10 @@ def join(*keys: Key) -> Key:
 def is_under(key: Key, branch: Key) -> bool:
     """Whether ``key`` is ``branch`` itself or lies below it."""
     return key == branch or (not isinstance(key, str) and key[: len(path(branch))] == path(branch))
+
+
+def without_next(key: Key) -> Key:
+    return join(path(key)[1:]) if key != NEXT and is_under(key, NEXT) else key
 
 
 def flatten(data: TensorDictBase | Mapping[Any, Any], prefix: tuple[str, ...] = ()) -> Frame:

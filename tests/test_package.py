@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 
 # A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
-LEVELS = {"specs": 1, "engine": 2, "transforms": 3, "envs": 4}
+LEVELS = {"arrays": 0.5, "specs": 1, "engine": 2, "transforms": 3, "envs": 4}
 LEVELS |= {"models": 5, "objectives": 5, "data": 5, "train": 6, "testing": 6, "__main__": 7}
 PEERS = {"torchrl", "stable_baselines3", "sb3_contrib", "rsl_rl", "treevalue", "torchvision"}
 

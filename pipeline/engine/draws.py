@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from pipeline.engine.plan import Step
 from pipeline.keys import DONE
 
-# Returns a step's numbers for a batch shape, as [*batch, step.binding.draws], from 0 up to 1.
+# Returns a step's numbers for a batch shape, as [*batch, step.draws], from 0 up to 1.
 Draw = Callable[[Step, Sequence[int]], Tensor]
 
 
@@ -24,8 +24,8 @@ def draw_globally(step: Step, batch: Sequence[int]) -> Tensor:
 
 def draw_from(generator: np.random.Generator, step: Step, batch: Sequence[int]) -> Tensor:
     """Draw from a buffer's generator."""
-    numbers = generator.random((*batch, step.binding.draws), np.float32)
-    if step.binding.marks_start:
+    numbers = generator.random((*batch, step.draws), np.float32)
+    if step.transform.draws_mark_start:
         numbers[..., 0] = 0
     return torch.from_numpy(numbers).to(step.before[DONE].device)
 
@@ -53,10 +53,10 @@ class Generators:
         vars(self).update(state, _have_drawn=weakref.WeakSet(state["_have_drawn"]))
 
     def draw(self, step: Step, batch: Sequence[int]) -> Tensor:
-        device, transform = step.before[DONE].device, step.node.transform
+        device, transform = step.before[DONE].device, step.transform
         if device not in self._by_device and device.type != "meta":
             self._by_device[device] = torch.Generator(device).manual_seed(self._seed)
-        is_start = step.binding.marks_start and transform not in self._have_drawn
+        is_start = step.transform.draws_mark_start and transform not in self._have_drawn
         if is_start:
             self._have_drawn.add(transform)
         return _uniform(step, batch, self._by_device.get(device), is_start)
@@ -65,8 +65,8 @@ class Generators:
 def _uniform(
     step: Step, batch: Sequence[int], generator: torch.Generator | None, is_start: bool
 ) -> Tensor:
-    shape, device = (*batch, step.binding.draws), step.before[DONE].device
+    shape, device = (*batch, step.draws), step.before[DONE].device
     numbers = torch.rand(shape, generator=generator, dtype=torch.float32, device=device)
-    if step.binding.marks_start:
+    if step.transform.draws_mark_start:
         numbers[..., 0].fill_(is_start)
     return numbers

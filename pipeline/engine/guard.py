@@ -1,171 +1,210 @@
-"""Running torch hooks, which may be a user's: on copies, and held to their specs."""
+"""Running code that may be a user's: on values that it cannot spoil, and held to its specs."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pipeline.arrays import CPU, as_array, as_numpy, as_tensor
+from pipeline.arrays.checks import Fault, require
+from pipeline.arrays.values import CPU, NUMPY_DTYPES, Array, as_array, as_numpy, as_tensor
 from pipeline.engine.modes import plain_torch
+from pipeline.engine.node import State
 from pipeline.engine.plan import Step
-from pipeline.engine.protocol import First, Hooks, Inverse, Run, State
+from pipeline.errors import HookError, NumpyOnlyError
 from pipeline.keys import DONE, FIRST, FLAGS, TERMINATED, TRUNCATED, Frame, Key
 from pipeline.specs import TensorSpec
 
-
-class HookError(TypeError, ValueError):
-    """A transform's hooks disagree with its specs or its declared keys, at ``key`` if known."""
-
-    def __init__(self, message: str, key: Key | None = None) -> None:
-        super().__init__(message)
-        self.key = key
+R = TypeVar("R")
+Specs = Mapping[Key, TensorSpec]
 
 
-def check_hooks(step: Step, hooks: Hooks) -> None:
-    """Raise if the specs change where there is no hook to change the data."""
-    before, after = step.before, step.after
-    if hooks.inverse is None:
-        for key in (*before.action_keys, *step.received):
-            if key not in before or before[key] != step.received.get(key):
-                message = f"The {step.name} changes the spec of {key!r}, but has no inverse."
-                raise HookError(message, key)
-    if not (hooks.update or hooks.learn or hooks.render):
-        for key in (*before.observation_keys, *step.writes):
-            if key not in before or key not in after or before[key] != after[key]:
-                message = f"The {step.name} changes the spec of {key!r}, but has no render."
-                raise HookError(message, key)
+@dataclass
+class Guard:
+    """Lends arrays read-only, and tensors as copies. What comes back is checked and copied.
 
+    Attributes:
+        name: Of the transform, for errors.
+        lends_arrays: Whether the code gets NumPy arrays.
+        on_host: Whether the values come from, and go back into, a frame of the host.
+        takes_both: Whether the code has said, by ``arrays = True``, that it takes either kind.
+    """
 
-def guarded(step: Step, run: Run) -> Run:
-    """Run torch hooks on copies of the frame's values, and hold the result to the specs."""
-    specs = {**step.before, **step.received}
-    after = dict(step.after)
+    name: str
+    lends_arrays: bool
+    on_host: bool
+    takes_both: bool
 
-    def run_in_torch(frame: Frame, state: State, first: First, mode: int) -> tuple[Frame, State]:
-        batch = frame[FIRST].shape[:-1]
-        tensors, arrays = _tensor_copies(frame, specs)
-        restore_statistics = step.node.snapshot()
-        try:
-            with plain_torch():
-                result, state = run(dict(tensors), state, first, mode)
-            if isinstance(result, dict):
-                result = {**result, FIRST: tensors[FIRST]}
-            out = _checked(step, "render", result, after, batch, tensors, arrays)
-            check_state(step.name, state, batch)
-        except BaseException:
-            if restore_statistics is not None:
-                restore_statistics()
-            raise
-        out[FIRST] = frame[FIRST]
-        if step.writes_flags:
-            _settle_flags(step, frame, out)
-        else:
-            for flag in FLAGS:
-                if result[flag] is not tensors[flag] and not result[flag].equal(tensors[flag]):
-                    raise HookError(changed_flag(step.name, flag), flag)
-                out[flag] = frame[flag]
-        return out, state
-
-    return run_in_torch
-
-
-def guarded_inverse(step: Step, inverse: Inverse) -> Inverse:
-    def inverse_in_torch(actions: Frame, state: State) -> Frame:
-        batch = step.batch_of(actions)
-        tensors, arrays = _tensor_copies(actions, step.received)
-        with plain_torch():
-            sent = inverse(dict(tensors), state)
-            return _checked(step, "inverse", sent, step.sent, batch, tensors, arrays)
-
-    return inverse_in_torch
-
-
-def _tensor_copies(frame: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[Frame, Frame]:
-    """Return tensors for the hooks, and frame values on the same memory."""
-    tensors, arrays = {}, {}
-    for key, value in frame.items():
-        device = specs[key].device
+    def lend(self, value: Array, device: torch.device) -> Array:
+        if self.lends_arrays:
+            return read_only(value)
+        if not self.on_host:
+            return value.clone()
         if type(value) is np.ndarray and device == CPU:
-            array = arrays[key] = value.copy()
-            tensors[key] = torch.from_numpy(array)
-        else:
-            tensors[key] = as_tensor(value).to(device, copy=True)
-            arrays[key] = as_array(tensors[key])
-    return tensors, arrays
+            return torch.from_numpy(value.copy())
+        return as_tensor(value).to(device, copy=True)
 
+    def lend_frame(self, frame: Frame, specs: Specs) -> Frame:
+        return {key: self.lend(value, specs[key].device) for key, value in frame.items()}
 
-def _checked(
-    step: Step,
-    hook: str,
-    result: Frame,
-    specs: Mapping[Key, TensorSpec],
-    batch: tuple[int, ...],
-    tensors: Frame,
-    arrays: Frame,
-) -> Frame:
-    check_frame(step.name, hook, result, specs, batch)
-    # A new value is copied, because the transform may hold on to it.
-    return {
-        key: arrays[key] if result[key] is tensors.get(key) else as_array(result[key].clone())
-        for key in specs
-    }
+    def lend_state(self, state: State) -> State:
+        if state is None or not self.takes_both:
+            return state
+        return {name: read_only(x) if self.lends_arrays else x.clone() for name, x in state.items()}
 
+    def call(self, function: Callable[..., R], *arguments: object) -> R:
+        if self.lends_arrays:
+            return function(*arguments)
+        if not self.on_host:  # A step on tensors has set the modes already.
+            return self._call_on_tensors(function, arguments)
+        with plain_torch():
+            return self._call_on_tensors(function, arguments)
 
-def check_frame(
-    name: str, hook: str, result: Frame, specs: Mapping[Key, TensorSpec], batch: tuple[int, ...]
-) -> None:
-    if not isinstance(result, dict):
-        raise HookError(f"{hook} of the {name} must return a frame, but gave {result!r}.")
-    if result.keys() != specs.keys():
-        odd = [key for key in {**result, **specs} if (key in result) != (key in list(specs))]
-        raise HookError(
-            f"{hook} of the {name} and its specs disagree about the keys {odd}. "
-            "Make transform_specs describe what the hooks return.",
-            odd[0],
+    def _call_on_tensors(self, function: Callable[..., R], arguments: tuple[object, ...]) -> R:
+        if not self.takes_both:
+            return function(*arguments)
+        try:
+            return function(*arguments)
+        except HookError:
+            raise
+        except (AttributeError, TypeError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and "numpy" not in str(error).lower():
+                raise
+            raise self._numpy_only(f"It raised {error!r}.") from error
+
+    def _numpy_only(self, symptom: str) -> NumpyOnlyError:
+        return NumpyOnlyError(
+            f"The {self.name} has arrays=True, but works only on NumPy arrays. On a device, under "
+            f"compile() and in export it gets tensors. {symptom} Use operators and methods that "
+            "both kinds have, or the functions of pipeline.arrays."
         )
-    for key, spec in specs.items():
-        check_output(name, key, result[key], spec, batch)
 
-
-def check_output(name: str, key: Key, value: Any, spec: TensorSpec, batch: tuple[int, ...]) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise HookError(f"The {name} gave {type(value).__name__} for {key!r}, not a tensor.", key)
-    if value.dtype is not spec.dtype or value.shape != (*batch, *spec.shape):
+    def keep(self, key: Key, value: Array, spec: TensorSpec, batch: tuple[int, ...]) -> Array:
+        """Return a checked copy of a result, since the code may hold on to it."""
+        if self.lends_arrays:
+            if not isinstance(value, (np.ndarray, np.generic)):
+                raise self._wrong_kind(key, value)
+            dtype = NUMPY_DTYPES[spec.dtype]
+            # NumPy gives float64 in many cases in which torch keeps a shorter float.
+            fits = value.dtype == dtype or (value.dtype == np.float64 and dtype.kind == "f")
+            if fits and value.shape == batch + spec.shape:
+                return np.array(value, dtype, order="C")
+        elif not isinstance(value, Tensor):
+            raise self._wrong_kind(key, value)
+        elif value.dtype is spec.dtype and value.shape == (*batch, *spec.shape):
+            return _host_copy(value) if self.on_host else value.clone()
         raise HookError(
-            f"The {name} gave {key!r} shape {tuple(value.shape)} and dtype {value.dtype}, but its "
-            f"spec is {spec} and the batch shape is {tuple(batch)}. Count dimensions from the "
+            f"The {self.name} gave {key!r} shape {tuple(value.shape)} and dtype {value.dtype}, but "
+            f"its spec is {spec} and the batch shape is {tuple(batch)}. Count dimensions from the "
             "right, and make the specs describe the output.",
             key,
         )
 
-
-def check_state(name: str, state: State, batch: tuple[int, ...]) -> None:
-    if state is not None and not (
-        isinstance(state, dict)
-        and all(
-            isinstance(v, torch.Tensor) and v.shape[: len(batch)] == batch for v in state.values()
-        )
-    ):
-        raise HookError(
-            f"update of the {name} must return a dict of tensors with one row for each env, "
-            f"whose shapes begin with {batch}, but gave {state!r}."
+    def _wrong_kind(self, key: Key, value: object) -> HookError:
+        if self.takes_both and isinstance(value, (np.ndarray, np.generic)):
+            return self._numpy_only(f"It gave an array for {key!r}.")
+        wanted = "an array" if self.lends_arrays else "a tensor"
+        return HookError(
+            f"The {self.name} gave {type(value).__name__} for {key!r}, not {wanted}.", key
         )
 
+    def keep_frame(
+        self,
+        hook: str,
+        result: Frame,
+        specs: Specs,
+        batch: tuple[int, ...],
+        lent: Frame,
+        given: Frame,
+    ) -> Frame:
+        """Return ``result`` as a frame of the engine's. ``lent`` is what was made of ``given``."""
+        if not isinstance(result, dict):
+            raise HookError(f"{hook} of the {self.name} must return a frame, but gave {result!r}.")
+        if result.keys() != specs.keys():
+            odd = [key for key in {**result, **specs} if (key in result) != (key in specs)]
+            raise HookError(
+                f"{hook} of the {self.name} and its specs disagree about the keys {odd}. "
+                "Make transform_specs describe what the hooks return.",
+                odd[0],
+            )
+        frame = {}
+        for key, spec in specs.items():
+            value = result[key]
+            is_as_lent = key in lent and value is lent[key] and self._still_fits(value, spec, batch)
+            if not is_as_lent:
+                frame[key] = self.keep(key, value, spec, batch)
+            elif self.lends_arrays:
+                frame[key] = given[key]
+            else:  # A callable may have written into its copy.
+                frame[key] = as_array(value) if self.on_host else value
+        return frame
 
-def _settle_flags(step: Step, before: Frame, out: Frame) -> None:
-    done, terminated, truncated = (as_numpy(out[flag]) for flag in FLAGS)
-    either = terminated | truncated
-    if done.tobytes() not in (either.tobytes(), before[DONE].tobytes()):
-        raise HookError(changed_done_alone(step.name), DONE)
-    out.update({DONE: either, TERMINATED: terminated, TRUNCATED: truncated})
+    def _still_fits(self, value: Array, spec: TensorSpec, batch: tuple[int, ...]) -> bool:
+        dtype = NUMPY_DTYPES[spec.dtype] if self.lends_arrays else spec.dtype
+        return bool(value.dtype == dtype and value.shape == (*batch, *spec.shape))
+
+    def keep_state(self, state: State, batch: tuple[int, ...]) -> State:
+        kinds = (np.ndarray, np.generic) if self.lends_arrays else Tensor
+        for name, value in state.items() if isinstance(state, dict) and self.takes_both else ():
+            if not isinstance(value, kinds):
+                raise self._wrong_kind(name, value)
+        if state is not None and not (
+            isinstance(state, dict)
+            and all(isinstance(x, kinds) and x.shape[: len(batch)] == batch for x in state.values())
+        ):
+            raise HookError(
+                f"update of the {self.name} must return a dict of tensors with one row for each "
+                f"env, whose shapes begin with {tuple(batch)}, but gave {state!r}."
+            )
+        return self.lend_state(state) if self.lends_arrays else state
+
+    def settle_flags(self, frame: Frame, given: Frame, changed: list[str], writes: bool) -> None:
+        """Let "done" follow the other two flags, or refuse a change that was not declared."""
+
+        def flag(source: Frame, name: str) -> Array:
+            return as_numpy(source[name]) if self.on_host else source[name].to(frame[name].device)
+
+        frame[FIRST] = flag(given, FIRST)
+        if writes:
+            done, terminated, truncated = (flag(frame, name) for name in FLAGS)
+            either = terminated | truncated
+            if changed or not self.lends_arrays:
+                advice = 'Set "terminated" or "truncated", and "done" follows.'
+                fault = Fault(HookError, f'The {self.name} changed "done" alone. {advice}', DONE)
+                require((done == either) | (done == flag(given, DONE)), fault)
+            frame.update({DONE: either, TERMINATED: terminated, TRUNCATED: truncated})
+            return
+        for name in changed:
+            message = f"The {self.name} changed {name!r}. Add it to its out_keys."
+            require(flag(frame, name) == flag(given, name), Fault(HookError, message, name))
+        frame.update({name: flag(given, name) for name in FLAGS})
 
 
-def changed_flag(name: str, flag: str) -> str:
-    return f"The {name} changed {flag!r}. Add it to its out_keys."
+def read_only(value: Array) -> np.ndarray:
+    view = np.asarray(value).view()
+    view.setflags(write=False)
+    return view
 
 
-def changed_done_alone(name: str) -> str:
-    return f'The {name} changed "done" alone. Set "terminated" or "truncated", and "done" follows.'
+def _host_copy(tensor: Tensor) -> Array:
+    value = as_array(tensor)
+    return value.copy() if type(value) is np.ndarray else value.clone()
+
+
+def check_hooks(step: Step) -> None:
+    """Raise if the specs change where there is no hook to change the data."""
+    before, after = step.before, step.after
+    if "inverse" not in step.hooks:
+        for key in (*before.action_keys, *step.received):
+            if key not in before or before[key] != step.received.get(key):
+                message = f"The {step.name} changes the spec of {key!r}, but has no inverse."
+                raise HookError(message, key)
+    if step.hooks <= {"inverse"}:
+        for key in (*before.observation_keys, *step.writes):
+            if key not in before or key not in after or before[key] != after[key]:
+                message = f"The {step.name} changes the spec of {key!r}, but has no render."
+                raise HookError(message, key)

@@ -3,52 +3,82 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import inspect
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from torch import nn
-
-from pipeline.engine.protocol import Binding, Hooks, Inverse, Keys, Node, Position, State
+from pipeline.arguments import as_count
+from pipeline.engine.node import (
+    Node,
+    Position,
+    Revisions,
+    active_hooks,
+    changes_in,
+    moments_in,
+    on_trial,
+    running_leaves,
+)
+from pipeline.engine.ownership import has_two_owners
 from pipeline.errors import MissingKeyError
-from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
+from pipeline.keys import FIRST, FLAGS, NEXT, REWARD, Key, Keys, is_under, without_next
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import missing_key, shown_keys
 
 # For each key, the transforms that shaped its values, in order, each with its revision.
-Lineage = Mapping[Key, tuple[Any, ...]]
+Provenance = Mapping[Key, tuple[object, ...]]
 
 
 class StateOrigin(NamedTuple):
     """What a step's episode state was made from. It outlives an edit if this stays equal."""
 
-    transform: nn.Module
+    transform: Node
     revision: Hashable
-    inputs: dict[Key, tuple[TensorSpec, tuple[Any, ...]]]
+    inputs: dict[Key, tuple[TensorSpec, tuple[object, ...]]]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Step:
-    """One transform between the specs before and after it."""
+    """One transform, and what it has made of the specs that reach it.
+
+    Attributes:
+        keys: Its keys, with the defaults filled in.
+        hooks: The names of those that have something to do.
+        history: How many past frames its output depends on, or ``None`` if there is no bound.
+        draws: How many random numbers its ``update`` takes for each row.
+        attributes: What the transform is to store if the whole chain resolves.
+    """
 
     position: Position
-    node: Node
+    transform: Node
     before: FrameSpecs
-    binding: Binding
+    after: FrameSpecs
+    keys: Keys
+    hooks: frozenset[str]
+    history: int | None
+    draws: int
+    revisions: Revisions
+    attributes: Mapping[str, object]
 
     @cached_property
     def name(self) -> str:
-        return describe(self.position, self.node.transform)
+        return describe(self.position, self.transform)
 
     @property
-    def keys(self) -> Keys:
-        return self.binding.keys
+    def inverse_takes_state(self) -> bool:
+        return _takes_state(type(self.transform).inverse)
 
     @property
-    def after(self) -> FrameSpecs:
-        return self.binding.after
+    def learn_takes_mask(self) -> bool:
+        return _takes_mask(type(self.transform).learn)
+
+    @property
+    def remembers(self) -> bool:
+        """Whether it maps actions by its episode state."""
+        return {"update", "inverse"} <= self.hooks and self.inverse_takes_state
 
     @cached_property
     def reads(self) -> tuple[Key, ...]:
@@ -58,8 +88,8 @@ class Step:
 
     @cached_property
     def remembered_actions(self) -> tuple[Key, ...]:
-        """The actions, as the policy names them, that its inverse maps by its episode state."""
-        if not self.binding.inverse_takes_state:
+        """The actions, as the policy names them, that it maps by its episode state."""
+        if not self.remembers:
             return ()
         return self.keys.out_keys_inv or self.keys.in_keys_inv or tuple(self.received)
 
@@ -73,27 +103,6 @@ class Step:
         """The specs of the actions as it passes them on toward the env."""
         return {key: self.before[key] for key in self.before.action_keys}
 
-    def batch_of(self, received: Frame) -> tuple[int, ...]:
-        key, value = next(iter(received.items()))
-        return tuple(value.shape[: value.ndim - self.received[key].ndim])
-
-    def inverse_from(self, hooks: Hooks) -> Inverse | None:
-        """Return the hooks' ``inverse`` as a function of the actions and the episode state."""
-        inverse = hooks.inverse
-        if inverse is None or not self.binding.inverse_takes_state:
-            return inverse and (lambda actions, state: inverse(actions))
-        kept = [key for key, spec in self.sent.items() if self.received.get(key) == spec]
-        unknown = {key: spec for key, spec in self.sent.items() if key not in kept}
-
-        def with_state(actions: Frame, state: State) -> Frame:
-            if state is not None or hooks.update is None:
-                return inverse(actions, state)
-            # An edit has added this step since the actions were taken, so it did not map them.
-            zeros = {key: spec.zero(self.batch_of(actions)) for key, spec in unknown.items()}
-            return {key: actions[key] for key in kept} | zeros
-
-        return with_state
-
     @cached_property
     def writes_flags(self) -> bool:
         return not set(FLAGS).isdisjoint(self.writes)
@@ -104,12 +113,8 @@ class Step:
         return bool(self.reads) and set(self.reads) <= {REWARD, *self.received}
 
     @cached_property
-    def declared_writes(self) -> tuple[Key, ...] | None:
-        return self.keys.in_keys if self.keys.out_keys is None else self.keys.out_keys
-
-    @cached_property
     def writes(self) -> tuple[Key, ...]:
-        declared, before = self.declared_writes, self.before
+        declared, before = self.keys.writes, self.before
         return tuple(
             key
             for key, spec in self.after.items()
@@ -120,9 +125,36 @@ class Step:
 
     def flows(self) -> Iterator[tuple[Key, tuple[Key, ...]]]:
         """Yield each key that this step writes, with the keys that it is computed from."""
-        pairs = dict(zip(self.declared_writes or (), self.reads))
+        pairs = dict(zip(self.keys.writes or (), self.reads)) if self.transform.is_pairwise else {}
         for key in self.writes:
-            yield key, (pairs[key],) if self.binding.pairwise and key in pairs else self.reads
+            yield key, (pairs[key],) if key in pairs else self.reads
+
+    def steps_back(self, key: Key, sources: tuple[Key, ...]) -> float:
+        """Return how many earlier transitions this step adds to those that a root value needs.
+
+        A root's reward and action come from the transition before it. So two frames of an
+        observation need one, and two frames of the action need two. ``LastAction`` needs one: a
+        step without state, or one that hands a policy's memory on, counts it in its history.
+        """
+        history = math.inf if self.history is None else self.history
+        of_transition = [each for each in sources if each in (REWARD, FIRST, *self.received)]
+        if key == REWARD or self.keys.in_keys is None or not of_transition:
+            return history
+        hands_on = history == 1 and all(is_under(each, NEXT) for each in of_transition)
+        return max(history, 1) if hands_on or "update" not in self.hooks else history + 1
+
+
+@functools.cache
+def _takes_state(inverse: Callable[..., object]) -> bool:
+    """Whether an ``inverse`` has a second argument, which is named ``state`` or has no default."""
+    more = list(inspect.signature(inverse).parameters.values())[2:3]
+    named = [p for p in more if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return any(p.name == "state" or p.default is p.empty for p in named)
+
+
+@functools.cache
+def _takes_mask(learn: Callable[..., object]) -> bool:
+    return "mask" in inspect.signature(learn).parameters
 
 
 @dataclass
@@ -134,7 +166,7 @@ class Plan:
 
     def truncator(self) -> Step | None:
         """Return the first step that declares that it ends episodes."""
-        return next((s for s in self.steps if set(s.declared_writes or ()) & set(FLAGS)), None)
+        return next((s for s in self.steps if set(s.keys.writes or ()) & set(FLAGS)), None)
 
     def sources(self) -> dict[Key, set[Key]]:
         """Return for each entry its own name, and those of all that it is computed from."""
@@ -153,46 +185,46 @@ class Plan:
 
     def bind(self) -> Plan:
         """Let the transforms store their specs and keys, which their hooks need. Return this."""
-        self.chain.bind(self.before)
+        vars(self.chain)["input_specs"] = self.before
         for step in self.steps:
-            step.node.bind(step.before, step.binding)
+            vars(step.transform).update(step.attributes, input_specs=step.before)
+            if (moments := moments_in(step.transform)) is not None:
+                moments.users.add(step.transform)
+                for key in step.keys.in_keys or ():
+                    moments.allocate(key, step.before[key].shape, step.before[key].device)
         return self
 
-    def trace(self, base: Lineage) -> tuple[list[StateOrigin], Lineage]:
-        """Return the origin of each step's episode state, and the lineage of the output keys."""
-        lineage = dict(base)
+    def trace(self, base: Provenance) -> tuple[list[StateOrigin], Provenance]:
+        """Return the origin of each step's episode state, and the provenance of the output keys."""
+        provenance = dict(base)
         origins = []
         for step in self.steps:
-            transform, binding = step.node.transform, step.binding
             specs = {**step.before, **step.received}
-            inputs = {key: (specs[key], lineage.get(key, ())) for key in step.reads}
-            origins.append(StateOrigin(transform, binding.state_revision, inputs))
-            own = (transform, binding.revision)
+            inputs = {key: (specs[key], provenance.get(key, ())) for key in step.reads}
+            origins.append(StateOrigin(step.transform, (step.revisions.state, step.draws), inputs))
+            own = (step.transform, step.revisions.meaning)
             written = {
-                key: (*dict.fromkeys(w for s in sources for w in lineage.get(s, ())), own)
+                key: (*dict.fromkeys(w for s in sources for w in provenance.get(s, ())), own)
                 for key, sources in step.flows()
             }
-            lineage = {key: value for key, value in lineage.items() if key in step.after} | written
-        return origins, lineage
+            provenance = {
+                key: value for key, value in provenance.items() if key in step.after
+            } | written
+        return origins, provenance
 
     def lookback(self) -> dict[Key, Lookback]:
         """Return, for the reward and each output observation, what it needs of earlier steps."""
         needs: dict[Key, Lookback] = {}
         for index, step in enumerate(self.steps):
-            history = math.inf if step.binding.history is None else step.binding.history
             needs |= _lookback_of_actions(self.steps[index + 1 :], step)
-            # A root frame's reward and action come from the transition before it.
-            declared = step.keys.in_keys is not None and not step.binding.lagged
-            lagging = {REWARD, FIRST, *step.received} if declared else set()
             written = {}
             for key, sources in step.flows():
                 inherited = [needs[source] for source in sources if source in needs]
                 steps, cause = max(inherited, key=lambda need: need.steps, default=Lookback())
                 cause = cause or next((need.cause for need in inherited if need.cause), None)
-                if history and steps != math.inf:
+                if step.history != 0 and steps != math.inf:
                     cause = step
-                lag = key != REWARD and not lagging.isdisjoint(sources)
-                written[key] = Lookback(steps + history + lag, cause)
+                written[key] = Lookback(steps + step.steps_back(key, sources), cause)
             needs = {key: need for key, need in needs.items() if key in step.after} | written
         return {key: needs.get(key, Lookback()) for key in (*self.after.observation_keys, REWARD)}
 
@@ -208,12 +240,12 @@ def _lookback_of_actions(outer: list[Step], step: Step) -> dict[Key, Lookback]:
     """Return what the actions that reach ``step`` need, if steps further out remember them."""
     causes, total = [each for each in outer if each.remembered_actions], 0.0
     for each in causes:
-        observes = not (each.binding.pairwise or each.reads_only_transition)
-        total += math.inf if observes or each.binding.history is None else each.binding.history
+        observes = not (each.transform.is_pairwise or each.reads_only_transition)
+        total += math.inf if observes or each.history is None else each.history
     return dict.fromkeys(step.received, Lookback(total, causes[0] if causes else None))
 
 
-def describe(position: Position, transform: nn.Module) -> str:
+def describe(position: Position, transform: Node) -> str:
     name = type(transform).__name__
     return f"{name} at position {'.'.join(map(str, position))}" if position else name
 
@@ -221,42 +253,73 @@ def describe(position: Position, transform: nn.Module) -> str:
 def resolve(chain: Node, specs: FrameSpecs) -> Plan:
     """Check ``chain`` against ``specs``. Nothing changes until the plan's ``bind`` is called."""
     steps: list[Step] = []
-    seen: set[nn.Module] = set()
+    seen: set[Node] = set()
     after = specs
-    for position, node in chain.leaves():
-        if node.transform in seen or node.has_two_owners(len(position)):
+    for position, transform in running_leaves(chain):
+        if transform in seen or has_two_owners(transform, len(position)):
             raise ValueError(
-                f"The {describe(position, node.transform)} is there twice, in this chain or in "
+                f"The {describe(position, transform)} is there twice, in this chain or in "
                 "another. Remove one, or use clone() or shared_copy() for it."
             )
-        seen.add(node.transform)
-        steps.append(_resolve_step(position, node, after))
-        after = steps[-1].binding.after
+        seen.add(transform)
+        try:
+            steps.append(_resolve_step(position, transform, after))
+        except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
+            raise _explained(error, describe(position, transform), after) from error
+        after = steps[-1].after
     return Plan(chain, steps, specs, after)
 
 
-def _resolve_step(position: Position, node: Node, specs: FrameSpecs) -> Step:
-    try:
-        binding = node.resolve(specs)
-        _check_binding(binding, specs)
-    except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
-        reason = f"There is no key {error}." if type(error) is KeyError else str(error)
-        if not isinstance(error, MissingKeyError):  # That kind lists the keys itself.
-            reason += f" The keys are {shown_keys(specs)}."
-        kinds = {KeyError: MissingKeyError, TypeError: TypeError}
-        kind = next((new for old, new in kinds.items() if isinstance(error, old)), ValueError)
-        raise kind(f"Cannot resolve the {describe(position, node.transform)}. {reason}") from error
-    return Step(position, node, specs, binding)
-
-
-def _check_binding(binding: Binding, specs: FrameSpecs) -> None:
-    after = binding.after
+def _resolve_step(position: Position, transform: Node, specs: FrameSpecs) -> Step:
+    trial = on_trial(transform, _keys_for(transform, specs))
+    trial.check_settings()
+    after, keys = trial.transform_specs(specs), trial.bound_keys
     if not isinstance(after, FrameSpecs):
         raise TypeError(f"transform_specs must return FrameSpecs, but returned {after!r}.")
-    for key in binding.keys.in_keys or ():
+    for key in keys.in_keys or ():
         if key not in specs and key not in after.action_keys:
             raise missing_key(specs, key)
         if key in specs.action_keys and key not in after.action_keys:
             raise ValueError(
                 f"It cannot both read and rename the action {key!r}. Use two transforms."
             )
+    if (moments := moments_in(trial)) is not None:
+        moments.check_fit({key: specs[key] for key in keys.in_keys or ()})
+    return Step(
+        position=position,
+        transform=transform,
+        before=specs,
+        after=after,
+        keys=keys,
+        hooks=active_hooks(trial, specs),
+        history=trial.history,
+        draws=as_count("The result of count_draws", trial.count_draws(specs), least=0),
+        revisions=trial.revisions,
+        attributes=changes_in(trial),
+    )
+
+
+def _keys_for(transform: Node, specs: FrameSpecs) -> Keys:
+    """As in TorchRL, the declared keys may name both sides of an entry. Here one stands for both."""
+    declared = transform.declared_keys
+    if (merged := declared.with_sides_merged(specs)) is declared:
+        return transform.choose_keys(specs)
+    keys = on_trial(transform, merged, declared=merged).choose_keys(specs)
+    ins = declared.in_keys or ()
+    names_both = any(without_next(key) != key and without_next(key) in ins for key in ins)
+    is_paired = transform.is_pairwise or len(declared.out_keys or ()) == len(ins)
+    if names_both and not is_paired and not {*(keys.out_keys or ())} <= {*(keys.in_keys or ())}:
+        raise ValueError(
+            f"It sees one side of a transition at a time, so it cannot join {list(ins)}. Use "
+            "torch.cat on the data."
+        )
+    return keys
+
+
+def _explained(error: Exception, name: str, specs: FrameSpecs) -> Exception:
+    reason = f"There is no key {error}." if type(error) is KeyError else str(error)
+    if not isinstance(error, MissingKeyError):  # That kind lists the keys itself.
+        reason += f" The keys are {shown_keys(specs)}."
+    kinds = {KeyError: MissingKeyError, TypeError: TypeError}
+    kind = next((new for old, new in kinds.items() if isinstance(error, old)), ValueError)
+    return kind(f"Cannot resolve the {name}. {reason}")

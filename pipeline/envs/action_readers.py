@@ -4,52 +4,54 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
 
-from pipeline.arrays import NUMPY_DTYPES, Array, all_true, as_array
-from pipeline.engine.faults import Checks, Fault
-from pipeline.engine.tensor_stage import where
+from pipeline.arrays import where
+from pipeline.arrays.checks import Checks, Fault
+from pipeline.arrays.values import NUMPY_DTYPES, Array, all_true, as_array
 from pipeline.keys import Key
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
 from pipeline.specs.spec import allows, bounds_of
 
-ActionReader = Callable[[Any], Array]
+ActionReader = Callable[[object], Array]
 
 _FEW = 32  # Up to this many, Python numbers are cheaper than calls into NumPy.
 
 
 def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
-    """Return a function that checks an action and copies it into a frame value.
+    """Return a function that checks a tensor and copies it into a frame value.
 
     A continuous action may lie outside its bounds, as a Gaussian policy's does, but not be NaN.
     """
-    shape, dtype = spec.shape, spec.dtype
+    shape, dtype, choices, allowed = spec.shape, spec.dtype, _few_choices(spec), _quick_test(spec)
 
-    def read_any(value: Any) -> Array:
+    def read_any(value: object) -> Array:
         return as_array(_converted(key, value, spec))
 
-    if dtype not in NUMPY_DTYPES:
-        return read_any
-
-    def read_one_choice(value: Any) -> Array:
+    def read_one_choice(value: object) -> Array:
         if type(value) is torch.Tensor and value.dtype is dtype:
-            choice = value.tolist()
-            if type(choice) is int and 0 <= choice < count:
-                return choices[choice] if choice < len(choices) else np.array(choice, np.int64)
-        return read_any(value)
+            choice: object = value.tolist()
+            if type(choice) is int and 0 <= choice < len(choices):
+                return choices[choice]
+        return read_regular(value)
 
-    def read_few_numbers(value: Any) -> Array:
+    def read_few_numbers(value: object) -> Array:
         if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
             numbers = value.tolist()
             if math.isfinite(sum(numbers)):
-                return np.array(numbers, array_dtype)
+                return np.array(numbers, NUMPY_DTYPES[dtype])
         return read_any(value)
 
-    def read_regular(value: Any) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype and value.shape == shape:
+    def read_regular(value: object) -> Array:
+        if (
+            allowed
+            and type(value) is torch.Tensor
+            and value.dtype is dtype
+            and value.shape == shape
+        ):
             try:
                 array = value.numpy().copy()
             except (RuntimeError, TypeError):  # It has a gradient, or is on another device.
@@ -58,22 +60,40 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
                 return array
         return read_any(value)
 
-    allowed: Callable[[np.ndarray], np.ndarray]
-    if isinstance(spec, Categorical) and dtype == torch.int64:
-        count = spec.n
-        if not shape:
-            choices = [np.array(choice, np.int64) for choice in range(min(count, _FEW))]
-            return read_one_choice
-        # Seen as unsigned, a negative choice is a very large one.
-        allowed = lambda array: array.view(np.uint64) < count  # noqa: E731
-    elif dtype.is_floating_point and not _is_discrete(spec):
-        if len(shape) == 1 and shape[0] <= _FEW:
-            array_dtype = NUMPY_DTYPES[dtype]
-            return read_few_numbers
-        allowed = np.isfinite
-    else:
-        return read_any
-    return read_regular
+    if allowed is np.isfinite and len(shape) == 1 and shape[0] <= _FEW:
+        return read_few_numbers
+    return read_one_choice if choices else read_regular
+
+
+def array_reader(key: Key, spec: TensorSpec) -> ActionReader:
+    """As ``action_reader``, for the numbers and NumPy arrays that Gymnasium's learners give."""
+    read_tensor, choices, allowed = action_reader(key, spec), _few_choices(spec), _quick_test(spec)
+    shape, dtype = tuple(spec.shape), NUMPY_DTYPES.get(spec.dtype)
+
+    def read(value: Array) -> Array:
+        if choices and type(value) in (int, np.int64) and 0 <= value < len(choices):
+            return choices[value]
+        array = np.array(value, order="C")
+        if allowed and array.dtype == dtype and array.shape == shape and all_true(allowed(array)):
+            return array
+        return read_tensor(torch.from_numpy(array))
+
+    return read
+
+
+def _few_choices(spec: TensorSpec) -> list[np.ndarray]:
+    """Return the first values of a single choice, as frames hold them."""
+    is_one_choice = isinstance(spec, Categorical) and spec.dtype == torch.int64 and not spec.shape
+    count = min(spec.n, _FEW) if is_one_choice else 0  # type: ignore[attr-defined]
+    return [np.array(choice, np.int64) for choice in range(count)]
+
+
+def _quick_test(spec: TensorSpec) -> Callable[[np.ndarray], np.ndarray] | None:
+    """Return what finds the valid elements in an array of the right dtype, if one call does."""
+    if isinstance(spec, Categorical) and spec.dtype == torch.int64:
+        count = np.uint64(spec.n)  # Seen as unsigned, a negative choice is a very large one.
+        return lambda array: array.view(np.uint64) < count
+    return np.isfinite if spec.dtype in NUMPY_DTYPES and not _is_discrete(spec) else None
 
 
 def _is_discrete(spec: TensorSpec) -> bool:
@@ -118,7 +138,7 @@ def screening(key: Key, spec: TensorSpec) -> Callable[[torch.Tensor, Checks], to
     return screen_choices
 
 
-def _of_the_right_kind(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
+def _of_the_right_kind(key: Key, value: object, spec: TensorSpec) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{key!r} must be a tensor that fits {spec}, but got {value!r}.")
     if value.shape != spec.shape:
@@ -132,7 +152,7 @@ def _of_the_right_kind(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
     return value.detach()
 
 
-def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
+def _converted(key: Key, value: object, spec: TensorSpec) -> torch.Tensor:
     value = _of_the_right_kind(key, value, spec)
     cast = value.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)
     if not _is_discrete(spec):
@@ -143,5 +163,5 @@ def _converted(key: Key, value: Any, spec: TensorSpec) -> torch.Tensor:
     return cast
 
 
-def refuse_action(key: Key, value: Any, spec: TensorSpec) -> NoReturn:
+def refuse_action(key: Key, value: object, spec: TensorSpec) -> NoReturn:
     raise ValueError(f"{key!r} is {value}, which is outside its spec {spec}.")

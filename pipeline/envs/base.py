@@ -12,14 +12,17 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import check_bool
-from pipeline.arrays import any_true, as_tensor, true_rows
-from pipeline.engine.compiler import Compiler
+from pipeline.arrays.rows import ALL, rows_where
+from pipeline.arrays.values import any_true, as_numpy, as_tensor
+from pipeline.engine.compiling.compiler import Compiler
 from pipeline.envs import stepper
-from pipeline.envs.core import Core, Episode, Options
+from pipeline.envs.core import Core, Episode
 from pipeline.envs.input_checks import check_container, read_actions, reset_mask
 from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
+from pipeline.envs.source import Options
 from pipeline.envs.transitions import replace_root
+from pipeline.errors import EnvStateError
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, NEXT, RAW, STEP_INDEX, VALID
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
@@ -35,10 +38,12 @@ class EnvBase:
     step, and ``reward``. To write an env of your own, write a Gymnasium env and wrap it.
     """
 
-    def __init__(self, batch_size: tuple[int, ...], shared: Core | None = None) -> None:
+    def __init__(self, core: Core) -> None:
+        if not isinstance(core, Core):
+            raise TypeError("To write an env of your own, write a Gymnasium env and wrap it.")
         # The core does the work, and is shared with any env around this one. Only the outermost
         # env checks its input and builds TensorDicts.
-        self._core = Core(batch_size) if shared is None else shared
+        self._core = core
 
     # Specs.
 
@@ -134,7 +139,7 @@ class EnvBase:
     @property
     def can_reset_rows(self) -> bool:
         """Whether one env of the batch can be reset while the others go on."""
-        return self._core.can_reset_rows
+        return self._core.source.can_reset_rows
 
     # Stepping.
 
@@ -169,26 +174,26 @@ class EnvBase:
             options: Passed to Gymnasium's ``reset``.
         """
         self._core.check_open()
-        core, rows = self._core, reset_mask(tensordict, self._core.batch)
-        if rows is not None and core.layout.agents and not core.layout.ended(rows).equal(rows):
+        core, mask = self._core, reset_mask(tensordict, self._core.batch)
+        if mask is not None and core.layout.agents and not core.layout.ended(mask).equal(mask):
             raise ValueError('A world resets as a whole, so "_reset" must have all its agents.')
-        if rows is not None and not self._can_reset_unseen(seed):
-            rows = None if rows.all() else rows
-            if rows is not None:
-                core.current("reset some of its rows")
-                if not rows.any():
+        if mask is not None and not self._can_reset_unseen(seed):
+            mask = None if mask.all() else mask
+            if mask is not None:
+                before, chosen = core.current("reset some of its rows"), rows_where(as_numpy(mask))
+                if chosen is None:
                     return self.observe()
-                core.check_rows(true_rows(rows.cpu().numpy()), seed is None and options is None)
+                core.source.check_rows(chosen, seed is None and options is None, before.frames[0])
         core.build()
         if seed is not None:
             self.set_seed(seed)
-        stepper.reset(core, rows, options)
+        stepper.reset(core, ALL if mask is None else stepper.rows_in(core.layout, mask), options)
         return _root(core.current())
 
     def _can_reset_unseen(self, seed: int | None) -> bool:
         """Whether any mask of rows will do, so that the host need not wait to read it."""
         core = self._core
-        return core.layout.on_tensors and core.can_reset_rows and core.is_running and seed is None
+        return core.layout.on_tensors and self.can_reset_rows and core.is_running and seed is None
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
         """Step with the action in ``tensordict``, set its ``"next"``, and return it."""
@@ -200,7 +205,7 @@ class EnvBase:
         self._transition(tensordict, then_reset=True)
         episode = self._core.episode
         assert episode is not None
-        return tensordict, episode.prepared.layout.emit_root(episode.frame)
+        return tensordict, episode.prepared.layout.make_root(episode.frame)
 
     def _transition(self, data: TensorDictBase, then_reset: bool) -> None:
         core = self._core
@@ -213,16 +218,18 @@ class EnvBase:
         actions = read_actions(data, before.frame, layout, earlier)
         # With flags under "next", it has been stepped before, and its root is of that step.
         is_stale = earlier or (NEXT in data and (NEXT, DONE) in data)
-        after = stepper.step(core, layout, actions, then_reset)
+        work = stepper.step(core, before, actions, then_reset)
         if is_stale:
             replace_root(data, _root(before), layout, earlier)
-        data[NEXT] = layout.emit_next(after.frame)
-        if after.raw:
-            data[RAW] = layout.emit_raw(after.raw)
+        data[NEXT] = layout.make_next(work.following)
+        if work.raw:
+            data[RAW] = layout.make_raw(work.raw)
         if layout.marks:
-            data[STEP_INDEX] = as_tensor(core.clock.last_index(), layout.marks[STEP_INDEX].device)
+            data[STEP_INDEX] = as_tensor(
+                core.simulation.clock.last_index(), layout.marks[STEP_INDEX].device
+            )
         if layout.fillers:
-            data[VALID] = layout.valid(after.frame)
+            data[VALID] = layout.valid(work.following)
 
     def observe(self) -> TensorDict:
         """Return the current root through the current chain, without stepping or learning."""
@@ -281,8 +288,8 @@ class EnvBase:
         """
         self._core.check_open()
         check_bool("simulator", simulator)
-        source = self._core.innermost()
-        if simulator and not source.driver:
+        source = self._core.source
+        if simulator and not source.takes_tensors:
             raise ValueError(
                 "Only the simulator of a TensorEnv can be compiled. Leave out simulator=True to "
                 "compile the chain alone."
@@ -296,17 +303,17 @@ class EnvBase:
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a method of the simulator. A batch of simulators gives a list of results."""
         self._core.check_open()
-        return self._core.reach("call", name, (args, kwargs))
+        return self._core.source.reach("call", name, (args, kwargs))
 
     def get_attr(self, name: str) -> Any:
         """Return an attribute of the simulator. A batch of simulators gives a list."""
         self._core.check_open()
-        return self._core.reach("get", name, None)
+        return self._core.source.reach("get", name, None)
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an existing attribute. For a batch, a list or tuple gives one value for each."""
         self._core.check_open()
-        self._core.reach("set", name, value)
+        self._core.source.reach("set", name, value)
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         """Return what the chains in this env have learned. Episodes and simulators are left out."""
@@ -330,7 +337,11 @@ class EnvBase:
     @property
     def is_closed(self) -> bool:
         """Whether the env has been closed, by ``close`` or by the loss of a worker."""
-        return self._core.is_closed
+        try:
+            self._core.source.check_open()
+        except EnvStateError:
+            return True
+        return False
 
     def __enter__(self: E) -> E:
         return self
@@ -340,7 +351,7 @@ class EnvBase:
 
 
 def _root(episode: Episode) -> TensorDict:
-    return episode.prepared.layout.emit_root(episode.frame)
+    return episode.prepared.layout.make_root(episode.frame)
 
 
 def core_of(env: EnvBase) -> Core:

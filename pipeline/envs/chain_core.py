@@ -8,38 +8,28 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
+import torch
 from torch import nn
 
-from pipeline.arrays import CPU, Array, Rows, any_true
-from pipeline.engine.draws import Draw, Generators
-from pipeline.engine.host import HostExecutor, first_rows
-from pipeline.engine.host_stage import in_whole_batch
+from pipeline.arrays.rows import rows_where
+from pipeline.arrays.values import CPU
+from pipeline.engine.draws import Generators
+from pipeline.engine.executor import Adapt, Executor
 from pipeline.engine.modes import plain_torch, restoring_modes
-from pipeline.engine.plan import Lineage, Plan, StateOrigin, resolve
-from pipeline.engine.protocol import LEARN, LEARN_PRESENT, ChainHolder, Received, States, Timer
-from pipeline.engine.tensor import TensorExecutor
+from pipeline.engine.node import State, env_of
+from pipeline.engine.ownership import ChainHolder, adopt, owners_of, release
+from pipeline.engine.plan import Plan, Provenance, StateOrigin, resolve
+from pipeline.engine.work import Received
 from pipeline.envs.base import EnvBase, core_of, keeping_statistics
-from pipeline.envs.core import (
-    CANNOT_TRUNCATE,
-    CLEARED_DONE,
-    Core,
-    Episode,
-    Options,
-    Prepared,
-    Source,
-    StateHolder,
-    Wrapper,
-)
+from pipeline.envs.core import Core, Episode, Prepared, StateDict, StateHolder
 from pipeline.envs.layout import Layout, as_tensors, ending_worlds
+from pipeline.envs.operations import CANNOT_TRUNCATE, Chain
 from pipeline.envs.origin import Origin
-from pipeline.envs.raw_marks import StepClock, ends_added, mark_specs
-from pipeline.errors import NonFiniteError
+from pipeline.envs.raw_marks import mark_specs
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import (
-    CHAIN_ENDS,
     DONE,
-    FLAGS,
+    FIRST,
     NEXT,
     REWARD,
     STEP_INDEX,
@@ -48,69 +38,76 @@ from pipeline.keys import (
     Key,
     flatten,
     join,
-    path,
 )
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import with_fixed_ends
 from pipeline.transforms import Compose, Transform
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.borrowed import note_replaced
 from pipeline.transforms.compose import ChainView, Member, already_owned, members_before
-from pipeline.transforms.ownership import adopt, owners_of, release
+from pipeline.transforms.saved import state_dict
 
 
 class PreparedChain(Prepared):
-    """A resolved chain. What only stepping needs is made on first use."""
+    """A resolved chain around ``base``. What only stepping needs is made on first use."""
 
     def __init__(
-        self, layout: Layout, plan: Plan, inner: Prepared, timer: Timer | None, draw: Draw
+        self,
+        layout: Layout,
+        plan: Plan,
+        base: Prepared,
+        generators: Generators,
+        keeps_raw: bool = False,
+        adapt: Adapt | None = None,
     ) -> None:
         super().__init__(layout)
-        self.plan, self.inner, self.timer, self._draw = plan, inner, timer, draw
-        self.mode = LEARN_PRESENT if layout.has_absences else LEARN
-        self.remembers_actions = any(step.binding.inverse_takes_state for step in plan.steps)
+        self.plan, self.base, self.inner = plan, base, (*base.inner, base)
+        self.count = base.count + len(plan.steps)
+        self._generators, self._keeps_raw, self._adapt = generators, keeps_raw, adapt
 
     @cached_property
-    def executor(self) -> HostExecutor:
-        return HostExecutor(self.plan, timer=self.timer, draw=self._draw)
+    def executor(self) -> Executor:
+        return Executor(
+            self.plan,
+            on_tensors=self.layout.on_tensors,
+            start=self.base.count,
+            draw=self._generators.draw,
+            adapt=self._adapt,
+        )
+
+    def chains(self) -> list[Chain]:
+        own = Chain(
+            self.executor,
+            self.layout,
+            self._generators,
+            keeps_raw=self._keeps_raw,
+            writes_flags=any(step.writes_flags for step in self.plan.steps),
+            is_timed=self._adapt is not None,
+        )
+        return [*self.base.chains(), own]
 
     @cached_property
-    def tensor_executor(self) -> TensorExecutor:
-        return TensorExecutor(self.plan, self.timer, self._draw)
-
-    @cached_property
-    def writes_flags(self) -> bool:
-        return any(step.writes_flags for step in self.plan.steps)
-
-    @cached_property
-    def no_ends(self) -> Array:
-        spec, batch = mark_specs(self.inner.layout.specs)[CHAIN_ENDS], self.layout.batch
-        return spec.zero(batch) if self.layout.on_tensors else np.zeros((*batch, *spec.shape), bool)
-
-    @cached_property
-    def _trace(self) -> tuple[list[StateOrigin], Lineage]:
-        return self.plan.trace(self.inner.lineage)
+    def _trace(self) -> tuple[list[StateOrigin], Provenance]:
+        return self.plan.trace(self.base.provenance)
 
     @property
-    def lineage(self) -> Lineage:
+    def provenance(self) -> Provenance:
         return self._trace[1]
 
-    def states_from(self, old: PreparedChain, states: Sequence[Any]) -> States:
-        """Return those of the episode states from before an edit that still hold after it."""
-        earlier = {
-            origin.transform: (origin, state) for origin, state in zip(old._trace[0], states)
-        }
-        kept: States = []
-        for origin in self._trace[0]:
+    def states_from(self, old: PreparedChain, states: Sequence[State]) -> list[State]:
+        """Return those of this chain's episode states from before an edit that still hold."""
+        pairs = zip(old._trace[0], states[old.base.count :])
+        earlier = {origin.transform: (origin, state) for origin, state in pairs}
+        kept = []
+        for origin, stage in zip(self._trace[0], self.executor.stages):
             old_origin, state = earlier.get(origin.transform, (None, None))
-            kept.append(state if old_origin == origin else None)
+            kept.append(stage.adopted(state) if old_origin == origin else None)
         return kept
 
-    def __reduce__(self) -> Any:
-        return PreparedChain, (self.layout, self.plan, self.inner, None, self._draw)
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return PreparedChain, (self.layout, self.plan, self.base, self._generators, self._keeps_raw)
 
 
-class ChainCore(Wrapper, ChainHolder):
+class ChainCore(Core, ChainHolder):
     """Holds the chain, and runs it on the frames of the base env's core.
 
     Args:
@@ -119,6 +116,7 @@ class ChainCore(Wrapper, ChainHolder):
     Attributes:
         support: The transforms that a policy needs, such as those that carry its memory. They run
             after the chain, where no edit of it reaches them.
+        adapt: Changes each stage, as a profile does in order to time it.
     """
 
     prepared: PreparedChain | None
@@ -130,22 +128,19 @@ class ChainCore(Wrapper, ChainHolder):
         make_parent: Callable[[EnvBase, list[Transform]], EnvBase],
     ) -> None:
         self.base_env, self.base = base_env, core_of(base_env)
-        super().__init__(self.base.batch, self.base.simulation)
+        self.inner = (*self.base.inner, self.base)
+        super().__init__(self.base.source)
         self.chain, self.support = Compose(), Compose()
         self.keep_raw = keep_raw
-        self.timer: Timer | None = None
+        self.adapt: Adapt | None = None
         self.generators = Generators()
-        if isinstance(self.base, Source):  # It may go on alone from where this env leaves it.
-            self.clock = self.base.clock
         self._modes: list[tuple[nn.Module, bool]] = []  # Those from before an evaluation.
         self._make_parent = make_parent
         self._parents: dict[nn.Module, EnvBase] = {}
-        self._resets_rows = self.base.can_reset_rows
-        self.watch(self.base)
 
     @uninterrupted
     def set_chain(self, transform: Member | None) -> None:
-        if isinstance(transform, ChainView) and TransformNode(transform).holder() in (self, None):
+        if isinstance(transform, ChainView) and env_of(transform) in (self, None):
             self.chain[:] = transform
         elif transform is not self.chain:
             if isinstance(transform, ChainView) or (
@@ -173,7 +168,7 @@ class ChainCore(Wrapper, ChainHolder):
 
     @property
     def has_stepped(self) -> bool:
-        return self.clock.has_ticked
+        return self.simulation.clock.has_ticked
 
     def last_step(self) -> tuple[Frame, Frame]:
         def last_row(episode: Episode | None) -> Frame:
@@ -194,7 +189,7 @@ class ChainCore(Wrapper, ChainHolder):
         core.set_chain(Compose(*members))
         with keeping_statistics(self.base_env):
             steps = math.ceil(frames / self.batch.numel())
-            data = EnvBase(self.batch, core).rollout(steps, break_when_any_done=False).reshape(-1)
+            data = EnvBase(core).rollout(steps, break_when_any_done=False).reshape(-1)
         data = data[data[VALID][:, 0]] if VALID in data else data
         return flatten(data) | {REWARD: data[NEXT, REWARD]}
 
@@ -214,7 +209,7 @@ class ChainCore(Wrapper, ChainHolder):
 
     def base_specs(self) -> FrameSpecs:
         specs = self.base.layout.specs
-        return specs if self._resets_rows else with_fixed_ends(specs)
+        return specs if self.source.can_reset_rows else with_fixed_ends(specs)
 
     def specs_after_chain(self) -> FrameSpecs:
         """Return the specs without what ``support`` adds."""
@@ -222,14 +217,14 @@ class ChainCore(Wrapper, ChainHolder):
 
     def describe(self) -> PreparedChain:
         inner = self.base.prepare()
-        plan = resolve(TransformNode(self.chain), self.base_specs())
+        plan = resolve(self.chain, self.base_specs())
         if len(self.support):
-            plan = plan.followed_by(resolve(TransformNode(self.support), plan.after))
+            plan = plan.followed_by(resolve(self.support, plan.after))
         truncator = plan.truncator()
-        if truncator is not None and not self._resets_rows:
+        if truncator is not None and not self.source.can_reset_rows:
             raise ValueError(f"Cannot resolve the {truncator.name}. {CANNOT_TRUNCATE}")
         layout = self.layout_after(plan.after)
-        return PreparedChain(layout, plan.bind(), inner, self.timer, self.generators.draw)
+        return PreparedChain(layout, plan.bind(), inner, self.generators, self.keep_raw, self.adapt)
 
     def layout_after(self, specs: FrameSpecs) -> Layout:
         base = self.base.layout
@@ -238,168 +233,102 @@ class ChainCore(Wrapper, ChainHolder):
         if device is not None or specs[DONE].device != CPU:
             devices = {spec.device for spec in (*specs.values(), *raw.values())}
             device = devices.pop() if len(devices) == 1 else None
-        on_tensors = base.on_tensors or self.simulation.compiler is not None
-        return replace(
-            base, specs=specs, device=device, raw=raw, on_tensors=on_tensors, has_chains=True
-        )
+        return replace(base, specs=specs, device=device, raw=raw, has_chains=True)
 
     def build(self) -> None:
-        self.base.build()
-        self._executor()
+        if self.prepare().operations is None:
+            self.base.build()
+            self._executor()
 
-    def tensor_executor(self) -> TensorExecutor:
+    @restoring_modes
+    def _executor(self) -> Executor:
         with plain_torch(self.simulation.inference):
-            return self.prepare().tensor_executor
-
-    def _executor(self) -> HostExecutor | TensorExecutor:
-        return self.tensor_executor() if self.layout.on_tensors else self.prepare().executor
+            return self.prepare().executor
 
     # The episode.
 
     @restoring_modes
     def follow_edit(self, episode: Episode) -> Episode:
-        layout, given = self.layout, self.base.current().frame
+        layout, inner, executor = self.layout, self.base.current(), self._executor()
         if not layout.on_tensors:
-            return self._rendered_again(episode, given)
-        given = as_tensors(given, self.base.layout.specs)
+            return self._rendered_again(episode, inner, executor)
         with self.simulation.checking(layout.all_rows):
-            return self._rendered_again(episode, given)
+            return self._rendered_again(episode, inner, executor)
 
-    def _rendered_again(self, episode: Episode, given: Frame) -> Episode:
-        old, prepared, executor = episode.prepared, self.prepare(), self._executor()
+    def _rendered_again(self, episode: Episode, inner: Episode, executor: Executor) -> Episode:
+        old, prepared = episode.prepared, self.prepare()
         assert isinstance(old, PreparedChain)
-        before, specs = old.layout.specs, prepared.layout.specs
-        states, earlier = (
-            executor.adopted(prepared.states_from(old, each))
-            for each in (episode.states, episode.earlier_states)
-        )
+        before, layout = old.layout.specs, prepared.layout
+        states = [*inner.states, *prepared.states_from(old, episode.states)]
+        earlier = [*inner.states, *prepared.states_from(old, episode.earlier_states)]
         received: Received = {}
         # The last action can be followed through the new chain only if it means the same there.
-        if all(
-            key in before.action_keys and before[key] == specs[key] for key in specs.action_keys
-        ):
-            actions = {key: episode.frame[key] for key in specs.action_keys}
+        keys = layout.specs.action_keys
+        if all(key in before.action_keys and before[key] == layout.specs[key] for key in keys):
+            actions = {key: episode.frame[key] for key in keys}
+            actions = as_tensors(actions, layout.specs) if layout.on_tensors else actions
             received = executor.inverse(actions, earlier)[1]
-        frame, states = executor.render_again(given, states, received)
-        if prepared.layout.agents:
-            frame = ending_worlds(frame, given[DONE])
-        return Episode(frame, prepared, episode.moment, states, None, (), earlier)
+        first = rows_where(inner.frame[FIRST])
+        frame, states = executor.forward(inner.frame, states, first, received, is_new=False)
+        if layout.agents:
+            frame = ending_worlds(frame, inner.frame[DONE])
+        return Episode(frame, [*inner.frames, frame], states, prepared, episode.moment, earlier)
 
-    def step(self, actions: Frame, then_reset: bool) -> Episode:
-        episode, prepared, before = self.episode, self.prepared, self.base.episode
-        assert episode is not None and prepared is not None and before is not None
-        executor = prepared.executor
-        earlier = episode.states
-        sent, received = executor.inverse(actions, earlier) if executor.inverts else (actions, {})
-        inner = self.base.step(sent, then_reset)
-        given = inner.frame
-        first = first_rows(given) if prepared.layout.fillers else None
-        frame, states = executor.forward(given, earlier, first, received, prepared.mode)
-        if frame[DONE] is not given[DONE]:
-            self._check_ends(given[DONE], frame[DONE])
-            if prepared.layout.agents:
-                frame = ending_worlds(frame, given[DONE])
-        self.clock.tick(before.frame)
-        raw = self.raw_entries(before.frame, actions, inner, frame) if prepared.layout.raw else None
-        kept = earlier if prepared.remembers_actions else ()
-        episode = self.episode = Episode(frame, prepared, inner.moment, states, raw, (), kept)
-        return episode
+    # What the chain adds to the base env's answers.
 
-    def _check_ends(self, before: np.ndarray, after: np.ndarray) -> None:
-        if any_true(before & ~after):
-            raise ValueError(CLEARED_DONE)
-        if not self._resets_rows and any_true(before != after):
-            raise ValueError(f"A transform ended an episode. {CANNOT_TRUNCATE}")
-
-    def raw_entries(self, before: Frame, actions: Frame, inner: Episode, frame: Frame) -> Frame:
-        flags: Frame = {(NEXT, flag): frame[flag] for flag in FLAGS}
-        prepared = self.prepare()
-        if self.keep_raw:
-            layout = inner.prepared.layout
-            following = {(NEXT, *path(key)): inner.frame[key] for key in layout.next_keys}
-            raw = layout.as_root(before) | actions | following | flags
-            raw[STEP_INDEX] = self.clock.last_index()
-        else:
-            raw = (inner.raw or {}) | flags
-        if prepared.writes_flags:
-            raw[CHAIN_ENDS] = ends_added(inner.frame, frame, raw.get(CHAIN_ENDS))
-        elif self.keep_raw:
-            raw[CHAIN_ENDS] = prepared.no_ends
-        return raw
-
-    def reset(self, rows: Rows | None, options: Options) -> Frame:
-        executor, mode = self.prepare().executor, self.prepare().mode
-        given = self.base.reset(rows, options)
-        if rows is None and self.batch:
-            self.generators.note_start()
-        try:
-            first, states = executor.forward(given, executor.no_states(), True, {}, mode)
-        except NonFiniteError as error:
-            raise (error if rows is None else in_whole_batch(error, rows)) from None
-        self.episode = self.after_reset(rows, first, states)
-        return first
-
-    # What the base env answers, with or without the chain.
-
-    @property
-    def can_reset_rows(self) -> bool:
-        return self._resets_rows
-
-    @property
-    def is_closed(self) -> bool:
-        return self.base.is_closed
-
-    def check_open(self) -> None:
-        self.base.check_open()
-
-    def check_rows(self, rows: Rows, plain: bool) -> None:
-        self.base.check_rows(rows, plain)
-
-    def raw_observations(self) -> Frame:
-        if not self.keep_raw:
-            return self.base.raw_observations()
-        frame = self.base.current().frame
-        observations = {key: frame[key] for key in self.base.layout.specs.observation_keys}
-        return observations | {STEP_INDEX: self.clock.next_index(frame)}
-
-    def origin(self) -> Origin:
-        return self.base.origin().behind(self.chain, self.support)
-
-    def inner_cores(self) -> Sequence[Core]:
-        return (self.base,)
+    def walk(self) -> Iterator[Core]:
+        yield self
+        yield from self.base.walk()
 
     def seed(self, seed: int) -> None:
         self.base.seed(seed)
         # The chains inside this env, or in its first row, get the same seed.
         self.generators.seed(seed, len(self.batch), sum(1 for _ in self.walk()))
 
+    def origin(self) -> Origin:
+        return self.base.origin().behind(self.chain, self.support)
+
     def set_evaluating(self, evaluating: bool) -> None:
-        super().set_evaluating(evaluating)
+        self.base.set_evaluating(evaluating)
         if evaluating:
             self._modes = [(module, module.training) for module in self.chain.modules()]
         for module, was_training in self._modes:
             module.train(was_training and not evaluating)
 
-    def reach(self, verb: str, name: str, argument: Any) -> Any:
-        return self.base.reach(verb, name, argument)
+    def raw_observations(self) -> Frame:
+        if not self.keep_raw:
+            return self.base.raw_observations()
+        frame = self.base.current().frame
+        observations = {key: frame[key] for key in self.base.layout.specs.observation_keys}
+        return observations | {STEP_INDEX: self.simulation.clock.next_index(frame)}
 
     def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
         yield from ((f"base_env.{prefix}", holder) for prefix, holder in self.base.state_holders())
-        yield "transform.", TransformNode(self.chain)
+        yield "transform.", _ChainState(self.chain)
 
-    def copies_episodes(self) -> bool:
-        return self.base.copies_episodes()
-
-    def close_simulators(self) -> None:
+    def close(self) -> None:
         self.base_env.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_parents": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"clock": StepClock(state["batch"]), **state})
+        super().__setstate__(state)
         adopt(self.chain, self)
-        self.watch(self.base)
+
+
+class _ChainState:
+    def __init__(self, chain: Compose) -> None:
+        self._chain = chain
+
+    def state_dict(self) -> dict[str, torch.Tensor]:
+        return self._chain.state_dict()
+
+    def check_state(self, state: StateDict) -> None:
+        state_dict.check(self._chain, state)
+
+    def load_state_dict(self, state: StateDict) -> None:
+        self._chain.load_state_dict(state)
 
 
 def _raw_specs(base: Layout, specs: FrameSpecs) -> dict[Key, TensorSpec]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 Info = dict[str, Any]
+Infos = Any  # An info, which may be None; or for a batch of envs, a list of theirs.
 _FINAL_OBSERVATIONS = ("final_obs", "final_observation")  # From before the chain.
 
 
@@ -39,6 +41,14 @@ def _on_host(value: Any) -> Any:
     return value.numpy(force=True) if isinstance(value, torch.Tensor) else value
 
 
+def passed_on(info: Infos, count: int) -> Info:
+    """Return the simulators' infos as a vector env's, without what they say of their own resets."""
+    if not (any(info) if isinstance(info, list) else info):
+        return {}
+    rows = info_rows(info, count)
+    return batched_info([{k: x for k, x in row.items() if k != "final_info"} for row in rows])
+
+
 def batched_info(rows: Sequence[Info]) -> Info:
     """Return an array for each name, and under ``_name`` the mask of the rows that have it."""
     info: Info = {}
@@ -66,3 +76,14 @@ def _scattered(values: list[Any], present: np.ndarray) -> np.ndarray:
     for row, value in zip(np.flatnonzero(present), values):
         objects[row] = value
     return objects
+
+
+def as_numbers(value: Any) -> Any:
+    """Gymnasium batches what it does not know, np.bool_ among it, as objects with None for gaps."""
+    if not (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
+        return value
+    given = [entry for entry in value if entry is not None]
+    blank = np.zeros_like(given[0]) if given else 0
+    with contextlib.suppress(ValueError):  # Ragged entries are refused later, by their key.
+        return np.array([blank if entry is None else entry for entry in value])
+    return value

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.arrays import as_tensor
+from pipeline.arrays.values import as_tensor
 from pipeline.envs.action_readers import refuse_action
 from pipeline.envs.layout import Layout
 from pipeline.errors import MissingKeyError

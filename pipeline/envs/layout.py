@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from tensordict import TensorDict
 
-from pipeline.arrays import Array, as_tensor
+from pipeline.arrays.values import Array, as_tensor, copy
 from pipeline.envs.action_readers import ActionReader, action_reader, tensor_action_reader
-from pipeline.envs.emitters import Emit, emitter
 from pipeline.envs.raw_marks import index_spec
 from pipeline.keys import (
     DONE,
@@ -28,11 +29,14 @@ from pipeline.keys import (
     Key,
     is_under,
     join,
+    nest,
     path,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import changed, fits_numpy
+
+MakeTensorDict = Callable[[Frame], TensorDict]
 
 
 @dataclass(frozen=True)
@@ -172,20 +176,38 @@ class Layout:
         return specs | {join(RAW, key): spec for key, spec in self.raw.items()}
 
     @cached_property
-    def emit_root(self) -> Emit:
-        emit = self._emitter(self.root_specs)
-        return (lambda frame: emit(self.as_root(frame))) if self.fillers else emit
+    def make_root(self) -> MakeTensorDict:
+        make = self._copying(self.root_specs)
+        return (lambda frame: make(self.as_root(frame))) if self.fillers else make
 
     @cached_property
-    def emit_next(self) -> Emit:
-        return self._emitter({key: self.specs[key] for key in self.next_keys})
+    def make_next(self) -> MakeTensorDict:
+        return self._copying({key: self.specs[key] for key in self.next_keys})
 
     @cached_property
-    def emit_raw(self) -> Emit:
-        return self._emitter(self.raw)
+    def make_raw(self) -> MakeTensorDict:
+        return self._copying(self.raw)
 
-    def _emitter(self, specs: Mapping[Key, TensorSpec]) -> Emit:
-        return emitter(specs, self.batch, self.device, self.on_tensors)
+    def _copying(self, specs: Mapping[Key, TensorSpec]) -> MakeTensorDict:
+        """Return a function that copies these entries of a frame into a new TensorDict."""
+        keys, batch, device, from_numpy = list(specs), self.batch, self.device, torch.from_numpy
+        if self.on_tensors:
+            return lambda frame: nest({key: frame[key].clone() for key in keys}, batch, device)
+        if not all(fits_numpy(spec) for spec in specs.values()):
+            return lambda frame: nest(
+                {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
+            )
+        build: Callable[..., TensorDict] = TensorDict if all(type(k) is str for k in keys) else nest
+        if device is not None:
+            build = functools.partial(build, device=device)
+
+        def make(frame: Frame) -> TensorDict:
+            tensors = {}
+            for key in keys:
+                tensors[key] = from_numpy(frame[key].copy())
+            return build(tensors, batch)
+
+        return make
 
     def difference(self, other: Layout) -> str | None:
         """Describe the first way in which two envs' data differs, if there is one."""
@@ -203,17 +225,19 @@ class Layout:
                     return f"{where}{key!r} is {found[0]} and {found[1]}"
         return None
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Layout, tuple(getattr(self, each.name) for each in fields(self))
 
 
 def ending_worlds(frame: Frame, done_before_chain: Array) -> Frame:
     """Where a transform has ended an agent's episode, truncate those of the others in its world."""
     done = frame[DONE]
+    if isinstance(done, torch.Tensor):
+        done_before_chain = done_before_chain.to(done.device)
     is_cut = (done & ~done_before_chain).any(-2)[..., None, :]
     return frame | {TRUNCATED: frame[TRUNCATED] | (is_cut & ~done), DONE: done | is_cut}
 
 
 def as_tensors(frame: Frame, specs: Mapping[Key, TensorSpec]) -> Frame:
-    """Return a frame of the host executor as one of the tensor executor."""
+    """Return a frame of the host as one of tensors, each on the device of its spec."""
     return {key: as_tensor(value, specs[key].device) for key, value in frame.items()}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from pipeline.arrays import CPU, as_tensor, upload
-from pipeline.engine.faults import Fault
-from pipeline.envs.core import Episode, Simulation
+from pipeline.arrays.checks import Fault
+from pipeline.arrays.values import CPU, as_tensor, upload
+from pipeline.envs.core import Episode
+from pipeline.envs.source import Simulation
 from pipeline.keys import ACTION_MASK, DONE, Key
 from pipeline.specs import OneHot
 from pipeline.specs.masks import MaskFormat, choices_of

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from pipeline.arrays import Array, any_true, as_tensor
+from pipeline.arrays.values import Array, any_true, as_tensor
 from pipeline.keys import CHAIN_ENDS, DONE, ENDINGS, FIRST, STEP_INDEX, Frame, Key
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec, Unbounded
 
@@ -69,11 +69,16 @@ class StepClock:
         return (self.last_index() + 1) * ~root[FIRST]
 
 
-def ends_added(given: Frame, frame: Frame, earlier: Array | None) -> Array:
+def no_ends(done: Array) -> Array:
+    """Return the mark of steps, with this flag, whose episodes no chain has ended."""
+    shape = (*done.shape[:-1], len(ENDINGS))
+    return np.zeros(shape, bool) if type(done) is np.ndarray else done.new_zeros(shape)
+
+
+def ends_added(given: Frame, frame: Frame, earlier: Array) -> Array:
     """Return which ``ENDINGS`` are set in ``frame`` and not in ``given``, or were ``earlier``."""
     if type(frame[DONE]) is np.ndarray:
-        added = np.concatenate([frame[flag] > given[flag] for flag in ENDINGS], -1)
-        return added if earlier is None else added | earlier
+        return earlier | np.concatenate([frame[flag] > given[flag] for flag in ENDINGS], -1)
     device = frame[DONE].device
     ends = torch.cat([frame[flag] > as_tensor(given[flag], device) for flag in ENDINGS], -1)
-    return ends if earlier is None else ends | as_tensor(earlier, device)
+    return ends | as_tensor(earlier, device)

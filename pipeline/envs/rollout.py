@@ -11,8 +11,7 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType
 from tensordict.nn.probabilistic import interaction_type
 
-from pipeline import arrays
-from pipeline.arrays import Array, any_true, as_array, as_numpy, as_tensor
+from pipeline.arrays.values import Array, any_true, as_array, as_numpy, as_tensor, empty
 from pipeline.engine.modes import interacting, restoring_modes
 from pipeline.envs import stepper
 from pipeline.envs.core import Core
@@ -59,13 +58,13 @@ def collect(
             chosen.write(t, _cast(actions, layout) if layout.on_tensors else actions)
             if written or others.by_key:
                 others.write_checked(t, written)
-            stepped = stepper.step(core, layout, actions, t + 1 < max_steps and not stop_at_end)
-            nexts.write(t, stepped.frame)
+            stepped = stepper.step(core, episode, actions, t + 1 < max_steps and not stop_at_end)
+            nexts.write(t, stepped.following)
             if layout.marks:
-                marks.write(t, {STEP_INDEX: core.clock.last_index()})
+                marks.write(t, {STEP_INDEX: core.simulation.clock.last_index()})
             if stepped.raw:
                 raws.write(t, stepped.raw)
-            if stop_at_end and any_true(as_numpy(layout.ended(stepped.frame[DONE]))):
+            if stop_at_end and any_true(as_numpy(layout.ended(stepped.following[DONE]))):
                 break
             if is_late is not None and is_late():
                 break
@@ -83,7 +82,7 @@ def collect(
 
 def _ask(policy: Policy, frame: Frame, layout: Layout) -> tuple[Frame, TensorDictBase]:
     """Run the policy. Return what it added to the root besides actions, and its TensorDict."""
-    given = layout.emit_root(frame)
+    given = layout.make_root(frame)
     data = policy(given)
     if data is None:
         data = given
@@ -177,7 +176,7 @@ class _Columns:
     def _allocate(self, key: Key, like: Array, shape: tuple[int, ...]) -> None:
         shape = (*self._batch, self._capacity, *shape)
         unset = self._skips_flags and key in FLAGS
-        self.by_key[key] = np.zeros(shape, bool) if unset else arrays.empty(like, shape)
+        self.by_key[key] = np.zeros(shape, bool) if unset else empty(like, shape)
 
     def _list_columns(self) -> None:
         self._unless_ended = [item for item in self.by_key.items() if item[0] not in FLAGS]

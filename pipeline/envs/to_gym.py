@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -13,16 +14,18 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
 from tensordict import TensorDictBase
 
-from pipeline.arrays import NUMPY_DTYPES, any_true, as_numpy
+from pipeline.arrays.values import NUMPY_DTYPES, Array, any_true, as_numpy
 from pipeline.envs import stepper
+from pipeline.envs.action_readers import ActionReader, array_reader
+from pipeline.envs.backends.adapters.protocol import Space, Value
 from pipeline.envs.backends.mask_method import METHOD
 from pipeline.envs.backends.source import source_of
 from pipeline.envs.backends.spaces import widest_box
 from pipeline.envs.base import EnvBase, core_of
-from pipeline.envs.core import Options
-from pipeline.envs.infos import Info, batched_info, info_rows
+from pipeline.envs.infos import Info, batched_info, info_rows, passed_on
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
+from pipeline.envs.source import Options
 from pipeline.keys import (
     DEFAULT_MASK,
     DONE,
@@ -35,6 +38,7 @@ from pipeline.keys import (
     flatten,
     is_under,
     join,
+    path,
 )
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 from pipeline.specs.spec import bounds_of
@@ -68,7 +72,11 @@ def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
 
 
 class _Side:
-    """The observations or the actions, as one space."""
+    """The observations or the actions, as one space.
+
+    Attributes:
+        read: Returns copies of a frame's entries, as a value of the space.
+    """
 
     def __init__(self, layout: Layout, keys: list[Key], is_action: bool) -> None:
         if not keys:
@@ -81,8 +89,9 @@ class _Side:
         self._spec = self._specs[self._root] if self._root else self._specs
         self.space = self._space(self._spec)
         self.batched = batch_space(self.space, layout.batch[0]) if layout.batch else self.space
+        self.read = _reader_of(self._root, self.batched)
 
-    def _space(self, spec: Any) -> spaces.Space[Any]:
+    def _space(self, spec: TensorSpec | Composite) -> Space:
         if isinstance(spec, Composite):
             return spaces.Dict({name: self._space(part) for name, part in spec.items()})  # type: ignore[misc]
         if isinstance(spec, OneHot) and self._is_action:
@@ -97,11 +106,7 @@ class _Side:
             return spaces.MultiDiscrete(bounds[1].long().numpy() + 1)
         return _box(spec)
 
-    def read(self, frame: Frame) -> Any:
-        """Return copies of the frame's entries, as a value of the space."""
-        return _as_value(frame, self._root, self.batched)
-
-    def write(self, value: Any) -> Frame:
+    def write(self, value: Value) -> Frame:
         """Return a value of the space as tensors by key."""
         return dict(_as_tensors(value, self._root, self._spec))
 
@@ -114,17 +119,25 @@ def _box(spec: TensorSpec) -> spaces.Box:
     return spaces.Box(low, high, tuple(spec.shape), low.dtype.type)
 
 
-def _as_value(frame: Frame, key: Key, space: spaces.Space[Any]) -> Any:
+def _reader_of(key: Key, space: Space) -> Callable[[Frame], Value]:
     if type(space) is spaces.Dict:
-        return {name: _as_value(frame, join(key, name), part) for name, part in space.items()}
-    value = frame[key]
-    if type(value) is not np.ndarray:
-        value = as_numpy(value if value.dtype in NUMPY_DTYPES else value.float())
-    array = value.astype(space.dtype, order="C")
-    return array[()] if type(space) is spaces.Discrete else array
+        parts = {name: _reader_of(join(key, name), part) for name, part in space.items()}
+        return lambda frame: {name: read(frame) for name, read in parts.items()}
+    dtype, is_one_number = space.dtype, type(space) is spaces.Discrete
+
+    def read(frame: Frame) -> Value:
+        value = frame[key]
+        if type(value) is not np.ndarray:
+            value = as_numpy(value if value.dtype in NUMPY_DTYPES else value.float())
+        array = value.copy() if value.dtype is dtype else value.astype(dtype, order="C")
+        return array[()] if is_one_number else array
+
+    return read
 
 
-def _as_tensors(value: Any, key: Key, spec: Any) -> list[tuple[Key, torch.Tensor]]:
+def _as_tensors(
+    value: Value, key: Key, spec: TensorSpec | Composite
+) -> list[tuple[Key, torch.Tensor]]:
     if isinstance(spec, Composite):
         parts = (_as_tensors(value[name], join(key, name), part) for name, part in spec.items())
         return [entry for part in parts for entry in part]
@@ -132,6 +145,14 @@ def _as_tensors(value: Any, key: Key, spec: Any) -> list[tuple[Key, torch.Tensor
     return [
         (key, action[..., None] == torch.arange(spec.n) if isinstance(spec, OneHot) else action)
     ]
+
+
+def _quick_reader(layout: Layout) -> tuple[Key, ActionReader] | None:
+    """One plain action goes into a frame of the host without becoming a tensor on the way."""
+    key, *others = layout.specs.action_keys
+    if others or layout.on_tensors or isinstance(layout.specs[key], OneHot) or key != path(key)[0]:
+        return None
+    return key, array_reader(key, layout.batched(layout.specs[key]))
 
 
 class _Bridge:
@@ -163,7 +184,7 @@ class _Bridge:
     def _simulators_have(self, name: str) -> bool:
         self._core.check_open()
         try:
-            self._core.reach("has", name, None)
+            self._core.source.reach("has", name, None)
         except AttributeError:
             return False
         return True
@@ -176,18 +197,19 @@ class _Bridge:
             keys = [key for key in keys if not (self._hides_mask and is_under(key, DEFAULT_MASK))]
             self._observations = _Side(layout, keys, False)
             self._actions = _Side(layout, layout.action_keys, True)
-        self._layout = layout
+        if layout is not self._layout:
+            self._layout, self._quick_reader = layout, _quick_reader(layout)
         return self._observations, self._actions
 
     @property
-    def observation_space(self) -> spaces.Space[Any]:
+    def observation_space(self) -> Space:
         return self._sides()[0].batched
 
     @property
-    def action_space(self) -> spaces.Space[Any]:
+    def action_space(self) -> Space:
         return self._sides()[1].batched
 
-    def _step(self, action: Any) -> Frame:
+    def _step(self, action: Value) -> Frame:
         """Step, and return the frame that follows."""
         if self._has_own_methods:
             return flatten(self._env.step(self._root_with(action))[NEXT])
@@ -197,14 +219,18 @@ class _Bridge:
             self._sides()
         if not layout.on_tensors and any_true(before.frame[DONE]):
             stepper.check_can_go_on(before)
-        given = self._actions.write(action)
-        actions = read_actions(given, before.frame, layout, before.earlier_layouts)
-        return stepper.step(self._core, layout, actions, then_reset=False).frame
+        if self._quick_reader and not before.earlier_layouts:
+            key, read = self._quick_reader
+            actions = {key: read(action)}
+        else:
+            given = self._actions.write(action)
+            actions = read_actions(given, before.frame, layout, before.earlier_layouts)
+        return stepper.step(self._core, before, actions, False).following
 
-    def _root_with(self, action: Any) -> TensorDictBase:
+    def _root_with(self, action: Value) -> TensorDictBase:
         return self._env.observe().update(self._sides()[1].write(action))
 
-    def _observe(self, root: TensorDictBase | None) -> Any:
+    def _observe(self, root: TensorDictBase | None) -> Value:
         frame = self._core.current().frame if root is None else flatten(root)
         return self._sides()[0].read(frame)
 
@@ -212,31 +238,29 @@ class _Bridge:
         return None if self.render_mode is None else self._env.call("render")
 
 
-def _first(value: Any) -> Any:
+def _first(value: Value) -> Any:
     return _first(value[0]) if isinstance(value, list) else value
 
 
 class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
-    def reset(
-        self, *, seed: int | None = None, options: Options = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Info]:
         gym.Env.reset(self, seed=seed)
         root = None
         if seed is None and not self._has_own_methods:
             self._core.check_open()
-            stepper.reset(self._core, None, options)
+            stepper.reset(self._core, options=options)
         else:
             root = self._env.reset(seed=seed, options=options)
-        return self._observe(root), dict(self._core.last_info() or {})
+        return self._observe(root), dict(self._core.source.last_info() or {})
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, float, bool, bool, Info]:
         after = self._step(action)
         return (
             self._observations.read(after),
             after[REWARD].item(),
             after[TERMINATED].item(),
             after[TRUNCATED].item(),
-            dict(self._core.last_info() or {}),
+            dict(self._core.source.last_info() or {}),
         )
 
     def has_wrapper_attr(self, name: str) -> bool:
@@ -245,7 +269,7 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(self, name) if hasattr(self, name) else self._env.get_attr(name)
 
-    def set_wrapper_attr(self, name: str, value: Any, *, force: bool = True) -> bool:
+    def set_wrapper_attr(self, name: str, value: Value, *, force: bool = True) -> bool:
         if hasattr(self, name) or not self._simulators_have(name):
             return super().set_wrapper_attr(name, value, force=force)
         self._env.set_attr(name, value)
@@ -265,84 +289,72 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
         self.metadata["autoreset_mode"] = self.autoreset_mode
 
     @property
-    def single_observation_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+    def single_observation_space(self) -> Space:  # type: ignore[override]
         return self._sides()[0].space
 
     @property
-    def single_action_space(self) -> spaces.Space[Any]:  # type: ignore[override]
+    def single_action_space(self) -> Space:  # type: ignore[override]
         return self._sides()[1].space
 
-    def reset(
-        self, *, seed: int | None = None, options: Options = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Info]:
         rest = dict(options or {})
         mask: Any = {"_reset": rest.pop("reset_mask", None)}
         root = self._env.reset(mask, seed=seed, options=rest or None)
         gym.vector.VectorEnv.reset(self, seed=seed)
         chosen = np.ravel(mask["_reset"]) if mask["_reset"] is not None else [True] * self.num_envs
         rows = [row if is_reset else {} for row, is_reset in zip(self._infos(), chosen)]
-        return self._observe(root), batched_info([_without_final(row) for row in rows])
+        return self._observe(root), passed_on(rows, self.num_envs)
 
     def _infos(self) -> list[Info]:
-        return info_rows(self._core.last_info(), self.num_envs)
+        return info_rows(self._core.source.last_info(), self.num_envs)
 
-    def _step_and_reset(self, actions: Any) -> tuple[Frame, list[Info], TensorDictBase | None]:
-        """Return the frame and infos that follow the step, and the next root if one was made."""
-        resets = self.autoreset_mode != AutoresetMode.DISABLED
-        if resets and self._has_own_methods:
+    def step(self, actions: Value) -> tuple[Value, Array, Array, Array, Info]:
+        resets = self.autoreset_mode is AutoresetMode.SAME_STEP
+        root = None
+        if self.autoreset_mode is not AutoresetMode.DISABLED and self._has_own_methods:
             transition, root = self._env.step_and_maybe_reset(self._root_with(actions))
-            # The infos of rows that have been reset are their new episodes'.
-            rows: list[Info] = [{"final_info": {}} | row for row in self._infos()]
-            return flatten(transition[NEXT]), rows, root
-        after, rows = self._step(actions), self._infos()
-        if resets:
+            after = flatten(transition[NEXT])
+        else:
+            after = self._step(actions)
+        done = as_numpy(after[DONE])
+        if resets and any_true(done):
+            info = self._reset_ended(after, done[:, 0].copy(), has_been_reset=root is not None)
+            observation = self._observe(root)
+        else:
+            info = passed_on(self._core.source.last_info(), self.num_envs)
+            observation = self._observations.read(after) if root is None else self._observe(root)
+        reward = as_numpy(after[REWARD]).ravel().astype(np.float64)
+        flags = as_numpy(after[TERMINATED]).flatten(), as_numpy(after[TRUNCATED]).flatten()
+        return observation, reward, *flags, info
+
+    def _reset_ended(self, after: Frame, done: np.ndarray, has_been_reset: bool) -> Info:
+        """Return the info of a ``SAME_STEP`` step in which these rows have ended."""
+        side, rows = self._observations, self._infos()
+        # A simulator that has reset a row by itself has put its last info under "final_info".
+        last = [row.get("final_info", {} if has_been_reset else row) for row in rows]
+        if not has_been_reset:
             stepper.reset_ended(self._core)
-        return after, rows, None
+        rows = [new if ended else row for row, new, ended in zip(rows, self._infos(), done)]
+        final = np.full(self.num_envs, None)
+        for row, observation in enumerate(iterate(side.batched, side.read(after))):
+            final[row] = observation if done[row] else None
+        final_info = batched_info([row if ended else {} for row, ended in zip(last, done)])
+        info = passed_on(rows, self.num_envs) | {"final_obs": final, "_final_obs": done}
+        return info | {"final_info": final_info, "_final_info": done.copy()}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        after, rows, root = self._step_and_reset(actions)
-        side = self._observations
-        reward, terminated, truncated, done = (
-            as_numpy(after[key])[:, 0].copy() for key in (REWARD, TERMINATED, TRUNCATED, DONE)
-        )
-        extra: Info = {}
-        if done.any() and self.autoreset_mode == AutoresetMode.SAME_STEP:
-            final = np.full(self.num_envs, None)
-            for row, observation in enumerate(iterate(side.batched, side.read(after))):
-                final[row] = observation if done[row] else None
-            # A simulator that has reset a row by itself has put its last info under "final_info".
-            last: list[Info] = [
-                row.get("final_info", row) if ended else {} for row, ended in zip(rows, done)
-            ]
-            rows = [new if ended else row for row, new, ended in zip(rows, self._infos(), done)]
-            extra = {"final_obs": final, "_final_obs": done}
-            extra |= {"final_info": batched_info(last), "_final_info": done.copy()}
-        info = batched_info([_without_final(row) for row in rows]) | extra
-        return (
-            self._observe(root),
-            reward.astype(np.float64),
-            terminated,
-            truncated,
-            info,
-        )
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def call(self, name: str, *args: object, **kwargs: object) -> tuple[object, ...]:
         return self._by_row(self._env.call(name, *args, **kwargs))
 
-    def get_attr(self, name: str) -> tuple[Any, ...]:
+    def get_attr(self, name: str) -> tuple[object, ...]:
         return self._by_row(self._env.get_attr(name))
 
-    def set_attr(self, name: str, values: Any) -> None:
+    def set_attr(self, name: str, values: object) -> None:
         self._env.set_attr(name, values)
 
-    def _by_row(self, result: Any) -> tuple[Any, ...]:
+    def _by_row(self, result: Any) -> tuple[object, ...]:
         """One simulator that holds all rows gives the same result for each."""
         is_split = source_of(self._core).splits_lists()
         return tuple(result) if is_split else (result,) * self.num_envs
 
-    def close_extras(self, **kwargs: Any) -> None:
+    def close_extras(self, **kwargs: object) -> None:
         self._env.close()
-
-
-def _without_final(info: Info) -> Info:
-    return {name: value for name, value in info.items() if name != "final_info"}

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from pipeline.arguments import as_count
 from pipeline.engine.plan import Step, resolve
-from pipeline.envs import report
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.chain_core import ChainCore, PreparedChain
+from pipeline.envs.inspection import report
+from pipeline.envs.inspection.summary import Summary, summarize
 from pipeline.envs.policies import Policy
-from pipeline.envs.values.summary import Summary, summarize
 from pipeline.errors import EnvStateError
 from pipeline.interrupts import uninterrupted
 from pipeline.transforms import Compose, Transform
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member
 
 
@@ -42,10 +41,10 @@ class TransformedEnv(EnvBase):
     _core: ChainCore
 
     def __init__(
-        self, base_env: Any, transform: Member | None = None, *, keep_raw: bool = False
+        self, base_env: object, transform: Member | None = None, *, keep_raw: bool = False
     ) -> None:
         core = ChainCore(as_env(base_env), keep_raw, _Parent)
-        super().__init__(core.batch, core)
+        super().__init__(core)
         self.transform = transform
 
     @property
@@ -155,9 +154,9 @@ class _Parent(TransformedEnv):
     def __init__(self, base_env: EnvBase, before: list[Transform]) -> None:
         core = _ParentCore(base_env, False, _Parent)
         core.chain = ChainView(*before)
-        EnvBase.__init__(self, core.batch, core)
+        EnvBase.__init__(self, core)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if not name.startswith("_"):
             _refuse()
         super().__setattr__(name, value)
@@ -166,9 +165,9 @@ class _Parent(TransformedEnv):
 class _ParentCore(ChainCore):
     def describe(self) -> PreparedChain:
         # The transforms stay bound to the env that holds them.
-        plan = resolve(TransformNode(self.chain), self.base_specs())
+        plan = resolve(self.chain, self.base_specs())
         layout = self.layout_after(plan.after)
-        return PreparedChain(layout, plan, self.base.prepare(), None, self.generators.draw)
+        return PreparedChain(layout, plan, self.base.prepare(), self.generators)
 
     def check_open(self) -> NoReturn:
         _refuse()
@@ -176,7 +175,7 @@ class _ParentCore(ChainCore):
     def close(self) -> NoReturn:
         _refuse()
 
-    def split_state(self, state: Any) -> NoReturn:
+    def split_state(self, state: object) -> NoReturn:
         _refuse()
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.nn import functional
 
-from pipeline.arrays import can_read_freely
+from pipeline.arrays.values import can_read_freely
 from pipeline.keys import NEXT, Key
 from pipeline.models.choices import ChoiceHead
 from pipeline.models.encoder import Encoder, orthogonal
@@ -113,7 +113,7 @@ class Actor(_Network):
             else ChoiceHead(key, specs[key], self.width)
             for key in self.action_keys
         )
-        self.follows_masks = not options.first_rules
+        self.options, self.follows_masks = options, options.follows_masks
         self.follow_masks(specs)
 
     def follow_masks(self, specs: FrameSpecs) -> None:

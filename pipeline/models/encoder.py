@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pipeline.arrays import can_read_freely, has_channels_last
+from pipeline.arrays.values import can_read_freely, has_channels_last
 from pipeline.keys import Key
 from pipeline.specs import Categorical, MultiCategorical, TensorSpec
 from pipeline.specs.spec import extremes_of

@@ -111,7 +111,7 @@ def check_masks_are_followed(env: EnvBase, followed: Mapping[Key, Mask]) -> None
     if followed or all(is_continuous(specs[key]) for key in specs.action_keys):
         return
     # To exclude or rename an entry is to say that it is no mask.
-    steps = [s for s in steps_around(env) if not isinstance(s.node.transform, (Exclude, Rename))]
+    steps = [s for s in steps_around(env) if not isinstance(s.transform, (Exclude, Rename))]
     lost = [key for step in steps for key in step.before if key not in step.after]
     for key in (*lost, *specs.observation_keys):
         if has_mask_name(key):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 from pipeline.engine.plan import Step
 from pipeline.envs import EnvBase, TransformedEnv
@@ -16,9 +16,13 @@ from pipeline.models.masks import check_masks_are_followed
 from pipeline.models.options import MEMORIES, NetworkOptions
 from pipeline.models.support import carry_memory
 from pipeline.specs import FrameSpecs
-from pipeline.transforms import CatTensors, Transform
-from pipeline.transforms.base import TransformNode
-from pipeline.transforms.default_keys import actor_measurements, is_privileged, is_reward_record
+from pipeline.transforms import CatTensors
+from pipeline.transforms.default_keys import (
+    actor_measurements,
+    is_privileged,
+    is_reward_record,
+    takes_all,
+)
 
 
 def make_actor_critic(
@@ -73,7 +77,7 @@ def make_actor_critic(
     specs = env.specs if isinstance(env, EnvBase) else env
     actor, critic = (each.to(specs[DONE].device) for each in build_networks(specs, options))
     _check_options_apply(options, actor, critic)
-    # A stored chain that keeps its earlier default keys is here for the weights that go with it.
+    # A chain whose default keys take the masks too is here for the weights that go with it.
     if isinstance(env, EnvBase) and not _steps_that_take_all(env):
         check_masks_are_followed(env, actor.masks)
     if isinstance(env, TransformedEnv) or (memory and isinstance(env, EnvBase)):
@@ -86,21 +90,20 @@ def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, crit
     _check_options_apply(options, actor, critic)
     for step in _steps_that_take_all(env) if options.actor_keys is None else ():
         privileged = [key for key in step.reads if is_privileged(step.before, key)]
-        if privileged and isinstance(step.node.transform, CatTensors):
+        if privileged and isinstance(step.transform, CatTensors):
             raise ValueError(
-                f"The actor would read {privileged}, because the {step.name} comes from a file of "
-                'an earlier version. Give it in_keys, or write "version": 3 in the file.'
+                f"The actor would read {privileged}, because the {step.name} has takes_all set, as "
+                'when its file has an earlier version. Give it in_keys, or write "version": 3 there.'
             )
     check_masks_are_followed(env, actor.masks)
 
 
 def _steps_that_take_all(env: EnvBase) -> list[Step]:
-    """Return those whose default keys are from before 0.3.0, where that makes a difference."""
+    """Return those whose default keys spare no observation, where that makes a difference."""
     return [
         step
         for step in steps_around(env)
-        if TransformNode(cast(Transform, step.node.transform)).takes_all
-        and not set(step.reads) <= set(actor_measurements(step.before))
+        if takes_all(step.transform) and not set(step.reads) <= set(actor_measurements(step.before))
     ]
 
 
@@ -139,7 +142,7 @@ def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Any, Any
                 f"The networks read observations, which are {every}, and {leaf!r} is none. "
                 "LastAction, or Rename with create_copy=True, makes one of it."
             )
-        return {leaf: Input.of(specs[leaf], not options.first_rules) for leaf in leaves}
+        return {leaf: Input.of(specs[leaf], options.reads_stacked_images) for leaf in leaves}
 
     for_actor, for_critic = (
         inputs(options.actor_keys, measurable),

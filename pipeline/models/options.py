@@ -25,13 +25,17 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 MEMORIES: dict[str, type[Recurrent]] = {"gru": GRUModule, "lstm": LSTMModule}
 
 
+STORED_SWITCHES = ("follows_masks", "reads_stacked_images", "exports_all_observations")
+
+
 @dataclass(frozen=True)
 class NetworkOptions:
-    """The arguments of ``make_actor_critic``, checked.
+    """The arguments of ``make_actor_critic``, checked, and what only a checkpoint sets.
 
     Attributes:
-        first_rules: Build as for checkpoints before version 3, which follow no mask and read
-            stacked colour frames as plain numbers.
+        follows_masks: Whether the actor keeps to action masks.
+        reads_stacked_images: Whether stacked colour frames are images, and not plain numbers.
+        exports_all_observations: Whether an export also takes those that the actor does not need.
         separate_encoders: Share no convolutions, as when a refit has made two sets of keys equal.
     """
 
@@ -43,7 +47,9 @@ class NetworkOptions:
     memory_size: int = 64
     squash: bool = False
     activation: str = "tanh"
-    first_rules: bool = False
+    follows_masks: bool = True
+    reads_stacked_images: bool = True
+    exports_all_observations: bool = False
     separate_encoders: bool = False
 
     def __post_init__(self) -> None:

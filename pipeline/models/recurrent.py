@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import can_read_freely
+from pipeline.arrays.values import can_read_freely
 from pipeline.envs.policies import check_carried
 from pipeline.keys import DONE, NEXT, TIME, Key, as_key, join
 from pipeline.specs import Unbounded

@@ -14,7 +14,7 @@ from pipeline.models.recurrent import Recurrent
 from pipeline.specs import FrameSpecs
 from pipeline.specs.spec import mask_key_of
 from pipeline.transforms import InitTracker, Transform
-from pipeline.transforms.actions import ShownMask
+from pipeline.transforms.catalogue.actions import ShownMask
 
 
 def carry_memory(env: TransformedEnv, *networks: nn.Module) -> None:

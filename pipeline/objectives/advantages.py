@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.arguments import as_number, check_flags, check_same_shape
-from pipeline.jit import compiled
+from pipeline.arrays.jit import compiled
 from pipeline.objectives.reductions import centred, magnitude, widened
 
 __all__ = ["generalized_advantage_estimate", "standardize_advantage"]

@@ -11,7 +11,7 @@ from tensordict.nn import ProbabilisticTensorDictModule, TensorDictModuleBase
 from torch import Tensor, nn
 
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import can_read_freely
+from pipeline.arrays.values import can_read_freely
 from pipeline.engine.modes import make_repeatable
 from pipeline.keys import ACTION, TIME, VALID, Key, join, path
 from pipeline.objectives import losses, policy

@@ -9,8 +9,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from pipeline.arrays import Array, can_read_freely, library_of
-from pipeline.engine.recorded_specs import NOT_OBSERVATIONS
+from pipeline.arrays import library_of
+from pipeline.arrays.values import Array, can_read_freely
+from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
 from pipeline.keys import NEXT, RAW, STEP_INDEX, Key, flatten, join, path
 
 __all__: list[str] = []

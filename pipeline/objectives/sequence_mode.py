@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from pipeline.arrays import can_read_freely
+from pipeline.arrays.values import can_read_freely
 from pipeline.envs.policies import check_carried
 from pipeline.keys import TIME
 

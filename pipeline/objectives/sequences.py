@@ -8,7 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from pipeline.arrays import can_read_freely
+from pipeline.arrays.values import can_read_freely
 from pipeline.keys import NEXT, Frame, Key, as_keys, flatten, is_under, join, nest
 
 __all__: list[str] = []

@@ -207,6 +207,13 @@ def chosen_actions(specs: FrameSpecs) -> list[Key]:
     return [key for key in specs.action_keys if not is_under(key, NEXT)]
 
 
+def action_spec(specs: FrameSpecs, key: Key) -> TensorSpec:
+    spec = specs[key]
+    if key not in specs.action_keys:
+        raise ValueError(f"{key!r} is not an action; the actions are {list(specs.action_keys)}.")
+    return spec
+
+
 def shown_keys(specs: FrameSpecs) -> list[Key]:
     """Return the keys that reach a user's data."""
     return [*specs.observation_keys, *specs.action_keys, REWARD, *FLAGS]

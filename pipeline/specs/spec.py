@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 import numpy as np
 import torch
 
-from pipeline.arrays import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy, upload
+from pipeline.arrays.values import CPU, NUMPY_DTYPES, Array, as_array, as_tensor, copy, upload
+from pipeline.files import check_version
 from pipeline.keys import Key
+from pipeline.pickles import Reduced, reduced
 
 Shape = int | Sequence[int]
 Device = torch.device | str | int | None
 S = TypeVar("S", bound="TensorSpec")
+
+_VERSION = 1  # Of pickles.
 
 
 def as_size(shape: Shape | None) -> torch.Size:
@@ -44,6 +48,18 @@ class DeviceError(ValueError, RuntimeError):
 
 
 class Immutable:
+    """A pickle of it has its attributes and, unless it is from before 0.3.0, a version."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(type(self), "pipeline.specs", self.__getstate__() | {"version": _VERSION})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        check_version("The pickled spec", vars(self).pop("version", _VERSION), _VERSION)
+
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"Specs are immutable. Build a new one instead of setting {name!r}.")
 
@@ -256,7 +272,7 @@ class Bounded(TensorSpec):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         low, high = (as_tensor(copy(state[name])) for name in ("_low", "_high"))
-        vars(self).update(state, _low=low, _high=high)
+        super().__setstate__(state | {"_low": low, "_high": high})
 
     def _details(self) -> str:
         return f"low={brief(self._low)}, high={brief(self._high)}, "

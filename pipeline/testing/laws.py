@@ -3,30 +3,32 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import cloudpickle
 import torch
 from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import as_count
-from pipeline.arrays import as_array, as_tensor, stack_frames
-from pipeline.engine.guard import HookError
-from pipeline.engine.host import HostExecutor
+from pipeline.arrays.rows import ALL
+from pipeline.arrays.values import as_array, as_tensor, stack_frames
+from pipeline.engine.executor import Executor
 from pipeline.engine.plan import resolve
-from pipeline.engine.protocol import UPDATE
+from pipeline.engine.stage import with_tensors
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.envs.batches.serial import as_env
+from pipeline.envs.core import Core
+from pipeline.envs.transformed import chain_core_of
+from pipeline.errors import HookError, NumpyOnlyError
 from pipeline.keys import FIRST, NEXT, RAW, Frame, Key, flatten, is_under, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.spec import bounds_of, host_zeros
 from pipeline.testing.comparisons import Mismatch, expect_equal, expect_specs
 from pipeline.testing.playback import Playback, Recording, draw_alike, record
-from pipeline.testing.watched_hooks import watched, without_kernels
+from pipeline.testing.watched_hooks import watched
 from pipeline.transforms import CatFrames, Compose, ObservationNorm, Transform
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import Member, as_transform
 
 _ROWS = [0, 1, 2]  # Each env of the batch begins with the episode of its own number.
@@ -41,14 +43,14 @@ class BrokenLawError(AssertionError):
         self.broken = broken or {}
 
 
-def check_transform(transform: Member, env: Any, *, steps: int = 30, seed: int = 0) -> None:
+def check_transform(transform: Member, env: object, *, steps: int = 30, seed: int = 0) -> None:
     """Check that a transform, a chain or a callable keeps the nine laws.
 
     Episodes are recorded from ``env`` with random actions, and played back to copies of the
     transform, alone and in a batch. The transform, all statistics and torch's random stream are
     left as they were. The env is seeded, reset and stepped. Law 9 is tried once the others hold.
-    A hook that cannot be compiled breaks no law, and gives a warning. Laws 2 and 3 leave out a
-    transform that has ``count_draws``, and law 9 gives it the same numbers under both executors.
+    A hook that cannot be compiled, or that only NumPy can run, breaks no law and gives a warning. Laws 2 and 3 leave out a
+    transform that has ``count_draws``, and law 9 gives it the same numbers on the host and on tensors.
 
     Args:
         env: What the transform would be put around: an env of this library, single or batched,
@@ -104,6 +106,11 @@ def _breaches(
         try:
             if law != 9 or others_hold:
                 check(trial)
+        except (
+            NumpyOnlyError
+        ) as error:  # It breaks no law on the host, which is all that it can do.
+            warnings.warn(f"Laws 8 and 9 are left out. {error}", stacklevel=3)
+            return
         except Exception as error:
             others_hold = False
             yield law, error
@@ -125,8 +132,8 @@ class _Trial:
         self.specs, self.steps, self.episodes, self._seed = specs, steps, episodes, seed
         self.untouched = transform
         self.generator = torch.Generator().manual_seed(seed)
-        plan = resolve(TransformNode(transform), specs)
-        self.outer, self.is_random = plan.after, any(step.binding.draws for step in plan.steps)
+        plan = resolve(transform, specs)
+        self.outer, self.is_random = plan.after, any(step.draws for step in plan.steps)
         self._actions = {key: self._draw(key) for key in self.outer.action_keys}
         self.learned = self.after_learning()
 
@@ -146,7 +153,7 @@ class _Trial:
 
     def env(self, transform: Transform, rows: int | list[int] = _ROWS) -> TransformedEnv:
         base = Playback(self.specs, self.episodes, rows)
-        return TransformedEnv(EnvBase(base.batch, base), Compose(transform), keep_raw=True)
+        return TransformedEnv(EnvBase(Core(base)), Compose(transform), keep_raw=True)
 
     def act(self, data: TensorDictBase, rows: int | list[int], t: int) -> TensorDictBase:
         for key, actions in self._actions.items():
@@ -208,18 +215,19 @@ def _edited_equals_fresh(trial: _Trial) -> None:
 
 
 def _actions_arrive_valid(trial: _Trial) -> None:
-    executor = HostExecutor(resolve(TransformNode(trial.learned.frozen_copy()), trial.specs).bind())
+    plan = resolve(trial.learned.frozen_copy(), trial.specs).bind()
+    executor = Executor(plan)
     actions = {key: _far_and_wide(trial.outer[key], trial) for key in trial.outer.action_keys}
     first = stack_frames([trial.episodes[0][0]] * _TRIED_ACTIONS)
     first |= {k: host_zeros(trial.specs[k], (_TRIED_ACTIONS,)) for k in trial.specs.action_keys}
-    states = executor.forward(first, executor.no_states(), True, {}, UPDATE)[1]
+    states = executor.forward(first, executor.no_states, ALL, {})[1]
     later = first | {FIRST: ~first[FIRST]}
     for _ in range(trial.steps):  # An inverse that has memory gets the same actions many times.
         sent, received = executor.inverse({k: as_array(x) for k, x in actions.items()}, states)
         _check_arrived(trial, actions, sent)
-        if not any(step.remembered_actions for step in executor.plan.steps):
+        if not any(step.remembered_actions for step in plan.steps):
             return
-        states = executor.forward(later | sent, states, None, received, UPDATE)[1]
+        states = executor.forward(later | sent, states, None, received)[1]
 
 
 def _check_arrived(trial: _Trial, actions: Frame, sent: Frame) -> None:
@@ -267,8 +275,9 @@ def _state_round_trips(trial: _Trial) -> None:
 
 
 def _fast_equals_reference(trial: _Trial) -> None:
-    fast, plain = trial.learned.clone(), without_kernels(trial.learned.clone())
-    expect_equal(trial.run(fast), trial.run(plain), "between the kernel and plain torch")
+    fast, plain = (trial.env(trial.learned.clone()) for _ in range(2))
+    chain_core_of(plain).adapt = with_tensors
+    expect_equal(trial.play(fast), trial.play(plain), "between NumPy arrays and tensors")
 
 
 def _tensor_equals_host(trial: _Trial) -> None:
@@ -276,9 +285,9 @@ def _tensor_equals_host(trial: _Trial) -> None:
     tensor.compile(backend="eager")  # It traces the hooks, and needs no C++ compiler.
     for env in host, tensor:
         draw_alike(env)
-    expect_equal(trial.play(host), trial.play(tensor), "between the host and the tensor executor")
+    expect_equal(trial.play(host), trial.play(tensor), "between the host and a compiled env")
     ours, theirs = (TensorDict(dict(env.state_dict())) for env in (host, tensor))
-    expect_equal(ours, theirs, "between what the host and the tensor executor have learned")
+    expect_equal(ours, theirs, "between what the host and a compiled env have learned")
 
 
 _LAWS: dict[int, tuple[str, Callable[[_Trial], None]]] = {

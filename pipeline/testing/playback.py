@@ -12,13 +12,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pipeline.arrays import Rows, as_array, as_numpy, stack_frames
+from pipeline.arrays.rows import Rows
+from pipeline.arrays.values import as_array, as_numpy, stack_frames
 from pipeline.engine.draws import Generators
 from pipeline.engine.plan import Step
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import keeping_statistics
-from pipeline.envs.core import Options, Prepared, Source
 from pipeline.envs.layout import Layout
+from pipeline.envs.source import Options, Source
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import ACTION_MASK, DONE, FIRST, FLAGS, REWARD, TRUNCATED, VALID, Frame
 from pipeline.specs import FrameSpecs
@@ -78,19 +79,15 @@ class Playback(Source):
         self._episode = np.ravel(starts) - 1
         self._position = np.zeros_like(self._episode)
 
-    @property
-    def can_reset_rows(self) -> bool:
-        return True
+    def describe(self) -> Layout:
+        return Layout(self._specs, self.batch)
 
-    def describe(self) -> Prepared:
-        return Prepared(Layout(self._specs, self.batch))
-
-    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+    def step(self, actions: Frame, before: Frame, then_reset: bool) -> Frame:
         self._position += 1
         return self._current(np.arange(len(self._episode))) | actions
 
-    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
-        chosen = np.arange(len(self._episode)) if rows is None else rows[0]
+    def reset(self, rows: Rows, options: Options, before: Frame) -> Frame:
+        chosen = rows.pick(np.arange(len(self._episode)))
         self._episode[chosen] += 1
         self._position[chosen] = 0
         batch = chosen.shape if self.batch else ()
@@ -107,17 +104,14 @@ class Playback(Source):
     def seed(self, seed: int) -> None:
         pass
 
-    def copies_episodes(self) -> bool:
-        return True
-
-    def close_simulators(self) -> None:
+    def close(self) -> None:
         pass
 
 
 class _FixedNumbers(Generators):
     def draw(self, step: Step, batch: Sequence[int]) -> torch.Tensor:
         generator = torch.Generator().manual_seed(0)
-        numbers = torch.rand(step.binding.draws, generator=generator)
+        numbers = torch.rand(step.draws, generator=generator)
         return numbers.to(step.before[DONE].device).repeat(*batch, 1)
 
 

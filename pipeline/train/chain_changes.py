@@ -7,10 +7,11 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from pipeline.engine.node import set_frozen
+from pipeline.pickles import is_built_in
 from pipeline.train.runs.saved_chains import GIVEN, entry_of
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config
-from pipeline.transforms.base import TransformNode, leaves_of
-from pipeline.transforms.settings import is_built_in
+from pipeline.transforms.base import leaves_of
 
 
 def change_chain(chain: Compose, config: dict[str, Any]) -> str:
@@ -111,11 +112,11 @@ def _takes_settings_of(old: Transform, new: Transform) -> bool:
 
 def _assign(old: Transform, new: Transform) -> None:
     now, wanted = _settings(old), _settings(new)
-    keys = TransformNode(new).declared_keys._asdict()
+    keys = new.declared_keys._asdict()
     for name in (name for name in now | wanted if now.get(name) != wanted.get(name)):
         setattr(old, name, keys[name] if name in keys else getattr(new, name))
     for leaf, model in zip(leaves_of(old), leaves_of(new)):
-        TransformNode(leaf).frozen = TransformNode(model).frozen
+        set_frozen(leaf, model.frozen)
 
 
 def _shown(transform: Transform) -> str:

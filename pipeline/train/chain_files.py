@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from pipeline.transforms import Compose, from_config
-from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.base import leaves_of
+from pipeline.transforms.default_keys import set_takes_all
 
 
 def read_chain(file: Path) -> Compose:
@@ -25,7 +26,7 @@ def read_chain(file: Path) -> Compose:
     except ValueError as error:
         raise ValueError(f"In {file}: {error}") from error
     for leaf in leaves_of(chain):  # No policy has been trained on an older file's default keys yet.
-        TransformNode(leaf).takes_all = False
+        set_takes_all(leaf, False)
     return chain
 
 

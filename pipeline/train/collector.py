@@ -15,8 +15,8 @@ from pipeline.engine.faults import send_to_host
 from pipeline.engine.modes import interacting
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
+from pipeline.envs.info_sums import Totals, summed
 from pipeline.envs.rollout import Policy
-from pipeline.envs.tally import Totals, summed
 from pipeline.envs.transformed import layers_of
 from pipeline.train.ranks import Ranks
 from pipeline.train.returns import (
@@ -80,7 +80,7 @@ class Collector:
 
     def _info_totals(self) -> Totals:
         """Return the sums of the logged infos since the last call."""
-        return core_of(self._env).innermost().tally_info(self._log_info) if self._log_info else {}
+        return core_of(self._env).source.sum_info(self._log_info) if self._log_info else {}
 
     def _means(self, totals: Totals) -> dict[str, float]:
         seen = [f"{name.partition('/')[2]}/" for name, (_, count) in totals.items() if count]

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from pipeline.engine.graph_outputs import needs_copies
-from pipeline.engine.tracing import compiled_apart
+from pipeline.engine.compiling.graph_outputs import needs_copies
+from pipeline.engine.compiling.tracing import compiled_apart
 from pipeline.keys import Frame
 
 

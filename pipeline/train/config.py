@@ -13,7 +13,7 @@ import tyro
 from pipeline import limits
 from pipeline.arguments import as_count, as_number, check_bool
 from pipeline.keys import as_keys, path
-from pipeline.models.options import NetworkOptions
+from pipeline.models.options import STORED_SWITCHES, NetworkOptions
 from pipeline.train.refits.refitting import MAX_KL, as_max_kl
 
 _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
@@ -40,7 +40,7 @@ _FRACTIONS = ("gamma", "lmbda")
 _POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "target_kl", "clip_value")
 _WEIGHTS = ("entropy_coeff", "critic_coeff")
 _NEEDS = {"eval_episodes": "eval_every", "refit_max_kl": "refit"}
-_KEPT_BY_CHECKPOINTS = ("first_rules", "separate_encoders")
+_KEPT_BY_CHECKPOINTS = (*STORED_SWITCHES, "separate_encoders")
 NETWORK_OPTIONS = [x.name for x in fields(NetworkOptions) if x.name not in _KEPT_BY_CHECKPOINTS]
 
 

@@ -12,7 +12,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import nn
 
-from pipeline.engine.plan import Lineage
+from pipeline.engine.plan import Provenance
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import Key
@@ -31,7 +31,7 @@ class _Inputs(NamedTuple):
     """The entries under the chain that reach an actor, and the transforms on their way."""
 
     sources: set[Key]
-    lineage: Lineage
+    provenance: Provenance
 
     @classmethod
     def of(cls, env: TransformedEnv, actor: nn.Module) -> _Inputs:
@@ -40,7 +40,7 @@ class _Inputs(NamedTuple):
         sources = prepared.plan.sources()
         return cls(
             {source for key in keys for source in sources[key] if source in prepared.plan.before},
-            {key: prepared.lineage.get(key, ()) for key in keys},
+            {key: prepared.provenance.get(key, ()) for key in keys},
         )
 
 
@@ -89,7 +89,9 @@ class Evaluator:
         """Set the best policy aside if it read something that the actor may now be denied."""
         old, new = self._inputs, _Inputs.of(self._env, actor)
         self._inputs = new
-        loses = old.lineage != new.lineage if refit is None else refit.unexplained > NOTHING_LOST
+        loses = (
+            old.provenance != new.provenance if refit is None else refit.unexplained > NOTHING_LOST
+        )
         if step and (loses or old.sources - new.sources):
             self._best, self.best_is_outdated = -math.inf, True
             if self._folder is not None:

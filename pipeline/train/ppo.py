@@ -9,7 +9,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
-from pipeline.arrays import upload
+from pipeline.arrays.values import upload
 from pipeline.engine.modes import make_repeatable
 from pipeline.envs import EnvBase
 from pipeline.keys import NEXT, RAW, REWARD, VALID, Frame, Key, flatten, nest

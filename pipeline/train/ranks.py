@@ -18,11 +18,11 @@ import torch
 from torch import Tensor, distributed
 
 from pipeline.collectives import gather_objects, gather_tensors, in_process_group, sendable
+from pipeline.engine.moments import Moments
+from pipeline.engine.statistics import moments_of
 from pipeline.train.runs.saved_chains import chain_to_config
 from pipeline.transforms import Compose, Transform, sharing
 from pipeline.transforms.base import leaves_of
-from pipeline.transforms.moments import Moments
-from pipeline.transforms.statistics import moments_of
 
 T = TypeVar("T")
 # These options may be each rank's own. So may a folder be left out, on all ranks but the first.

@@ -20,7 +20,7 @@ from pipeline.transforms import ReplaceNonFinite
 
 def replacers_in(env: EnvBase) -> list[ReplaceNonFinite]:
     """Return those that run in the chains around ``env``."""
-    transforms = (step.node.transform for step in steps_around(env))
+    transforms = (step.transform for step in steps_around(env))
     return [each for each in transforms if isinstance(each, ReplaceNonFinite)]
 
 

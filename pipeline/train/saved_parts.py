@@ -13,6 +13,7 @@ from pipeline.envs.backends.source import source_of
 from pipeline.envs.base import core_of
 from pipeline.envs.origin import Origin
 from pipeline.keys import path
+from pipeline.models.options import STORED_SWITCHES
 from pipeline.seeds import global_states, set_global_states
 from pipeline.train.config import TrainConfig
 from pipeline.train.ppo import PPO
@@ -21,7 +22,6 @@ from pipeline.train.runs.saved_chains import chain_to_config
 from pipeline.train.runs.saved_simulators import simulators_to_config
 from pipeline.train.runs.space_config import origin_to_config
 from pipeline.transforms import Compose
-from pipeline.transforms.config import names_taken_over
 
 _PATHS = ("out", "chain", "chain_at")  # They mean nothing once the folder has moved.
 
@@ -42,7 +42,6 @@ def saved_env(env: TransformedEnv, origin: Origin, from_factory: bool) -> Checkp
     run = {
         "simulators": simulators,
         "chain": chain_to_config(env.transform),
-        "own_types": names_taken_over(),
         "has_env_factory": from_factory,
         "env_chain": chain_to_config(env_chain),
         "envs_are_alike": origin.is_uniform,
@@ -75,7 +74,7 @@ def _network_rules(actor: Any, critic: Any) -> dict[str, Any]:
     return {
         "actor_keys": list(map(path, actor.encoder.inputs)),
         "critic_keys": list(map(path, critic.encoder.inputs)),
-        "first_rules": not actor.follows_masks,
+        **{name: getattr(actor.options, name) for name in STORED_SWITCHES},
         "separate_encoders": actor.encoder is not critic.encoder,
     }
 

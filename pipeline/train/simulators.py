@@ -11,8 +11,8 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline import envs
+from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
 from pipeline.envs.backends.gym import is_atari, make_simulator
-from pipeline.envs.backends.tensor_adapters import is_tensor_batch
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.transformed import layers_of
 from pipeline.train.agent_ids import pettingzoo_spec, pettingzoo_world, vmas_scenario

@@ -1,49 +1,58 @@
 """Transforms, and chains of them that run on live envs and on recorded data."""
 
-from pipeline.transforms.actions import ActionClip, ActionDiscretizer, ActionMask, ActionScaling
+from pipeline.engine.statistics import Statistics
+from pipeline.keys import Keys
 from pipeline.transforms.base import Transform
-from pipeline.transforms.casting import (
+from pipeline.transforms.catalogue.actions import (
+    ActionClip,
+    ActionDiscretizer,
+    ActionMask,
+    ActionScaling,
+)
+from pipeline.transforms.catalogue.actions import ShownMask as ShownMask  # For pickles.
+from pipeline.transforms.catalogue.casting import (
     DeviceCastTransform,
     DoubleToFloat,
     DTypeCastTransform,
     Embed,
     OneHotEncode,
 )
-from pipeline.transforms.compose import Compose
-from pipeline.transforms.config import (
-    from_config,
-    register_built_ins,
-    register_transform,
-    to_config,
-)
-from pipeline.transforms.endings import (
+from pipeline.transforms.catalogue.endings import (
     RandomTruncationTransform,
     ReplaceNonFinite,
     TerminateTransform,
 )
-from pipeline.transforms.episodes import InitTracker, StepCounter, TensorDictPrimer
-from pipeline.transforms.history import CatFrames, LastAction, TimeMaxPool
-from pipeline.transforms.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
-from pipeline.transforms.imperfections import ActionSmoothing, AddNoise, Delay, StickyAction
-from pipeline.transforms.normalization import RewardNorm, VecNorm
-from pipeline.transforms.reward_terms import LineariseRewards
-from pipeline.transforms.rewards import RewardClipping, RewardScaling, RewardSum, TargetReturn
-from pipeline.transforms.selection import (
+from pipeline.transforms.catalogue.episodes import InitTracker, StepCounter, TensorDictPrimer
+from pipeline.transforms.catalogue.history import CatFrames, LastAction, TimeMaxPool
+from pipeline.transforms.catalogue.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
+from pipeline.transforms.catalogue.imperfections import (
+    ActionSmoothing,
+    AddNoise,
+    Delay,
+    StickyAction,
+)
+from pipeline.transforms.catalogue.normalization import RewardNorm, VecNorm
+from pipeline.transforms.catalogue.reward_terms import LineariseRewards
+from pipeline.transforms.catalogue.rewards import (
+    RewardClipping,
+    RewardScaling,
+    RewardSum,
+    TargetReturn,
+)
+from pipeline.transforms.catalogue.selection import (
     CatTensors,
     ExcludeTransform,
     RenameTransform,
     SelectTransform,
 )
-from pipeline.transforms.shapes import (
+from pipeline.transforms.catalogue.shapes import (
     FlattenObservation,
     PermuteTransform,
     SqueezeTransform,
     UnsqueezeTransform,
 )
-from pipeline.transforms.statistics import Statistics
-from pipeline.transforms.tensor import TensorTransform
-from pipeline.transforms.training_only import TrainingOnly
-from pipeline.transforms.values import (
+from pipeline.transforms.catalogue.training_only import TrainingOnly
+from pipeline.transforms.catalogue.values import (
     ClipTransform,
     FiniteTensorDictCheck,
     ModuleTransform,
@@ -51,6 +60,16 @@ from pipeline.transforms.values import (
     SignTransform,
     UnaryTransform,
 )
+from pipeline.transforms.compose import Compose
+from pipeline.transforms.function import FunctionTransform as FunctionTransform  # For pickles.
+from pipeline.transforms.saved.config import (
+    from_config,
+    register_built_ins,
+    register_transform,
+    to_config,
+)
+from pipeline.transforms.saved.old_releases import add_old_modules
+from pipeline.transforms.tensor import TensorTransform
 
 Exclude, Rename, Select = ExcludeTransform, RenameTransform, SelectTransform
 
@@ -78,6 +97,7 @@ __all__ = [
     "FlattenObservation",
     "GrayScale",
     "InitTracker",
+    "Keys",
     "LastAction",
     "LineariseRewards",
     "ModuleTransform",
@@ -117,3 +137,4 @@ __all__ = [
 ]
 
 register_built_ins({name: globals()[name] for name in __all__})
+add_old_modules({name: value for name, value in globals().items() if isinstance(value, type)})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from pipeline.transforms.base import Transform
 
@@ -22,7 +21,7 @@ class Borrowed:
         if chain is not None:
             _references.setdefault(chain, weakref.WeakSet()).add(self)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[Transform | None]]:
         return Borrowed, (self.chain,)
 
 

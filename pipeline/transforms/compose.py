@@ -3,32 +3,44 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from typing import Any, NoReturn
+from collections.abc import (
+    Callable,
+    Iterable,
+    Iterator,
+    MutableSequence,
+    Sequence,
+)
+from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
 
-from pipeline.engine.plan import resolve
-from pipeline.engine.protocol import Position
-from pipeline.interrupts import uninterrupted
-from pipeline.keys import Key
-from pipeline.specs import FrameSpecs
-from pipeline.transforms.base import Transform, TransformNode, key_list, load_checked
-from pipeline.transforms.function import FunctionTransform
-from pipeline.transforms.ownership import (
+from pipeline.engine.node import (
+    Branch,
+    Node,
+    Position,
+    all_leaves,
+)
+from pipeline.engine.ownership import (
     adopt,
     note_edit,
     outermost_chain,
     owners_of,
     release,
 )
-from pipeline.transforms.state_format import HEADER, grouped
+from pipeline.engine.plan import resolve
+from pipeline.interrupts import uninterrupted
+from pipeline.keys import Key
+from pipeline.pickles import Reduced, reduced
+from pipeline.specs import FrameSpecs
+from pipeline.transforms.base import Transform
+from pipeline.transforms.function import FunctionTransform
+from pipeline.transforms.guarded_values import key_list
 
-Member = Transform | Callable[..., Any]
+Member = Transform | Callable[..., object]
 Index = int | slice | Sequence[int]
 
 
-class Group(Transform):
+class Group(Transform, Branch):
     """A transform whose work is done by its members."""
 
     _members: tuple[Transform, ...] = ()
@@ -43,9 +55,16 @@ class Group(Transform):
         lengths = [member.history for member in self._members]
         return None if None in lengths else sum(length or 0 for length in lengths)
 
-    def _leaves(self, running: bool = False) -> Iterator[tuple[Position, Transform]]:
+    @property
+    def frozen(self) -> bool:  # type: ignore[override]
+        """Whether it has members, and all of them are frozen."""
+        return {leaf.frozen for _, leaf in self.leaves(False) if not isinstance(leaf, Group)} == {
+            True
+        }
+
+    def leaves(self, running: bool) -> Iterator[tuple[Position, Node]]:
         for index, member in enumerate(self._members):
-            for position, leaf in member._leaves(running):
+            for position, leaf in all_leaves(member, running):
                 yield (index, *position), leaf
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -92,18 +111,7 @@ class Compose(Group):
         return key_list(keys)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
-        return resolve(TransformNode(self), specs).after
-
-    def _load_checked(self, state: Mapping[str, Any], strict: bool, assign: bool) -> Any:
-        # nn.Module looks through all entries for each member, which is slow for a long chain. But
-        # only it can run the hooks that a user has added for loading.
-        has_hooks = len(self._load_state_dict_pre_hooks) > 1 or self._load_state_dict_post_hooks
-        groups = grouped(state, (f"{index}." for index in range(len(self))))
-        if has_hooks or groups[None].keys() != {HEADER}:
-            return super()._load_checked(state, strict, assign)
-        results = [load_checked(m, groups[f"{i}."], strict, assign) for i, m in enumerate(self)]
-        note_edit(self)
-        return results[0] if results else super()._load_checked(state, strict, assign)
+        return resolve(self, specs).after
 
     def _edit(self, items: Iterable[Member]) -> None:
         """Replace the members. Every edit comes through here, and is checked before it is made."""
@@ -179,7 +187,7 @@ class Compose(Group):
         return ChainView(*(self._members[position] for position in positions))
 
     def __setitem__(self, index: Index, value: Any) -> None:
-        members: list[Any] = list(self._members)
+        members: list[Member] = list(self._members)
         positions = self._positions(index)
         if positions is None:
             members[self._position(index)] = value
@@ -197,7 +205,7 @@ class Compose(Group):
         self._edit(members)
 
     @staticmethod
-    def _as_list(values: Any) -> list[Any]:
+    def _as_list(values: object) -> list[Member]:
         if not isinstance(values, Iterable):
             raise TypeError(f"Expected a list of transforms, but got {type(values).__name__}.")
         return list(values)
@@ -276,6 +284,8 @@ MutableSequence.register(Compose)
 class ChainView(Compose):
     """Some members of a chain, read-only. It owns nothing, and a copy of it is a ``Compose``."""
 
+    saved_as = "Compose"
+
     def __init__(self, *transforms: Transform) -> None:
         Transform.__init__(self)
         self._set_members(transforms)
@@ -289,11 +299,8 @@ class ChainView(Compose):
     def parent(self) -> Any:
         return self._members[0].parent if self._members else None
 
-    def _saved_type(self) -> str:
-        return Compose.__name__
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return object.__new__, (Compose,), self.__getstate__()
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
+        return reduced(Compose, "pipeline.transforms", self.__getstate__())
 
 
 def members_before(chain: Transform, target: nn.Module) -> list[Transform] | None:

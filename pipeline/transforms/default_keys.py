@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from pipeline.keys import NEXT, REWARD_VECTOR, STATE, Key, is_under, join, path
-from pipeline.specs import FrameSpecs
+from collections.abc import Callable
+
+from pipeline.keys import NEXT, REWARD_VECTOR, STATE, Key, Keys, is_under, join, path
+from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.masks import has_mask_name
 from pipeline.specs.spec import mask_key_of
 
@@ -41,3 +43,35 @@ def actor_measurements(specs: FrameSpecs) -> list[Key]:
     """Return the measurements that are not privileged, or if there are no others those that are."""
     keys = measurements(specs)
     return [key for key in keys if not is_privileged(specs, key)] or keys
+
+
+def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:
+    """Return the one measurement that fits, or if none does the one other observation."""
+    fitting = [key for key in specs.observation_keys if fits(specs[key])]
+    keys = [key for key in measurements(specs) if key in fitting] or fitting
+    if len(keys) != 1:
+        found = f"{keys} all fit" if keys else "none fits"
+        raise ValueError(f"Without in_keys it takes the one {takes}, but {found}. Pass in_keys.")
+    return keys[0]
+
+
+class ChoosesMeasurements:
+    """A transform whose default keys are among the measurements, or with ``takes_all`` any."""
+
+    takes_all = False
+    declared_keys: Keys
+
+    def _candidates(self, specs: FrameSpecs) -> list[Key]:
+        return specs.observation_keys if self.takes_all else measurements(specs)
+
+
+def takes_all(transform: object) -> bool | None:
+    """Return whether its default keys spare no observation, or ``None`` if it uses none."""
+    if isinstance(transform, ChoosesMeasurements) and transform.declared_keys.in_keys is None:
+        return transform.takes_all
+    return None
+
+
+def set_takes_all(transform: object, value: bool) -> None:
+    if isinstance(transform, ChoosesMeasurements):
+        transform.takes_all = value and transform.declared_keys.in_keys is None

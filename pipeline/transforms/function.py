@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.arrays import CPU
-from pipeline.engine.protocol import State
+from pipeline.arrays.values import CPU
+from pipeline.engine.node import (
+    State,
+)
 from pipeline.keys import (
     ACTION_MASK,
     DONE,
@@ -127,9 +129,6 @@ class FunctionTransform(Transform):
                 "For a function of one tensor, use UnaryTransform."
             )
         return flatten(data if result is None else result) | hidden
-
-    def _tensor_kernel(self) -> None:
-        return None
 
     def extra_repr(self) -> str:
         return str(getattr(self.function, "__name__", ""))

@@ -39,6 +39,11 @@ class ReadOnlyList(list[T]):
         return list, ([*self],)
 
 
+def key_list(keys: Iterable[T] | None) -> list[T]:
+    """Return keys as a list that refuses changes, which could not reach their transform."""
+    return list(keys or ()) if torch.compiler.is_compiling() else ReadOnlyList(keys or ())
+
+
 class ReadOnlyDict(dict[object, T]):
     """A dict whose copies are plain. So is the result of ``|=``, which Python then assigns."""
 

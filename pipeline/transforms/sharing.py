@@ -9,25 +9,16 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed import ProcessGroup
 
+from pipeline.arrays.moments import COUNT, DECAYED, MEAN, TOTAL, UNSENT, merge_into
 from pipeline.collectives import gather_objects, gather_tensors, in_process_group
+from pipeline.engine.moments import Moments
 from pipeline.interrupts import uninterrupted
-from pipeline.jit import compiled
 from pipeline.keys import Key
-from pipeline.transforms.moments import (
-    COUNT,
-    DECAYED,
-    MEAN,
-    TOTAL,
-    UNSENT,
-    Moments,
-    merge_into,
-    merged,
-)
 
 # One row of each key's table, with the shape of its samples. Bytes pickle faster than arrays.
 PackedMoments = dict[Key, tuple[tuple[int, ...], bytes]]
@@ -58,7 +49,7 @@ def add(moments: Moments, rows: PackedMoments) -> None:
         table = _fitting_table(moments, key, shape)
         row = np.frombuffer(data)
         means, squares = row[MEAN:].reshape(2, -1)
-        compiled(merge_into, merged)(table, row[COUNT], row[DECAYED], means, squares)
+        merge_into.run(table, row[COUNT], row[DECAYED], means, squares)
         _store(moments, key, table)
 
 
@@ -80,7 +71,7 @@ def replace(moments: Moments, rows: PackedMoments) -> None:
     moments.agreed.update({key: np.frombuffer(data) for key, (_, data) in rows.items()})
 
 
-def all_reduce(every: Iterable[Moments], group: Any) -> None:
+def all_reduce(every: Iterable[Moments], group: ProcessGroup | None) -> None:
     """Give each rank what all ranks have learned since the last call."""
     if not in_process_group():
         raise RuntimeError("all_reduce needs torch.distributed.init_process_group() to have run.")
@@ -100,7 +91,7 @@ def all_reduce(every: Iterable[Moments], group: Any) -> None:
     _replace_each(ours, results)
 
 
-def _unsent_by_rank(ours: list[Moments], group: Any) -> list[list[PackedMoments]]:
+def _unsent_by_rank(ours: list[Moments], group: ProcessGroup | None) -> list[list[PackedMoments]]:
     """They travel as one tensor, unless a rank has tables that another has not made yet."""
     shapes = [list(each.shapes.items()) for each in ours]
     digests = gather_tensors(torch.tensor(zlib.crc32(repr(shapes).encode())), group)

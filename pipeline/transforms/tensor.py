@@ -1,27 +1,35 @@
-"""The common case of a transform: one function of one tensor."""
+"""The common case of a transform: one function of one value. It is a thin cover over the hooks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import warnings
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from pipeline.arrays import CPU, as_array
-from pipeline.engine.guard import check_output
-from pipeline.engine.modes import plain_torch
-from pipeline.engine.protocol import Hooks, Keys, State
-from pipeline.keys import Frame, Key
-from pipeline.specs import Binary, Categorical, FrameSpecs, TensorSpec, Unbounded
-from pipeline.specs.spec import bounds_of, clipped_to, effective, reshaped, within
-from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.default_keys import measurements
+from pipeline.arrays.values import TORCH_DTYPES, Array
+from pipeline.engine.guard import Guard
+from pipeline.engine.node import HOOKS, State, author_of, is_trusted
+from pipeline.keys import Frame, Key, Keys
+from pipeline.pickles import is_built_in
+from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.frame import action_spec
+from pipeline.specs.spec import clipped_to, effective, fits_numpy
+from pipeline.transforms.base import ON_VALUES, KeyList, Transform
+from pipeline.transforms.default_keys import one_observation
 from pipeline.transforms.probe import probe
-from pipeline.transforms.settings import overridden_by_user
 
-ArrayFunction = Callable[[np.ndarray], np.ndarray]
-TensorFunction = Callable[[torch.Tensor], torch.Tensor]
+Function = Callable[[Array], Array]
+
+
+class Functions(NamedTuple):
+    """For each entry and each action: the key to read, the key to write, and the function."""
+
+    forward: list[tuple[Key, Key, Function]]
+    backward: list[tuple[Key, Key, Function]]
 
 
 class TensorTransform(Transform):
@@ -29,7 +37,11 @@ class TensorTransform(Transform):
 
     The output specs are inferred, without bounds, unless ``transform_spec`` is overridden. If
     ``in_keys`` is left out, it is the one observation. A subclass that also has
-    ``inverse_tensor`` can map the actions named in ``in_keys_inv``.
+    ``inverse_tensor`` can map the actions named in ``in_keys_inv``. Both functions get tensors,
+    unless the subclass sets ``arrays = True``.
+
+    Attributes:
+        takes: What ``accepts`` asks of an entry, for error messages.
 
     >>> from tensordict import TensorDict
     >>> class Square(TensorTransform):
@@ -39,8 +51,9 @@ class TensorTransform(Transform):
     tensor([4., 9.])
     """
 
-    _pairwise = True
-    _takes = "observation"  # What a default key has to be, for error messages.
+    arrays = is_pairwise = True
+    takes = "observation"
+    constants: Functions
 
     def __init__(
         self,
@@ -50,239 +63,169 @@ class TensorTransform(Transform):
         out_keys_inv: KeyList = None,
     ) -> None:
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
-        super()._check_settings()
+        super().check_settings()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        for name, caller in ("transform_tensor", "_map"), ("inverse_tensor", "_unmap"):
-            if name in vars(cls) and getattr(cls, caller) is not getattr(TensorTransform, caller):
+        for name, caller in ("transform_tensor", "function_for"), ("inverse_tensor", "inverse_for"):
+            author = author_of(cls, caller)
+            if name in vars(cls) and is_built_in(author) and name not in vars(author):
                 raise TypeError(
                     f"{cls.__name__} defines {name}, which its base class never calls. Subclass "
                     "TensorTransform instead, and put both transforms in the chain."
                 )
 
-    def transform_tensor(self, x: torch.Tensor) -> torch.Tensor:
+    def transform_tensor(self, x: Array) -> Array:
         """Return the new value, given one with any number of leading batch dimensions."""
         raise NotImplementedError(f"{type(self).__name__} must define transform_tensor.")
 
-    def inverse_tensor(self, x: torch.Tensor) -> torch.Tensor:
+    def inverse_tensor(self, x: Array) -> Array:
         """Return the env's action, given the policy's."""
         raise NotImplementedError(f"{type(self).__name__} has no inverse_tensor.")
 
+    def function_for(self, spec: TensorSpec) -> Function:
+        """Return ``transform_tensor``, or in its place a function that depends on the spec."""
+        return self.transform_tensor
+
+    def inverse_for(self, spec: TensorSpec) -> Function | None:
+        """Return ``inverse_tensor`` likewise, given the spec of the env's action."""
+        has_one = author_of(type(self), "inverse_tensor") is not TensorTransform
+        return self.inverse_tensor if has_one else None
+
+    def accepts(self, spec: TensorSpec) -> bool:
+        """Whether it can take an entry, and so whether that can be its default key."""
+        return True
+
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
-        """Return the spec of a transformed value. For an action, that is the policy's spec."""
+        """Return the spec of a transformed value."""
+        takes_both = self.arrays is True
+        guard = Guard(type(self).__name__, takes_both and fits_numpy(spec), True, takes_both)
+        return probe(lambda *trial: _inferred(self.function_for(spec), guard, spec, *trial))
 
-        def trial(batch: tuple[int, ...], generator: torch.Generator) -> TensorSpec:
-            out = self._map(spec.rand(batch, generator=generator), spec)
-            if not isinstance(out, torch.Tensor):
-                raise TypeError(f"Its function must return a tensor, but gave {out!r}.")
-            return Unbounded(out.shape[len(batch) :], out.device, out.dtype)
+    def policy_spec(self, spec: TensorSpec) -> TensorSpec:
+        """Return the spec of the policy's action, given the env's; by default ``transform_spec``."""
+        return self.transform_spec(spec)
 
-        return probe(trial)
+    # The hooks.
+
+    def choose_keys(self, specs: FrameSpecs) -> Keys:
+        keys = self.declared_keys
+        if keys.in_keys is not None:
+            return keys
+        chosen = () if keys.in_keys_inv else (one_observation(specs, self.accepts, self.takes),)
+        return keys._replace(in_keys=chosen)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
-        for in_key, out_key in self._pairs():
-            spec = specs.observed(in_key)
-            if not self._fits(spec):
-                raise ValueError(f"It takes {_a(self._takes)}, but {in_key!r} is {spec}.")
-            after = after.with_entry(out_key, self.transform_spec(spec))
-        if self.in_keys_inv and not specs.recorded:
-            if not self._has_inverse():
-                raise TypeError("It has in_keys_inv, but no inverse function.")
-            actions = [self._policy_action(action_spec(specs, key)) for key in self.in_keys_inv]
-            after = after.without(*(k for k in self.in_keys_inv if k not in self.out_keys_inv))
-            for key, spec in zip(self.out_keys_inv, actions):
-                after = after.with_action(key, spec)
+        for key, out in self.key_pairs:
+            spec = specs.observed(key)
+            if not self.accepts(spec):
+                article = "an" if self.takes[0] in "aeiou" else "a"
+                raise ValueError(f"It takes {article} {self.takes}, but {key!r} is {spec}.")
+            after = after.with_entry(out, self.transform_spec(spec))
+        if specs.recorded or not self.in_keys_inv:
+            return after
+        actions = [self._policy_action(action_spec(specs, key)) for key in self.in_keys_inv]
+        after = after.without(*(key for key in self.in_keys_inv if key not in self.out_keys_inv))
+        for key, spec in zip(self.out_keys_inv, actions):
+            after = after.with_action(key, spec)
         return after
 
-    def render(self, frame: Frame, state: State) -> Frame:
-        return frame | {out: self._map(frame[key], self._spec(key)) for key, out in self._pairs()}
-
-    def inverse(self, frame: Frame) -> Frame:
-        pairs = zip(self.in_keys_inv, self.out_keys_inv)
-        mapped = {key: self._unmap(frame[out], self._spec(key)) for key, out in pairs}
-        return {k: v for k, v in frame.items() if k not in self.out_keys_inv} | mapped
-
-    def _spec(self, key: Key) -> Any:
-        return None if self.input_specs is None else self.input_specs[key]
-
-    # What the library's own subclasses override, besides the public methods.
-
-    def _fits(self, spec: TensorSpec) -> bool:
-        return True
-
-    def _default_keys(self, specs: FrameSpecs) -> list[Key]:
-        return [one_observation(specs, self._fits, self._takes)]
-
-    def _map(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
-        return self.transform_tensor(x)
-
-    def _unmap(self, x: torch.Tensor, spec: Any) -> torch.Tensor:
-        return self.inverse_tensor(x)
-
-    def _has_inverse(self) -> bool:
-        names = ("inverse", "inverse_tensor", "_unmap")
-        return any(getattr(type(self), n) is not getattr(TensorTransform, n) for n in names)
-
-    def _policy_spec(self, spec: TensorSpec) -> TensorSpec:
-        return self.transform_spec(spec)
-
     def _policy_action(self, spec: TensorSpec) -> TensorSpec:
-        """Return ``_policy_spec``, and map the note of an earlier clip along with it."""
-        mapped = self._policy_spec(spec)
+        """Return ``policy_spec``, and map the note of an earlier clip along with it."""
+        if author_of(type(self), "inverse") is TensorTransform and not _has_inverse(self):
+            raise TypeError("It has in_keys_inv, but no inverse function.")
+        mapped = self.policy_spec(spec)
         if effective(spec) is spec:
             return mapped
         try:
-            return clipped_to(mapped, effective(self._policy_spec(effective(spec))))
+            return clipped_to(mapped, effective(self.policy_spec(effective(spec))))
         except ValueError:  # It takes the unclipped action only.
             return clipped_to(mapped, None)
 
-    def _array_map(self, spec: Any) -> ArrayFunction | None:
-        """Return ``_map`` for NumPy arrays of this spec, if there is a faster way than torch."""
-        return None
+    def idle_hooks(self, specs: FrameSpecs) -> Collection[str]:
+        has_work = {"render": self.key_pairs, "inverse": self.in_keys_inv and not specs.recorded}
+        return [hook for hook, work in has_work.items() if not work]
 
-    def _array_unmap(self, spec: Any) -> ArrayFunction | None:
-        return None
+    def make_constants(self, specs: FrameSpecs) -> Functions:
+        authors = [author_of(type(self), name) for name in ON_VALUES.difference(HOOKS)]
+        are_ours = all(is_built_in(cls) and vars(cls)["arrays"] for cls in authors)
+        # Around a user's own hooks there is a guard already.
+        after = self.transform_specs(specs) if is_trusted(self) and not are_ours else None
 
-    def _tensor_map(self, spec: Any, device: torch.device) -> TensorFunction:
-        """Return ``_map`` for this spec, with any constants already on ``device``."""
-        return lambda x: self._map(x, spec)
+        functions = Functions([], [])
+        for key, out in self.key_pairs:
+            function = self.function_for(specs[key])
+            if after is not None:
+                function = _guarded(self, function, specs[key], out, after[out])
+            functions.forward.append((key, out, function))
+        for key, out in () if specs.recorded else self.bound_keys.action_pairs:
+            if (inverse := self.inverse_for(specs[key])) is not None:
+                if after is not None:
+                    inverse = _guarded(self, inverse, after[out], key, specs[key])
+                functions.backward.append((out, key, inverse))
+        return functions
 
-    def _tensor_unmap(self, spec: Any, device: torch.device) -> TensorFunction:
-        return lambda x: self._unmap(x, spec)
+    def render(self, frame: Frame, state: State) -> Frame:
+        result = frame.copy()
+        for key, out, function in self.constants.forward:
+            result[out] = function(frame[key])
+        return result
 
-    def _calls_users_code(self) -> bool:
-        return overridden_by_user(type(self), ("transform_tensor", "inverse_tensor"))
-
-    def _bind_keys(self, specs: FrameSpecs) -> Keys:
-        keys = self._declared
-        if keys.in_keys is not None:
-            return keys
-        return keys._replace(in_keys=() if keys.in_keys_inv else tuple(self._default_keys(specs)))
-
-    def _hooks(self) -> Hooks:
-        hooks = super()._hooks()
-        own = type(self).inverse is not TensorTransform.inverse
-        inverts = own or (self.in_keys_inv and self.input_specs and not self.input_specs.recorded)
-        renders = self.in_keys or type(self).render is not TensorTransform.render
-        return hooks._replace(
-            render=hooks.render if renders else None, inverse=hooks.inverse if inverts else None
-        )
-
-    def _kernel(self) -> Hooks:
-        ours = not self._calls_users_code()
-
-        def forward(key: Key, spec: TensorSpec, made: TensorSpec) -> ArrayFunction:
-            fast = self._array_map(spec) if ours else None
-            return fast or _on_arrays(self._checked(self._tensor_map(spec, CPU), key, spec, made))
-
-        def backward(key: Key, given: TensorSpec, spec: TensorSpec) -> ArrayFunction:
-            fast = self._array_unmap(spec) if ours else None
-            return fast or _on_arrays(
-                self._checked(self._tensor_unmap(spec, CPU), key, given, spec)
-            )
-
-        return self._hooks_from(forward, backward)
-
-    def _tensor_kernel(self) -> Hooks:
-        def guarded(function: TensorFunction, *checked_as: Any) -> TensorFunction:
-            if not self._calls_users_code():
-                return function
-            checked = self._checked(function, *checked_as)
-            return lambda x: checked(x.clone()).clone()
-
-        def forward(key: Key, spec: TensorSpec, made: TensorSpec) -> TensorFunction:
-            return guarded(self._tensor_map(spec, spec.device), key, spec, made)
-
-        def backward(key: Key, given: TensorSpec, spec: TensorSpec) -> TensorFunction:
-            return guarded(self._tensor_unmap(spec, spec.device), key, given, spec)
-
-        return self._hooks_from(forward, backward)
-
-    def _hooks_from(self, make_map: Callable[..., Any], make_unmap: Callable[..., Any]) -> Hooks:
-        """Return hooks of one function for each key, made from its output key and its two specs."""
-        assert self.input_specs is not None
-        specs, hooks = self.input_specs, self._hooks()
-        after = self.transform_specs(specs)
-        forward = [(key, out, make_map(out, specs[key], after[out])) for key, out in self._pairs()]
-        backward = [
-            (out, key, make_unmap(key, after[out], specs[key]))
-            for key, out in zip(self.in_keys_inv, self.out_keys_inv)
-            if hooks.inverse
-        ]
-
-        def render(frame: Frame, state: State) -> Frame:
-            given = frame.copy() if len(forward) > 1 else frame
-            for key, out, function in forward:
-                frame[out] = function(given[key])
-            return frame
-
-        def inverse(frame: Frame) -> Frame:
-            mapped = {}
-            for out, key, function in backward:
-                mapped[key] = function(frame.pop(out))
-            return frame | mapped if frame else mapped
-
-        return Hooks(render=hooks.render and render, inverse=hooks.inverse and inverse)
-
-    def _checked(
-        self, function: TensorFunction, key: Key, given: TensorSpec, made: TensorSpec
-    ) -> TensorFunction:
-        name, dims = type(self).__name__, given.ndim
-
-        def call(x: torch.Tensor) -> torch.Tensor:
-            batch = x.shape[: x.ndim - dims]
-            out = function(x)
-            check_output(name, key, out, made, batch)
-            return out
-
-        return call
+    def inverse(self, frame: Frame) -> Frame:
+        others, mapped = frame.copy(), {}
+        for out, key, function in self.constants.backward:
+            mapped[key] = function(others.pop(out))
+        return others | mapped
 
 
-def _on_arrays(function: TensorFunction) -> ArrayFunction:
-    def call(x: np.ndarray) -> np.ndarray:
-        with plain_torch():
-            out = function(torch.from_numpy(x.copy()))
-        return as_array(out).copy()  # The function may hold on to its result.
+def _has_inverse(transform: TensorTransform) -> bool:
+    cls = type(transform)
+    return any(
+        author_of(cls, name) is not TensorTransform for name in ("inverse_tensor", "inverse_for")
+    )
+
+
+def _guarded(
+    transform: TensorTransform, function: Function, given: TensorSpec, key: Key, made: TensorSpec
+) -> Function:
+    """Guarding a user's function costs far less than guarding the whole frame."""
+    name, takes_both = type(transform).__name__, transform.arrays is True
+    on_host = Guard(name, lends_arrays=takes_both, on_host=True, takes_both=takes_both)
+    on_tensors = Guard(name, lends_arrays=False, on_host=False, takes_both=takes_both)
+    dims, device = given.ndim, given.device
+
+    def call(x: Array) -> Array:
+        guard = on_host if type(x) is np.ndarray else on_tensors
+        result = guard.call(function, guard.lend(x, device))
+        return guard.keep(key, result, made, x.shape[: x.ndim - dims])
 
     return call
 
 
-def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:
-    """Return the one measurement that fits, or if none does the one other observation."""
-    fitting = [key for key in specs.observation_keys if fits(specs[key])]
-    keys = [key for key in measurements(specs) if key in fitting] or fitting
-    if len(keys) != 1:
-        found = f"{keys} all fit" if keys else "none fits"
-        raise ValueError(f"Without in_keys it takes the one {takes}, but {found}. Pass in_keys.")
-    return keys[0]
-
-
-def action_spec(specs: FrameSpecs, key: Key) -> TensorSpec:
-    spec = specs[key]
-    if key not in specs.action_keys:
-        raise ValueError(f"{key!r} is not an action; the actions are {list(specs.action_keys)}.")
-    return spec
-
-
-def rearranged(spec: TensorSpec, function: Callable[[torch.Tensor], torch.Tensor]) -> TensorSpec:
-    """Return the spec after a function that only moves, drops or repeats elements."""
-    bounds = bounds_of(spec)
-    if bounds is None or isinstance(spec, (Categorical, Binary)):
-        layout = torch.empty((), dtype=torch.bool).expand(spec.shape)
-        return reshaped(spec, function(layout).shape)
-    low, high = map(function, bounds)
-    return within((low, high), low.shape, spec.device, spec.dtype)
-
-
-def check_dim(name: str, dim: Any) -> None:
-    if not isinstance(dim, int) or dim >= 0:
-        raise ValueError(
-            f"{name} must be a negative int, counted from the right so that it holds for any "
-            f"batch shape, but got {dim!r}."
-        )
-
-
-def _a(noun: str) -> str:
-    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+def _inferred(
+    function: Function,
+    guard: Guard,
+    spec: TensorSpec,
+    batch: tuple[int, ...],
+    generator: torch.Generator,
+) -> TensorSpec:
+    x = spec.rand(batch, generator=generator)
+    with np.errstate(all="ignore"):  # The numbers are made up.
+        out = guard.call(function, guard.lend(x.numpy() if guard.lends_arrays else x, spec.device))
+    if isinstance(out, torch.Tensor) and not guard.lends_arrays:
+        return Unbounded(out.shape[len(batch) :], out.device, out.dtype)
+    if not (isinstance(out, (np.ndarray, np.generic)) and guard.lends_arrays):
+        wanted = "an array" if guard.lends_arrays else "a tensor"
+        advice = "" if guard.takes_both else " For a function of NumPy arrays, set arrays=True."
+        raise TypeError(f"Its function must return {wanted}, but gave {out!r}.{advice}")
+    dtype = TORCH_DTYPES[out.dtype]
+    if dtype == torch.float64 != spec.dtype:  # Torch's dtype counts, so that both kinds agree.
+        with contextlib.suppress(Exception), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            if (
+                isinstance(on_tensors := function(x), torch.Tensor)
+                and on_tensors.is_floating_point()
+            ):
+                dtype = on_tensors.dtype
+    return Unbounded(out.shape[len(batch) :], spec.device, dtype)

@@ -30,7 +30,7 @@ def counted(norm):
 def test_inner_chains_can_be_read_restored_and_replaced_while_episodes_go_on(make):
     norm = T.VecNorm("observation", "z")
     with make(3, maker(norm)) as env:
-        core = core_of(env)
+        core = core_of(env).source
         env.rollout(2)
         chains, restore = core.inner_chains(), core.snapshot()
         assert [[len(chain) for chain in row] for row in chains] == [[0, 2]] * 3
@@ -59,7 +59,7 @@ def test_a_snapshot_outlives_the_worker_that_took_it():
     norm = T.VecNorm("observation", "z")
     with ParallelEnv(2, maker(norm), workers=1, restart=True) as env:
         env.rollout(2)
-        restore = core_of(env).snapshot()
+        restore = core_of(env).source.snapshot()
         env.edit_transforms(lambda chain: chain.clear())
         os.kill(env.worker_pids[0], signal.SIGKILL)
         with pytest.warns(RuntimeWarning, match="restarted"):

@@ -85,10 +85,10 @@ class Lookup(T.Transform):
 def test_a_transforms_arguments_come_back_as_they_were():
     table = {(0, (1, 2)): (3, [4]), math.inf: 5}
     config = json.loads(json.dumps(T.to_config(Lookup(table, (2, 3)))))
-    assert config == json.loads((FIXTURES / "chain_v2.json").read_text())
+    assert config == json.loads((FIXTURES / "chain_v2.json").read_text()) | {"version": 3}
     loaded = T.from_config(config)[0]
     assert (repr(loaded.table), loaded.size) == (repr(table), (2, 3))
-    assert T.to_config(Lookup([1], (2, 3)))["version"] == 1
+    assert T.to_config(Lookup([1], (2, 3)))["transforms"][0]["size"] == [2, 3]
 
 
 def test_a_version_2_checkpoint_resumes(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from pipeline import transforms as T
-from pipeline.engine import compiler
+from pipeline.engine.compiling import compiler
 from pipeline.envs import GymEnv, SerialEnv, TensorEnv, TransformedEnv
 from pipeline.testing import BrokenLawError, check_transform
 from tests.tensor_toys import DISABLED, MODES, NEXT_STEP, SAME_STEP, Counters, play
@@ -126,7 +126,7 @@ def test_a_setting_that_must_be_a_float_still_takes_effect(function):
 
     env, host, _ = pair(Needy(1.0), backend="aot_eager")
     assert_go_on_alike(env, host)
-    with pytest.warns(UserWarning, match=r"render of the Needy.*\['gain'\] as Python floats"):
+    with pytest.warns(UserWarning, match=r"The Needy.*\['gain'\] as Python floats"):
         for gain in 0.25, 0.75, 0.5:
             env.transform[0].gain = host.transform[0].gain = gain
             assert_go_on_alike(env, host)
@@ -228,7 +228,7 @@ class Branching(T.TensorTransform):
 
 def test_a_hook_that_branches_on_values_runs_uncompiled_between_compiled_ones():
     env, host, backend = pair(T.VecNorm(out_keys=["z"]), Branching("observation"), T.RewardSum())
-    with pytest.warns(UserWarning, match="render of the Branching at position 1 cannot be traced"):
+    with pytest.warns(UserWarning, match="The Branching at position 1 cannot be traced"):
         assert_go_on_alike(env, host, 2)
     runs = backend.runs
     assert_go_on_alike(env, host, 5)
@@ -390,7 +390,7 @@ def test_check_transform_only_warns_of_a_hook_that_cannot_be_traced():
         def transform_tensor(self, x):
             return x if x.isfinite().all() else x.nan_to_num()
 
-    with pytest.warns(UserWarning, match="render of the Checking.*cannot be traced"):
+    with pytest.warns(UserWarning, match="The Checking.*cannot be traced"):
         check_transform(Checking(), GymEnv("CartPole-v1"), steps=4)
 
 

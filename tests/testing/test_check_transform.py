@@ -150,8 +150,10 @@ class HoldsALock(Transform):
 
 
 class WrongKernel(SignTransform):
-    def _array_map(self, spec):
-        return lambda x: -np.sign(x)
+    arrays = True
+
+    def transform_tensor(self, x):
+        return -np.sign(x) if isinstance(x, np.ndarray) else x.sign()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import pipeline.transforms as T
 from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
 from pipeline.train.runs.checkpoints import Checkpoint
-from pipeline.transforms import config as chain_config
+from pipeline.transforms.saved import config as chain_config
 from tests.train import worlds  # noqa: F401 - registers the envs
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -12,11 +12,11 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 
 from pipeline import transforms as T
-from pipeline.engine.recorded import run_recorded
+from pipeline.engine.recorded.transitions import run_recorded
+from pipeline.engine.stage import with_tensors
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
 from pipeline.keys import flatten
 from pipeline.specs import Bounded, Categorical, Unbounded
-from pipeline.transforms.base import TransformNode
 from tests.toys import Counting, Opaque, Sampling
 
 KEY = "observation"
@@ -87,7 +87,7 @@ def test_one_frame_gives_the_values_worked_out_by_hand(make, given, expected, ke
     given, expected = (
         TensorDict(x if isinstance(x, dict) else {"x": x}) for x in (given, expected)
     )
-    out = run_recorded(TransformNode(make()), given, None, kernels)
+    out = run_recorded(make(), given, None, adapt=None if kernels else with_tensors)
     torch.testing.assert_close(flatten(out), flatten(expected), equal_nan=True)
 
 

@@ -10,15 +10,15 @@ import pytest
 import torch
 
 from pipeline import transforms
-from pipeline.engine.recorded import run_recorded
+from pipeline.engine.recorded.transitions import run_recorded
+from pipeline.engine.stage import with_tensors
 from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
-from pipeline.envs.checks import check_transition
+from pipeline.envs.inspection.checks import check_transition
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
 from pipeline.testing.playback import draw_alike
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
-from pipeline.transforms.base import TransformNode
 from tests.tensor_toys import DISABLED, MODES, Scripted, on_tensors
 from tests.toys import assert_same
 from tests.transforms.chains import BASES, TABLE, Picker, Sampler
@@ -53,7 +53,7 @@ class Case:
 
     def without_randomness(self):
         """Draw chains until one has no random member, which laws 2 and 3 leave out."""
-        while any(step.binding.draws for step in plan_of(self.env()).steps):
+        while any(step.draws for step in plan_of(self.env()).steps):
             self.picker = self.pick(self.picker.random.getrandbits(32))
             is_random = isinstance(self.chain[0], RANDOM)
             first = [] if is_random else [self.picker.make(LINES[self.seed % len(LINES)])]
@@ -98,7 +98,7 @@ def play(env, seed, policy=None):
 
 def offline(chain, live, **options):
     torch.manual_seed(0)
-    data = run_recorded(TransformNode(chain), live["raw"], None, **options)
+    data = run_recorded(chain, live["raw"], None, **options)
     carried = [key for key in flatten(data) if is_under(key, NEXT) and key not in flatten(live)]
     return data.exclude(*carried)
 
@@ -225,7 +225,7 @@ def test_fast_equals_reference(seed):
     case = Case(seed)
     env = case.env()
     live = play(env, seed)
-    fast, plain = (offline(env.transform, live, kernels=on) for on in (True, False))
+    fast, plain = (offline(env.transform, live, adapt=how) for how in (None, with_tensors))
     assert_same(fast, plain, rtol=1e-5, atol=1e-5)
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from tensordict import TensorDict
 
 from pipeline import transforms
-from pipeline.engine.recorded import run_recorded
+from pipeline.engine.recorded.transitions import run_recorded
+from pipeline.engine.stage import with_tensors
 from pipeline.envs import GymEnv, TransformedEnv
-from pipeline.transforms.base import TransformNode
 from tests.toys import Sampling, assert_same
 
 KEY = "observation"
@@ -67,7 +67,10 @@ def photos(dtype=torch.uint8, shape=(2, 3, 21, 16)):
 
 def apply(transform, x, kernels=True):
     return run_recorded(
-        TransformNode(transform), TensorDict(x=x, batch_size=x.shape[:1]), None, kernels
+        transform,
+        TensorDict(x=x, batch_size=x.shape[:1]),
+        None,
+        adapt=None if kernels else with_tensors,
     )["x"]
 
 

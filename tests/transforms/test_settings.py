@@ -30,7 +30,6 @@ from pipeline.transforms import (
     from_config,
     to_config,
 )
-from pipeline.transforms.base import TransformNode
 from tests.toys import Counting
 
 
@@ -122,10 +121,10 @@ def test_a_write_into_a_tensor_setting_is_an_edit(make, name, expected, high, ag
     simulator, transform = Counting(length=9), again(make())
     simulator.observation_space = gym.spaces.Box(0, 10, (1,))
     env = running(transform, simulator)
-    revision = TransformNode(transform).revision
-    assert (getattr(transform, name) * 2).mul_(2) and TransformNode(transform).revision == revision
+    revision = transform.revisions.settings
+    assert (getattr(transform, name) * 2).mul_(2) and transform.revisions.settings == revision
     write(getattr(transform, name))
-    assert TransformNode(transform).revision > revision
+    assert transform.revisions.settings > revision
     assert (env.observe()[KEY], env.observation_spec[KEY].high) == (expected, high)
 
 

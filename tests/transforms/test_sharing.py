@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
+from pipeline.arrays.moments import TOTAL
+from pipeline.engine.statistics import moments_of
 from pipeline.envs import TransformedEnv
 from pipeline.transforms import Statistics, VecNorm, sharing
-from pipeline.transforms.moments import TOTAL
-from pipeline.transforms.statistics import moments_of
 from tests.toys import Counting
 
 RANK = """
@@ -87,6 +87,6 @@ def test_samples_learned_elsewhere_merge_as_if_they_had_been_learned_here(decay)
 def test_the_kernel_gives_numpys_moments_for_any_batch_and_width(rows, size):
     statistics, samples = Statistics(), np.random.default_rng(0).normal(100, 1, (rows, size))
     moments_of(statistics).allocate("x", torch.Size([size]))
-    moments_of(statistics).add_arrays({"x": samples}, decay=1.0)
+    moments_of(statistics).add({"x": samples}, {}, decay=1.0)
     np.testing.assert_allclose(statistics.mean("x"), samples.mean(0), rtol=1e-13)
     np.testing.assert_allclose(statistics.var("x"), samples.var(0), rtol=1e-11)

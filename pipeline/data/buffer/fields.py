@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from pipeline.arrays import NUMPY_DTYPES
+from pipeline.arrays.values import NUMPY_DTYPES
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     CHAIN_ENDS,

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline import arrays
-from pipeline.arrays import as_numpy, as_tensor
+from pipeline.arrays.values import as_numpy, as_tensor, copy
 from pipeline.data.buffer.fields import Fields
 from pipeline.data.buffer.readers import Reader
 from pipeline.data.buffer.sampling import walk
@@ -41,7 +40,7 @@ def read_n_step(
     out = next(steps)
     later = [key for key in out if is_under(key, NEXT) and key != (NEXT, REWARD)]
     # The chain may still hold these as its episode state.
-    out.update({key: arrays.copy(out[key]) for key in later})
+    out.update({key: copy(out[key]) for key in later})
     total, span = _reward(out).copy(), np.ones((len(slots), 1), np.int64)
     going = np.ones(len(slots), bool)
     for ahead in range(1, n_step):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
+from pipeline.arrays.jit import compiled
 from pipeline.data.buffer.sampling import REDRAWS, refuse_to_sample, usable
 from pipeline.data.buffer.storage import Storage
-from pipeline.jit import compiled
 
 __all__: list[str] = []
 

@@ -6,26 +6,25 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
 
-from pipeline import arrays
-from pipeline.arrays import as_array, as_tensor
+from pipeline.arrays.values import as_array, as_tensor, copy
 from pipeline.data.buffer.fields import Fields
 from pipeline.data.buffer.sampling import walk
 from pipeline.data.buffer.storage import Storage
 from pipeline.engine.draws import draw_from
+from pipeline.engine.node import Node, running_leaves
 from pipeline.engine.plan import Plan, Step, describe
-from pipeline.engine.protocol import States
-from pipeline.engine.recorded import run_recorded
-from pipeline.engine.recorded_actions import check_keeps_env_actions, first_to_change_actions
-from pipeline.engine.recorded_checks import check_has_learned
-from pipeline.engine.recorded_specs import plan_for
-from pipeline.engine.replay import Replay
-from pipeline.engine.sides import is_one_sided
-from pipeline.engine.windows import skipping_ahead
+from pipeline.engine.recorded.actions import check_keeps_env_actions, first_to_change_actions
+from pipeline.engine.recorded.checks import check_has_learned
+from pipeline.engine.recorded.replay import Replay, States
+from pipeline.engine.recorded.sides import is_one_sided
+from pipeline.engine.recorded.specs import plan_for
+from pipeline.engine.recorded.transitions import run_recorded
+from pipeline.engine.recorded.windows import skipping_ahead
 from pipeline.keys import (
     ACTION,
     CHAIN_ENDS,
@@ -42,7 +41,7 @@ from pipeline.keys import (
     nest,
 )
 from pipeline.transforms import Transform
-from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.base import leaves_of
 
 __all__: list[str] = []
 
@@ -86,7 +85,7 @@ class ChainReader(Reader):
     """Runs a chain over each step and the window of steps before it."""
 
     def __init__(self, chain: Transform, fields: Fields) -> None:
-        plan = plan_for(TransformNode(chain), _example(fields), 1, None)
+        plan = plan_for(chain, _example(fields), 1, None)
         self.history = _history(plan)
         self._replay = Replay(plan, draw=self._draw, adapt=skipping_ahead)
         self._observations = plan.before.observation_keys
@@ -97,7 +96,7 @@ class ChainReader(Reader):
         self._chain, self._stamp = chain, _stamp(chain)
         # The plan may be of a snapshot, which would not follow the statistics.
         self._linked = all(
-            getattr(step.node.transform, "statistics", None) is leaf.statistics
+            step.transform.statistics is leaf.statistics
             for step, leaf in zip(plan.steps, _running(chain))
         )
 
@@ -151,11 +150,11 @@ class LoneReader(Reader):
 
     def __init__(self, chain: Transform, fields: Fields, does: str) -> None:
         self._chain, self._stamp = chain, _stamp(chain)
-        for position, leaf in TransformNode(chain).leaves():
-            if leaf.transform.history != 0:
+        for position, leaf in running_leaves(chain):
+            if leaf.history != 0:
                 raise ValueError(
                     f"A chain that {does} cannot have history, but the "
-                    f"{describe(position, leaf.transform)} has."
+                    f"{describe(position, leaf)} has."
                 )
         chain(nest(_example(fields), (0,)))
 
@@ -164,8 +163,8 @@ class LoneReader(Reader):
 
     def read(self, storage: Storage, slots: np.ndarray) -> Frame:
         stored = {key: as_tensor(value) for key, value in storage.values(slots).items()}
-        node, data = TransformNode(self._chain), nest(stored, slots.shape)
-        out = flatten(run_recorded(node, data, None, draw=self._draw, is_raw=True))
+        data = nest(stored, slots.shape)
+        out = flatten(run_recorded(self._chain, data, None, draw=self._draw, is_raw=True))
         return {key: as_array(value) for key, value in out.items()}
 
     def read_along(self, storage: Storage, path: np.ndarray) -> Iterator[Frame]:
@@ -187,7 +186,7 @@ def reader_for(chain: Transform | None, fields: Fields) -> Reader:
     try:
         return ChainReader(chain, fields)
     except (KeyError, ValueError):
-        if not is_one_sided(TransformNode(chain), _example(fields)):
+        if not is_one_sided(chain, _example(fields)):
             raise
     return LoneReader(chain, fields, 'reads an entry at the root alone, or under "next" alone,')
 
@@ -196,13 +195,13 @@ def _example(fields: Fields) -> Frame:
     return {key: torch.empty((0, *shape), dtype=dtype) for key, (shape, dtype) in fields.items()}
 
 
-def _running(chain: Transform) -> list[Transform]:
-    return [node.transform for _, node in TransformNode(chain).leaves()]
+def _running(chain: Transform) -> list[Node]:
+    return [node for _, node in running_leaves(chain)]
 
 
-def _stamp(chain: Transform) -> list[Any]:
+def _stamp(chain: Transform) -> list[object]:
     """Return something that compares equal until the chain is edited or resolved otherwise."""
-    return [(leaf, TransformNode(leaf).revision, leaf.input_specs) for leaf in _running(chain)]
+    return [(leaf, leaf.revisions, leaf.input_specs) for leaf in _running(chain)]
 
 
 def _history(plan: Plan) -> int:
@@ -212,7 +211,7 @@ def _history(plan: Plan) -> int:
             assert need.cause is not None
             _refuse_unbounded(need.cause, f"makes {key!r} depend on the whole episode")
     truncator = plan.truncator()
-    if truncator is not None and truncator.binding.history != 0:
+    if truncator is not None and truncator.history != 0:
         _refuse_unbounded(truncator, "ends episodes by what came earlier in them")
     lengths = [need.steps for need in needs.values()]
     for index, step in enumerate(plan.steps):
@@ -226,7 +225,7 @@ def _refuse_unbounded(step: Step, reason: str) -> NoReturn:
     raise ValueError(
         f"A buffer rebuilds each sample from a bounded window of steps, but the {step.name} "
         f"{reason}. Move it into an inner env, so that its output is stored: "
-        f"TransformedEnv(TransformedEnv(base, {type(step.node.transform).__name__}(...)), chain, "
+        f"TransformedEnv(TransformedEnv(base, {type(step.transform).__name__}(...)), chain, "
         "keep_raw=True). If it needs only the last few frames, set its history."
     )
 
@@ -236,6 +235,6 @@ def _unshared(frame: Frame) -> Frame:
     seen = set()
     for key, value in frame.items():
         if type(value) is not np.ndarray or value.base is not None or id(value) in seen:
-            frame[key] = arrays.copy(value)
+            frame[key] = copy(value)
         seen.add(id(value))
     return frame

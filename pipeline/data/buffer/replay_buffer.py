@@ -25,11 +25,10 @@ from pipeline.data.buffer.readers import Reader, reader_for
 from pipeline.data.buffer.storage import Storage
 from pipeline.data.buffer.streams import Streams
 from pipeline.engine.modes import restoring_modes
-from pipeline.engine.raw_or_not import check_is_raw
+from pipeline.engine.recorded.raw_or_not import check_is_raw
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import ENV_ACTION, STEP_INDEX, TIME, VALID, Frame, flatten, nest, path
 from pipeline.transforms import Transform
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.borrowed import Borrowed
 from pipeline.transforms.compose import Member, as_transform
 
@@ -448,7 +447,7 @@ class ReplayBuffer:
         """Return the streams to write to, or raise if the chain would misread these steps."""
         chain = self._borrowed.chain
         if chain is not None and not raw and STEP_INDEX not in leaves:
-            check_is_raw(TransformNode(chain), leaves, batch)
+            check_is_raw(chain, leaves, batch)
         streams = self._storing(fields)
         if ENV_ACTION in leaves and leaves[ENV_ACTION].any():
             self._current_reader(streams.storage).check_takes_env_actions()

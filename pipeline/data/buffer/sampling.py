@@ -6,8 +6,8 @@ from typing import NoReturn
 
 import numpy as np
 
+from pipeline.arrays.jit import compiled
 from pipeline.data.buffer.storage import MISSING, Storage
-from pipeline.jit import compiled
 
 __all__: list[str] = []
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from pipeline.arrays.jit import compiled
 from pipeline.data.buffer.allocation import allocate, chunks
 from pipeline.data.buffer.fields import HELD_AS, UNMARKED, Fields
-from pipeline.jit import compiled
 from pipeline.keys import (
     ACTION,
     FLAGS,

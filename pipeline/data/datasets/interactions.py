@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch.utils.data import Dataset
 
 from pipeline.arguments import as_count
-from pipeline.arrays import as_numpy, as_tensor
+from pipeline.arrays.values import as_numpy, as_tensor
 from pipeline.data.batches import stack
 from pipeline.data.datasets.columns import Column
 from pipeline.errors import MissingKeyError

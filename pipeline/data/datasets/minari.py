@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
-from pipeline.arrays import as_tensor
+from pipeline.arrays.values import as_tensor
 from pipeline.envs.backends.spaces import Codec, checked_array, codec_for
 from pipeline.errors import MissingKeyError, import_extra
 from pipeline.keys import (

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from pipeline.arguments import check_bool
-from pipeline.arrays import Array, library_of
+from pipeline.arrays import library_of
+from pipeline.arrays.values import Array
 from pipeline.keys import AGENT_ID, Key
 from pipeline.specs import OneHot, TensorSpec
 

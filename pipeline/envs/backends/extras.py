@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from pipeline.arrays import NUMPY_DTYPES, TORCH_DTYPES
+from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES
 from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.backends.spaces import check_choices, checked_array
+from pipeline.envs.infos import as_numbers
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, path
 from pipeline.specs import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
@@ -95,17 +95,6 @@ def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> Ten
     # A number that is an int at reset may be a float later. float64 holds both.
     is_number = not shape and dtype != torch.bool and not dtype.is_complex
     return Unbounded(shape, None, torch.float64 if is_number else dtype)
-
-
-def as_numbers(value: Any) -> Any:
-    """Gymnasium batches what it does not know, np.bool_ among it, as objects with None for gaps."""
-    if not (isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1):
-        return value
-    given = [entry for entry in value if entry is not None]
-    blank = np.zeros_like(given[0]) if given else 0
-    with contextlib.suppress(ValueError):  # Ragged entries are refused later, by their key.
-        return np.array([blank if entry is None else entry for entry in value])
-    return value
 
 
 def lookup(info: Any, key: Key) -> tuple[Any, Any]:

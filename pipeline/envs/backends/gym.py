@@ -9,92 +9,28 @@ from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium.utils import EzPickle
 from gymnasium.vector import AutoresetMode
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import Rows, as_numpy
+from pipeline.envs.backends.adapters.array_simulators import USE_TENSOR_ENV, array_adapter_for
+from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
+from pipeline.envs.backends.array_reading import Reading
+from pipeline.envs.backends.array_vector import ArrayVectorSource
+from pipeline.envs.backends.attributes import is_from
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.old_api import THE_WAY_OVER, refuse_step
-from pipeline.envs.backends.simulators import Backend, Reading, Simulator, is_from
-from pipeline.envs.backends.source import SimulatorCore
-from pipeline.envs.backends.tensor_adapters import is_tensor_batch
-from pipeline.envs.backends.vector import USE_TENSOR_ENV, VectorSimulator
+from pipeline.envs.backends.single import SingleSource
+from pipeline.envs.backends.source import OneSimulator
 from pipeline.envs.base import EnvBase
-from pipeline.envs.core import Episode, Options, Prepared
-from pipeline.envs.layout import Layout
-from pipeline.envs.origin import Origin
+from pipeline.envs.core import Core
 from pipeline.errors import import_extra, missing_extra
-from pipeline.keys import Frame, Key
+from pipeline.keys import Key
 from pipeline.specs.spec import Device, as_device
 
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
 # By default, ALE's vector env plays another game than the same id does alone.
 _ALE_AS_IT_IS = {"reward_clipping": False, "noop_max": 0, "use_fire_reset": False}
-
-
-class GymCore(SimulatorCore):
-    def __init__(self, backend: Backend, device: torch.device | None) -> None:
-        super().__init__(backend.batch)
-        self.backend, self._device = backend, device
-
-    def splits_lists(self) -> bool:
-        rows_are_envs = (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv)
-        return isinstance(self.backend.env.unwrapped, rows_are_envs)
-
-    @property
-    def simulator(self) -> Any:
-        return self.backend.env
-
-    @property
-    def can_reset_rows(self) -> bool:
-        return self.backend.can_reset_rows
-
-    def describe(self) -> Prepared:
-        specs = self.backend.specs
-        specs = specs if self._device is None else specs.to(self._device)
-        fillers, agents = self.backend.fillers, specs.agent_names
-        return Prepared(Layout(specs, self.batch, self._device, fillers, agents=agents))
-
-    def step(self, actions: Frame, then_reset: bool) -> Episode:
-        assert self.episode is not None
-        if self._device is not None:
-            actions = {key: as_numpy(value) for key, value in actions.items()}
-        moment = self.simulation.moment = object()
-        episode = self.episode = Episode(self.backend.step(actions), self.episode.prepared, moment)
-        if self.tally is not None:
-            self.tally.add(self.backend.info, episode.frame)
-        return episode
-
-    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
-        return self.backend.reset(rows, options)
-
-    def check_rows(self, rows: Rows, plain: bool) -> None:
-        if not (plain and self.backend.holds_first_frames(rows)):
-            super().check_rows(rows, plain)
-
-    def seed(self, seed: int) -> None:
-        self.backend.seed(seed)
-
-    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
-        return self.backend.reach(verb, name, argument)
-
-    def last_info(self) -> Any:
-        return self.backend.info
-
-    def origin(self) -> Origin:
-        has_method = self.backend.mask_method is not None
-        return Origin(*self.backend.spaces, self.backend.specs, has_mask_method=has_method)
-
-    def copies_episodes(self) -> bool:
-        # EzPickle, as in MuJoCo and ALE, rebuilds a simulator from its arguments.
-        inner = self.backend.env.unwrapped
-        return not any(isinstance(e.unwrapped, EzPickle) for e in getattr(inner, "envs", [inner]))
-
-    def close_simulators(self) -> None:
-        self.backend.env.close()
 
 
 class GymWrapper(EnvBase):
@@ -121,8 +57,6 @@ class GymWrapper(EnvBase):
             observation ``"reward_vector"``, and the reward its sum; see ``LineariseRewards``.
     """
 
-    _core: GymCore
-
     def __init__(
         self,
         env: gym.Env[Any, Any] | gym.vector.VectorEnv[Any, Any, Any],
@@ -142,7 +76,8 @@ class GymWrapper(EnvBase):
             raise TypeError(f"The {type(env).__name__} takes and gives tensors. {USE_TENSOR_ENV}")
         one_hot = not categorical_action_encoding
         reading = Reading(one_hot, info_keys, from_pixels, observation_keys, reward_vector_size)
-        backend: Backend
+        place = None if device is None else as_device(device)
+        self._source: OneSimulator
         with _naming_extras(f"The env {env}"):
             if isinstance(env, gym.vector.VectorEnv):
                 if frame_skip > 1:
@@ -150,14 +85,16 @@ class GymWrapper(EnvBase):
                         "A vector env cannot repeat actions for single rows. Use "
                         "GymEnv(id, num_envs=..., frame_skip=...) or a SerialEnv."
                     )
-                backend = VectorSimulator(env, reading, can_reset_rows, autoreset_mode)
+                adapter = array_adapter_for(env, autoreset_mode)
+                self._source = ArrayVectorSource(adapter, reading, can_reset_rows, place)
             elif isinstance(env, gym.Env):
                 if autoreset_mode is not None or can_reset_rows is not None:
                     raise ValueError(
                         f"autoreset_mode and can_reset_rows describe a vector env, and {env} is a "
                         "single one. Leave them out."
                     )
-                backend = Simulator(_FrameSkip(env, frame_skip) if frame_skip > 1 else env, reading)
+                skipping = _FrameSkip(env, frame_skip) if frame_skip > 1 else env
+                self._source = SingleSource(skipping, reading, place)
             elif is_from("pettingzoo", env):
                 raise TypeError(f"{env} has several agents. Use PettingZooEnv(n, make_env).")
             elif is_from("gym", env):
@@ -167,11 +104,10 @@ class GymWrapper(EnvBase):
                     f"GymWrapper takes a Gymnasium Env or VectorEnv, but got {env!r}. To make one "
                     "from its id, use GymEnv."
                 )
-        core = GymCore(backend, None if device is None else as_device(device))
-        super().__init__(core.batch, core)
+        super().__init__(Core(self._source))
 
     def __repr__(self) -> str:
-        env = self._core.backend.env
+        env = self._source.simulator
         name = getattr(env.spec, "id", None) or type(env.unwrapped).__name__
         batch = f", batch_size={tuple(self.batch_size)}" if self.batch_size else ""
         return f"{type(self).__name__}({name}{batch})"

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NoReturn
+
+from pipeline.envs.backends.attributes import Simulator, unwrapped
 
 THE_WAY_OVER = (
     "Change it to return (observation, info) from reset(seed=, options=) and (observation, reward, "
@@ -17,13 +19,11 @@ def refuse_step(results: Sized) -> NoReturn:
     raise ValueError(f"The simulator's step returned {len(results)} values{old}. {THE_WAY_OVER}")
 
 
-def checked_reset(env: Any, seed: Any, options: dict[str, Any] | None) -> tuple[Any, Any]:
+def checked_reset(env: Simulator, seed: object, options: dict[str, Any] | None) -> tuple[Any, Any]:
     try:
         result = env.reset(seed=seed, options=options and dict(options))
     except TypeError as error:
-        if all(
-            _takes(each.reset, "seed", "options") for each in (env, getattr(env, "unwrapped", env))
-        ):
+        if all(_takes(each.reset, "seed", "options") for each in (env, unwrapped(env))):
             raise
         raise TypeError(
             f"The simulator's reset takes no seed and options, as in the old Gym API. "
@@ -37,7 +37,7 @@ def checked_reset(env: Any, seed: Any, options: dict[str, Any] | None) -> tuple[
     return result[0], result[1]
 
 
-def _takes(function: Any, *names: str) -> bool:
+def _takes(function: Callable[..., object], *names: str) -> bool:
     try:
         inspect.signature(function).bind(**dict.fromkeys(names))
     except TypeError:

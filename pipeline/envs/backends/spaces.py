@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
-from pipeline.arrays import NUMPY_DTYPES, TORCH_DTYPES, all_true
+from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, all_true
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, join, path
 from pipeline.specs import (

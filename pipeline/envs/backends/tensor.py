@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
-import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 
 from pipeline.arguments import check_bool
-from pipeline.arrays import CPU, Rows, as_array, as_tensor, take
+from pipeline.arrays.checks import Fault, require
+from pipeline.arrays.rows import Rows
+from pipeline.envs.backends.adapters.protocol import MASK, Value
+from pipeline.envs.backends.adapters.tensor_simulators import TensorAdapter, tensor_adapter_for
+from pipeline.envs.backends.attributes import Simulator, unwrapped
 from pipeline.envs.backends.extras import InfoKeys
-from pipeline.envs.backends.simulators import reach
-from pipeline.envs.backends.source import SimulatorCore
-from pipeline.envs.backends.tensor_adapters import adapter_for, unwrapped
-from pipeline.envs.backends.tensor_driver import TensorDriver
+from pipeline.envs.backends.same_step import final_observations
+from pipeline.envs.backends.tensor_reading import TensorReader
+from pipeline.envs.backends.vector import VectorSource
 from pipeline.envs.base import EnvBase
-from pipeline.envs.core import Episode, Options, Prepared, Simulation
-from pipeline.envs.layout import Layout, as_tensors
-from pipeline.envs.origin import Origin
-from pipeline.envs.tally import InfoTally, Totals
-from pipeline.keys import DONE, Frame, Key
+from pipeline.envs.core import Core
+from pipeline.envs.infos import Info
+from pipeline.envs.source import Options
+from pipeline.keys import Frame, Key
 
 
 class TensorEnv(EnvBase):
@@ -50,11 +50,9 @@ class TensorEnv(EnvBase):
     torch.Size([8, 3, 4])
     """
 
-    _core: TensorCore
-
     def __init__(
         self,
-        simulator: Any,
+        simulator: Simulator,
         *,
         autoreset_mode: AutoresetMode | str | None = None,
         info_keys: InfoKeys = None,
@@ -63,112 +61,100 @@ class TensorEnv(EnvBase):
         repeat_last_observation: bool = False,
     ) -> None:
         check_bool("repeat_last_observation", repeat_last_observation)
-        adapter = adapter_for(simulator, autoreset_mode)
+        adapter = tensor_adapter_for(simulator, autoreset_mode)
         if repeat_last_observation and adapter.mode is not AutoresetMode.SAME_STEP:
             raise ValueError(
                 f"In {adapter.mode.name} mode no last observation is lost, so leave out "
                 "repeat_last_observation."
             )
         reading = info_keys, observation_keys, reward_vector_size
-        core = TensorCore(TensorDriver(adapter, *reading, repeat_last_observation))
-        super().__init__(core.batch, core)
+        self._source = TensorSource(adapter, *reading, repeat_last_observation)
+        super().__init__(Core(self._source))
 
     def __repr__(self) -> str:
-        adapter = self._core.driver.adapter
-        name = type(unwrapped(adapter.simulator)).__name__
-        return f"TensorEnv({name}, batch_size={tuple(self.batch_size)}, device={adapter.device})"
+        name, device = type(unwrapped(self._source.simulator)).__name__, self._source.device
+        return f"TensorEnv({name}, batch_size={tuple(self.batch_size)}, device={device})"
 
 
-class TensorCore(SimulatorCore):
-    """On a device, or compiled, the tensor stepper calls its driver. Otherwise, it does."""
+class TensorSource(VectorSource):
+    adapter: TensorAdapter
+    reader: TensorReader
+    takes_tensors = True
+    cannot_reset_rows = (
+        "This simulator cannot reset some rows and leave the others. Reset all of it, or "
+        "use one whose autoreset mode is DISABLED."
+    )
 
-    driver: TensorDriver
-
-    def __init__(self, driver: TensorDriver) -> None:
+    def __init__(
+        self,
+        adapter: TensorAdapter,
+        info_keys: InfoKeys,
+        observation_keys: Key | Iterable[Key] | None = None,
+        reward_vector_size: int | None = None,
+        repeats_last: bool = False,
+    ) -> None:
+        if not repeats_last:
+            adapter.ask_for_last_observations()
+        reader = TensorReader(adapter, info_keys, observation_keys, reward_vector_size)
+        super().__init__(adapter.simulator, reader, adapter.batch, adapter.device)
+        self.adapter, self._repeats_last = adapter, repeats_last
+        self.can_reset_rows = adapter.resets_rows
+        self.has_fillers = adapter.mode is AutoresetMode.NEXT_STEP
         # What a simulator makes in inference mode it cannot write into outside of that mode.
-        simulation = Simulation(inference=torch.is_inference_mode_enabled())
-        super().__init__(driver.adapter.batch, simulation)
-        self.driver = driver
+        self.simulation.inference = torch.is_inference_mode_enabled()
 
-    @property
-    def simulator(self) -> Any:
-        return self.driver.adapter.simulator
+    def reset_ended(self, rows: Rows, before: Frame) -> Frame:
+        if self.adapter.mode is AutoresetMode.SAME_STEP:  # Finding no other rows would take a wait.
+            return self.reader.as_first(self._held)
+        return self.reset(rows, None, before)
 
-    def splits_lists(self) -> bool:
-        return False
+    def awaits_seed(self) -> bool:
+        return self.next_seed is not None and self.adapter.mode is AutoresetMode.DISABLED
 
-    @property
-    def can_reset_rows(self) -> bool:
-        return self.driver.adapter.resets_rows
+    def _after_step(self, observation: Value, info: Info, flags: Frame) -> Frame:
+        return self.reader.observed(observation, info)
 
-    def describe(self) -> Prepared:
-        adapter = self.driver.adapter
-        on_tensors = adapter.device != CPU or self.simulation.compiler is not None
-        fillers = adapter.mode is AutoresetMode.NEXT_STEP
-        specs, agents = self.driver.specs, adapter.agent_names
-        return Prepared(Layout(specs, self.batch, adapter.device, fillers, {}, on_tensors, agents))
+    def _with_last_observations(
+        self, ended: Rows, observation: Value, info: Info, before: Frame
+    ) -> Frame:
+        codec, final = self.reader.observations, final_observations(info)
+        if final is not None and not codec.are_the_same(final, observation):
+            last = codec.read(final, " in its final_obs")
+        else:
+            last = {key: before[key] for key in codec.specs}
+            if not self._repeats_last:
+                message = (
+                    "The simulator reset an episode and gave no copy of its last observation. "
+                    f"{self.adapter.last_observation_switch} To take the one before in its place, "
+                    "as rsl_rl does, pass repeat_last_observation=True to TensorEnv."
+                )
+                require(~ended.flags, Fault(ValueError, message))
+        if "final_info" in info:
+            last |= self.reader.read_info(info["final_info"])
+        observed = self._held | {key: ended.put(self._held[key], x) for key, x in last.items()}
+        self.reader.check_choices(observed)
+        return observed
 
-    def follow_edit(self, episode: Episode) -> Episode:
-        frame = self._tensors(episode.frame) if self.layout.on_tensors else episode.frame
-        return Episode(frame, self.prepare(), episode.moment)
+    def _restarted(self, rows: Rows, options: Options) -> Frame:
+        if not rows.is_all:
+            mask = rows.flags[..., 0]
+            if not self.can_reset_rows or self._is_known_empty(mask):
+                return {}
+            options = {**(options or {}), MASK: mask.clone()}
+        observation, info = self.adapter.reset(seed=self._take_seed(), options=options)
+        self.info = info
+        if self.info_sums is not None and not rows.is_all and info and "log" in info:
+            self.info_sums.add_summaries({"log": info["log"]})  # Of the episodes that have ended.
+        return self.reader.observed(observation, info or {})
 
-    # On the host, frames hold NumPy arrays on the memory of the driver's tensors.
+    def _is_known_empty(self, mask: torch.Tensor) -> bool:
+        """The mask is read where that is free, and where the simulator needs it."""
+        if self.adapter.takes_empty_reset:
+            return not torch.compiler.is_compiling() and mask.is_cpu and not mask.any()
+        return not mask.is_meta and not mask.any()
 
-    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
-        assert self.episode is not None
-        with self.simulation.checking(self.layout.all_rows):
-            frame = self.driver.step(self._tensors(actions), self._tensors(self.episode.frame))
-        return _arrays(frame)
-
-    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
-        if rows is None or self.episode is None:
-            with self.simulation.checking(self.layout.all_rows):
-                return _arrays(self.driver.reset(None, options, {}))
-        mask = np.zeros((*self.batch, 1), bool)
-        mask[rows] = True
-        with self.simulation.checking(as_tensor(mask)):
-            frame = self.driver.reset(as_tensor(mask), options, self._tensors(self.episode.frame))
-        return take(_arrays(frame), rows)
-
-    def _tensors(self, frame: Frame) -> Frame:
-        return as_tensors(frame, self.driver.specs)
-
-    def check_rows(self, rows: Rows, plain: bool) -> None:
-        resets_itself = self.driver.adapter.mode is AutoresetMode.SAME_STEP
-        if not (self.can_reset_rows or (plain and resets_itself and self._have_ended(rows))):
-            raise ValueError(
-                "This simulator cannot reset some rows and leave the others. Reset all of it, or "
-                "use one whose autoreset mode is DISABLED."
-            )
-
-    def _have_ended(self, rows: Rows) -> bool:
-        return bool(as_tensor(self.current().frame[DONE], CPU)[rows].all())
-
-    def seed(self, seed: int) -> None:
-        self.driver.next_seed = seed
-
-    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
-        return reach(self.simulator, verb, name, argument)
-
-    def last_info(self) -> Any:
-        return self.driver.info
-
-    def tally_info(self, names: Sequence[str]) -> Totals:
-        earlier, self.driver.tally = self.driver.tally, InfoTally(names)
-        return {} if earlier is None else earlier.totals()
-
-    def origin(self) -> Origin:
-        has_method = self.driver.mask_method is not None
-        return Origin(*self.driver.spaces, self.driver.specs.to(CPU), has_mask_method=has_method)
-
-    def copies_episodes(self) -> bool:
-        return True
-
-    def close_simulators(self) -> None:
-        close = getattr(self.simulator, "close", None)
-        if close is not None:
-            close()
-
-
-def _arrays(frame: Frame) -> Frame:
-    return {key: as_array(value) for key, value in frame.items()}
+    def _take_seed(self) -> int | None:
+        if torch.compiler.is_compiling():
+            return None
+        seed, self.next_seed = self.next_seed, None
+        return seed

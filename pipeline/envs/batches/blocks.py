@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pipeline.arrays import NUMPY_DTYPES
+from pipeline.arrays.values import NUMPY_DTYPES
 from pipeline.envs.layout import Layout
 from pipeline.keys import FLAGS, NEXT, REWARD, STEP_INDEX, VALID, Frame, join
 from pipeline.specs.spec import fits_numpy

@@ -12,11 +12,12 @@ from typing import Any
 
 import cloudpickle
 
+from pipeline.arrays.moments import TOTAL
+from pipeline.engine.node import set_frozen
+from pipeline.engine.statistics import moments_of
 from pipeline.transforms import Statistics, Transform, sharing
-from pipeline.transforms.base import TransformNode, leaves_of
-from pipeline.transforms.moments import TOTAL
+from pipeline.transforms.base import leaves_of, reads_only
 from pipeline.transforms.sharing import PackedMoments
-from pipeline.transforms.statistics import moments_of
 
 # To a worker, by link: the totals, and whether the parent's transform is frozen.
 Totals = dict[str, tuple[PackedMoments, bool | None]]
@@ -188,13 +189,11 @@ class WorkerLinks:
     def set_frozen(self, name: str, frozen: bool, transforms: list[Transform]) -> None:
         """Follow the parent's transform. A copy that was frozen on its own stays frozen."""
         statistics = self._statistics[name]
-        users = [
-            t for t in transforms if t.statistics is statistics and not TransformNode(t).reads_only
-        ]
+        users = [t for t in transforms if t.statistics is statistics and not reads_only(t)]
         if frozen:
             self._paused[name] = [t for t in users if not t.frozen]
         for transform in users if frozen else self._paused.pop(name, users):
-            TransformNode(transform).frozen = frozen
+            set_frozen(transform, frozen)
         self._frozen[name] = frozen
 
     def learned(self) -> Learned:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline.envs.core import Episode, Prepared, Source
+from pipeline.envs.core import Core
 from pipeline.envs.layout import Layout
+from pipeline.envs.source import Source
 from pipeline.keys import (
     DONE,
     FIRST,
@@ -34,18 +35,24 @@ def last_step(layout: Layout, frame: Frame, raw_root: Frame, actions: Frame) -> 
     return frame | actions | end | {FIRST: absent}, zeros | raw_root | valid | actions | following
 
 
-class LostEnvs(Source):
-    """Stands where the envs of a lost worker stood, for a policy to take their last step."""
+def lost_envs(layout: Layout, frame: Frame, raw_root: Frame) -> Core:
+    """Return what stands where the envs of a lost worker stood, for a policy to take a last step."""
+    core = Core(_Lost(layout, raw_root))
+    core.episode = core.episode_at(frame)
+    core.simulation.clock.go_on_at(np.full(frame[DONE].shape, UNKNOWN_INDEX))
+    return core
 
-    def __init__(self, layout: Layout, frame: Frame, raw_root: Frame) -> None:
+
+class _Lost(Source):
+    def __init__(self, layout: Layout, raw_root: Frame) -> None:
         super().__init__(layout.batch)
-        self.prepared = Prepared(layout)
-        self.episode = Episode(frame, self.prepared, self.simulation.moment)
-        self._frame, self._raw_root = frame, raw_root
-        self.clock.go_on_at(np.full(frame[DONE].shape, UNKNOWN_INDEX))
+        self._layout, self._raw_root = layout, raw_root
 
-    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
-        frame, self._raw = last_step(self.layout, self._frame, self._raw_root, actions)
+    def describe(self) -> Layout:
+        return self._layout
+
+    def step(self, actions: Frame, before: Frame, then_reset: bool) -> Frame:
+        frame, self._raw = last_step(self._layout, before, self._raw_root, actions)
         return frame
 
     def last_raw(self) -> Frame:

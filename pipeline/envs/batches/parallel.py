@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pipeline.envs.batches.pool import Transport
 from pipeline.envs.batches.processes import Processes
 from pipeline.envs.batches.remote import RemoteBatch
-from pipeline.envs.batches.remote_core import RemoteCore
 from pipeline.envs.batches.serial import MakeEnv
+from pipeline.envs.batches.worker_batch import WorkerBatch
 
 
 class ParallelEnv(RemoteBatch):
@@ -35,7 +35,7 @@ class ParallelEnv(RemoteBatch):
         timeout: float = 60.0,
         restart: bool = False,
     ) -> None:
-        super().__init__(RemoteCore(n, make_env, workers, timeout, restart, _connect))
+        super().__init__(WorkerBatch(n, make_env, workers, timeout, restart, _connect))
 
 
 def _connect() -> tuple[Transport, int]:

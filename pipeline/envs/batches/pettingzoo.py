@@ -55,7 +55,7 @@ class PettingZooEnv(EnvBase):
         makers = [functools.partial(_world, make, options) for make in factories(n, make_env)]
         in_workers = as_count("workers", workers, least=0)
         self._worlds = ParallelEnv(n, makers, workers) if in_workers else SerialEnv(n, makers)
-        super().__init__(self._worlds.batch_size, core_of(self._worlds))
+        super().__init__(core_of(self._worlds))
 
     def __getstate__(self) -> dict[str, Any]:
         # The batch comes first, so that one with workers gives its own refusal.

@@ -8,8 +8,8 @@ from typing import Any
 from pipeline.envs.batches.actors import Actors
 from pipeline.envs.batches.pool import Transport
 from pipeline.envs.batches.remote import RemoteBatch
-from pipeline.envs.batches.remote_core import RemoteCore
 from pipeline.envs.batches.serial import MakeEnv
+from pipeline.envs.batches.worker_batch import WorkerBatch
 
 
 class RayEnv(RemoteBatch):
@@ -40,4 +40,4 @@ class RayEnv(RemoteBatch):
             actors = Actors(actor_options or {})
             return actors, actors.cores
 
-        super().__init__(RemoteCore(n, make_env, workers, timeout, restart, connect))
+        super().__init__(WorkerBatch(n, make_env, workers, timeout, restart, connect))

@@ -3,28 +3,33 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from tensordict import TensorDict, TensorDictBase
+import cloudpickle
+from tensordict import TensorDict
 
 from pipeline.arguments import as_count
+from pipeline.envs import stepper
 from pipeline.envs.base import EnvBase
-from pipeline.envs.batches.remote_core import RemoteCore
+from pipeline.envs.batches.batch import BatchCore
+from pipeline.envs.batches.worker_batch import WorkerBatch
+from pipeline.envs.conversions import as_arrays
+from pipeline.envs.policies import Policy
+from pipeline.keys import TIME, nest
 from pipeline.transforms import Compose
 
 
 class RemoteBatch(EnvBase):
     """A batch whose envs run in workers."""
 
-    _core: RemoteCore
-
-    def __init__(self, core: RemoteCore) -> None:
-        super().__init__(core.batch, core)
+    def __init__(self, batch: WorkerBatch) -> None:
+        self._batch = batch
+        super().__init__(BatchCore(batch))
 
     @property
     def worker_pids(self) -> list[int]:
         """The process id of each worker, on the machine that it runs on."""
-        pool = self._core.pool
+        pool = self._batch.pool
         return [pool.transport.pid(worker) for worker in range(len(pool.slots))]
 
     def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
@@ -33,12 +38,12 @@ class RemoteBatch(EnvBase):
         All envs take the edit, or, if ``fn`` raises or the result does not resolve, none does.
         Statistics that ``fn`` captures are linked, like those of ``make_env``.
         """
-        self._core.edit(fn)
+        self._batch.edit(fn)
 
     def rollout(
         self,
         max_steps: int,
-        policy: Callable[[TensorDictBase], Any] | None = None,
+        policy: Policy | None = None,
         *,
         break_when_any_done: bool = True,
         auto_reset: bool = True,
@@ -63,7 +68,15 @@ class RemoteBatch(EnvBase):
                 "With remote_policy=True no worker hears of another's episodes ending. "
                 "Pass break_when_any_done=False."
             )
-        return self._core.rollout(max_steps, policy, auto_reset)
+        core, pickled = self._core, cloudpickle.dumps(policy)
+        if auto_reset or not core.is_running:
+            stepper.reset(core)
+        stepper.reset_ended(core)
+        before = core.current()
+        leaves, frame = self._batch.collect(as_arrays(before.frame), max_steps, pickled)
+        core.episode = core.episode_at(frame)
+        names = [None] * len(core.batch) + [TIME]
+        return nest(leaves, (*core.batch, max_steps), core.layout.device, names)
 
     def __getstate__(self) -> NoReturn:
         raise TypeError(
@@ -72,4 +85,4 @@ class RemoteBatch(EnvBase):
         )
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.batch_size[0]}, workers={len(self._core.pool.slots)})"
+        return f"{type(self).__name__}({self.batch_size[0]}, workers={len(self._batch.pool.slots)})"

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from tensordict.nn.probabilistic import interaction_type
 
-from pipeline.arrays import take
+from pipeline.arrays.values import take
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.pool import Pool
 from pipeline.envs.batches.worker import RolloutPart

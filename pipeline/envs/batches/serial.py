@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
@@ -13,27 +13,36 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import Rows, as_numpy, cat_frames, stack_frames, take
-from pipeline.envs.backends.gym import GymCore, GymWrapper
+from pipeline.arrays.rows import ALL, Index, Rows
+from pipeline.arrays.values import as_numpy, cat_frames, stack_frames, take
+from pipeline.engine.node import set_frozen
+from pipeline.engine.plan import Provenance
+from pipeline.envs import stepper
+from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
+from pipeline.envs.backends.attributes import Simulator, is_from, one_each
+from pipeline.envs.backends.gym import GymWrapper
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.pettingzoo import PettingZooWorld
-from pipeline.envs.backends.simulators import Simulator, is_from, one_each, reset_each, step_each
-from pipeline.envs.backends.source import SimulatorCore, source_of
-from pipeline.envs.backends.tensor_adapters import is_tensor_batch
+from pipeline.envs.backends.single import SingleSource, reset_each, step_each
+from pipeline.envs.backends.source import OneSimulator, source_of
 from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.batches.batch import Batch, BatchCore, Chains
 from pipeline.envs.batches.undo import Undo
 from pipeline.envs.chain_core import ChainCore
-from pipeline.envs.core import Core, Episode, Options, Prepared, StateHolder
+from pipeline.envs.core import Core, StateHolder
+from pipeline.envs.infos import Infos
 from pipeline.envs.layout import Layout
-from pipeline.envs.origin import Origin
+from pipeline.envs.origin import Origin, common_origin
+from pipeline.envs.source import Options
 from pipeline.errors import NonFiniteError
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import DONE, REWARD, Frame
 from pipeline.specs.spec import fits_numpy
-from pipeline.transforms import Compose, ReplaceNonFinite
-from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms import Compose, ReplaceNonFinite, Transform
+from pipeline.transforms.base import leaves_of
 
-MakeEnv = Callable[[], Any]
+R = TypeVar("R")
+MakeEnv = Callable[[], object]
 
 
 class SerialEnv(EnvBase):
@@ -48,32 +57,30 @@ class SerialEnv(EnvBase):
     torch.Size([3, 5, 4])
     """
 
-    _core: SerialCore
-
     def __init__(self, n: int, make_env: MakeEnv | Sequence[MakeEnv]) -> None:
-        core = SerialCore(factories(n, make_env))
-        super().__init__(core.batch, core)
+        self._batch = SerialBatch(factories(n, make_env))
+        super().__init__(BatchCore(self._batch))
 
     def edit_transforms(self, fn: Callable[[Compose], object]) -> None:
         """Call ``fn(chain)`` on the chain of every env in the batch. Episodes go on.
 
         All envs take the edit, or, if ``fn`` raises or the result does not resolve, none does.
         """
-        self._core.edit(fn)
+        self._batch.edit(fn)
 
     def __repr__(self) -> str:
-        return f"SerialEnv({len(self._core.envs)}, {self._core.envs[0]!r})"
+        return f"SerialEnv({len(self._batch.envs)}, {self._batch.envs[0]!r})"
 
 
-class SerialCore(SimulatorCore):
+class SerialBatch(Batch):
     """Makes the envs. In a worker, ``first_index`` is their place in the whole batch."""
 
-    _paused: Sequence[TransformNode] = ()  # The transforms that an evaluation has frozen.
+    _paused: Sequence[Transform] = ()  # The transforms that an evaluation has frozen.
 
     def __init__(self, makers: list[MakeEnv], first_index: int = 0) -> None:
         self.envs: list[EnvBase] = []
         self._indices = range(first_index, first_index + len(makers))
-        sources: dict[int, Any] = {}
+        sources: dict[int, object] = {}
         try:
             for make in makers:
                 source = make()
@@ -82,16 +89,17 @@ class SerialCore(SimulatorCore):
                 sources[id(source)] = source
                 self.envs.append(as_env(source))
             super().__init__((len(makers), *self.envs[0].batch_size))
-            self._cores = [core_of(env) for env in self.envs]
-            self.prepare()
+            self.cores = [core_of(env) for env in self.envs]
+            self.describe()
         except BaseException as error:
             self._blame(error, len(self.envs))
-            self.close_simulators()
+            self.close()
             raise
-        self._simulators = _plain_simulators(self._cores)
+        self.can_reset_rows = all(core.source.can_reset_rows for core in self.cores)
+        self._simulators = _plain_simulators(self.cores)
         self._attach()
 
-    def edit(self, fn: Callable[[Compose], object]) -> Undo:
+    def edit(self, fn: Callable[[Compose], object]) -> Callable[[], None]:
         """Make an edit, and return what can still undo it."""
         check_edit(fn)
         return self._all_or_none(
@@ -99,30 +107,36 @@ class SerialCore(SimulatorCore):
         )
 
     @uninterrupted
-    def _all_or_none(self, change: Callable[[], object]) -> Undo:
+    def _all_or_none(self, change: Callable[[], object]) -> Callable[[], None]:
         self.check_open()
-        undo = Undo(self.walk())
+        before = Undo(self._walk())
+
+        def undo() -> None:
+            before.restore()
+            self.note_edit()
+
         try:
             change()
             self.catch_up()
         except BaseException:
-            undo.restore()
+            undo()
             raise
         return undo
 
+    def _walk(self) -> Iterator[Core]:
+        return (each for core in self.cores for each in core.walk())
+
+    def _holders(self) -> list[list[ChainCore]]:
+        return [row for core in self.cores for row in _holders(core)]
+
     def live_chains(self) -> list[list[Compose]]:
-        return [[holder.chain for holder in row] for row in _holders(self)]
+        return [[holder.chain for holder in row] for row in self._holders()]
 
     def inner_chains(self) -> list[list[Compose]]:
-        """Return clones of each env's chains, from the inside out.
-
-        Where envs share statistics, their clones share one copy of those.
-        """
         return copy.deepcopy(self.live_chains())
 
-    def set_inner_chains(self, chains: Sequence[Sequence[Compose]]) -> Undo:
-        """Give each env a ``shared_copy`` of these, in place of its chains. It is an edit."""
-        holders = _holders(self)
+    def set_inner_chains(self, chains: Chains) -> Callable[[], None]:
+        holders = self._holders()
         counts, given = [len(row) for row in holders], [len(row) for row in chains]
         if given != counts:
             raise ValueError(f"The envs of the batch have {counts} chains, but got {given}.")
@@ -132,8 +146,7 @@ class SerialCore(SimulatorCore):
         )
 
     def snapshot(self) -> Callable[[], None]:
-        """Return an edit that puts the envs' chains and statistics back as they are now."""
-        holders = [core for core in self.walk() if isinstance(core, ChainCore)]
+        holders = [core for core in self._walk() if isinstance(core, ChainCore)]
         undo = Undo(holders)
 
         def restore() -> None:
@@ -151,19 +164,22 @@ class SerialCore(SimulatorCore):
 
     def catch_up(self) -> None:
         """Follow all edits now, so that any error comes now."""
+        self.describe()
         self.build()
-        if self.is_running:
-            self.current()
+        self._each(lambda core: core.is_running and core.current())
 
     def _each(
-        self, function: Callable[..., Any], *columns: Iterable[Any], at: Sequence[int] | None = None
-    ) -> list[Any]:
+        self,
+        function: Callable[..., R],
+        *columns: Iterable[object],
+        at: Sequence[int] | None = None,
+    ) -> list[R]:
         """Return ``function(core, ...)`` for the envs ``at`` these positions, by default all."""
-        positions = range(len(self._cores)) if at is None else at
+        positions = range(len(self.cores)) if at is None else at
         results = []
         for position, *arguments in zip(positions, *columns):
             try:
-                results.append(function(self._cores[position], *arguments))
+                results.append(function(self.cores[position], *arguments))
             except Exception as error:
                 self._blame(error, position)
                 raise
@@ -179,104 +195,100 @@ class SerialCore(SimulatorCore):
                 error.add_note(f"Raised in env {index} of the batch.")
 
     def _attach(self) -> None:
-        for core in self._cores:
+        for core in self.cores:
             self.watch(core)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._attach()
 
-    @property
-    def can_reset_rows(self) -> bool:
-        return all(core.can_reset_rows for core in self._cores)
+    def describe(self) -> Layout:
+        return common_layout(self._each(lambda core: core.layout), self._indices, self.batch)
 
-    def describe(self) -> Prepared:
-        inner = self._each(lambda core: core.prepare())
-        layout = common_layout([each.layout for each in inner], self._indices, self.batch)
-        # One entry for each key, which changes if the key's lineage changes in any of the envs.
-        lineage = {
-            key: (tuple(each.lineage.get(key, ()) for each in inner),) for key in layout.specs
-        }
-        return Prepared(layout, lineage)
+    def provenance(self) -> Provenance:
+        """It has one entry for each key, which changes if the key's does in any of the envs."""
+        inner = [core.prepare() for core in self.cores]
+        keys = inner[0].layout.specs
+        return {key: (tuple(each.provenance.get(key, ()) for each in inner),) for key in keys}
 
     def build(self) -> None:
-        self.prepare()
         if not self._simulators:
             self._each(lambda core: core.build())
 
-    def follow_edit(self, episode: Episode) -> Episode:
-        prepared = self.prepare()
-        frames = self._each(lambda core: core.current().frame)
-        return Episode(stack_frames(frames), prepared, episode.moment)
+    def frame_after_edit(self, frame: Frame) -> Frame:
+        return frame if self._simulators else stack_frames(self._each(lambda c: c.current().frame))
 
-    def step_simulators(self, actions: Frame, then_reset: bool) -> Frame:
+    def step(self, actions: Frame, before: Frame, then_reset: bool) -> Frame:
         if not self._simulators:
-            rows = (take(actions, (index, ...)) for index in range(len(self._cores)))
-            frames = self._each(lambda core, row: core.step(row, False).frame, rows)
+            rows = (take(actions, (index, ...)) for index in range(len(self.cores)))
+            works = self._each(
+                lambda core, row: stepper.step(core, core.current(), row, False), rows
+            )
+            self._raw = [work.raw for work in works]
             if self.reward_log is not None:
                 self.reward_log.append(np.stack(self._each(_own_reward, self._forgiving)))
-            return stack_frames(frames)
-        results: list[Any] = []
+            return stack_frames([work.frame for work in works])
+        results: list[object] = []
         try:
             return step_each(self._simulators, actions, results)
         except Exception as error:
             self._blame(error, len(results))
             raise
 
-    def reset_simulators(self, rows: Rows | None, options: Options) -> Frame:
+    def reset(self, rows: Rows, options: Options, before: Frame) -> Frame:
+        positions = self._positions(rows)
         if not self._simulators:
-            at, inner = zip(*self._split(rows))
-            frames = self._each(lambda core, part: core.reset(part, options), inner, at=at)
-            return stack_frames(frames) if rows is None or len(rows) == 1 else cat_frames(frames)
-        positions = list(range(len(self._cores))) if rows is None else rows[0].tolist()
-        results: list[Any] = []
+            parts = [self._part(rows, position) for position in positions]
+            frames = self._each(
+                lambda core, part: stepper.reset(core, part, options), parts, at=positions
+            )
+            return stack_frames(frames) if parts[0].is_all else cat_frames(frames)
+        results: list[object] = []
         try:
             return reset_each([self._simulators[i] for i in positions], options, results)
         except Exception as error:
-            self._blame(error, [*positions, len(self._cores)][len(results)])
+            self._blame(error, [*positions, len(self.cores)][len(results)])
             raise
 
-    def _split(self, rows: Rows | None) -> list[tuple[int, Rows | None]]:
-        """Return each env that has some of these rows, with the rows as it counts them."""
-        if rows is None:
-            return [(index, None) for index in range(len(self._cores))]
-        # Rows are in ascending order, so those of one env lie together.
-        indices, starts = np.unique(rows[0], return_index=True)
-        return [
-            (index, tuple(inner[start:end] for inner in rows[1:]) or None)
-            for index, start, end in zip(indices.tolist(), starts, [*starts[1:], None])
-        ]
+    def _positions(self, rows: Rows) -> Sequence[int]:
+        """Return the envs that have some of these rows."""
+        if rows.indices is None:
+            return range(len(self.cores))
+        return list(dict.fromkeys(rows.indices[0].tolist()))
 
-    def check_rows(self, rows: Rows, plain: bool) -> None:
-        for index, inner in self._split(rows):
-            core = self._cores[index]
-            if inner is not None and len(inner[0]) < core.batch.numel():
-                core.check_rows(inner, plain)
+    def _part(self, rows: Rows, position: int) -> Rows:
+        """Return the rows as one of those envs counts them."""
+        return ALL if rows.is_all or len(self.batch) == 1 else Index(rows.flags[position])
+
+    def check_rows(self, rows: Rows, is_plain: bool, before: Frame) -> None:
+        for position in self._positions(rows):
+            core, part = self.cores[position], self._part(rows, position)
+            if not (part.is_all or part.flags.all()):
+                core.source.check_rows(part, is_plain, core.current().frames[0])
 
     def last_raw(self) -> Frame:
-        return stack_frames([core.current().raw or {} for core in self._cores])
+        return stack_frames(self._raw)
 
     def raw_observations(self) -> Frame:
-        return stack_frames([core.raw_observations() for core in self._cores])
+        return stack_frames([core.raw_observations() for core in self.cores])
 
-    def last_info(self) -> list[Any]:
-        return [core.last_info() for core in self._cores]
+    def last_info(self) -> Infos:
+        return [core.source.last_info() for core in self.cores]
 
     def origin(self) -> Origin:
-        return self._cores[0].origin() if self._simulators else super().origin()
-
-    def inner_cores(self) -> Sequence[Core]:
-        return self._cores
+        return common_origin(
+            [core.origin() for core in self.cores[: 1 if self._simulators else None]]
+        )
 
     @uninterrupted
     def seed(self, seed: int) -> None:
-        for index, core in enumerate(self._cores):
+        for index, core in enumerate(self.cores):
             core.seed(seed + index * core.batch.numel())
 
     def log_rewards(self, logging: bool) -> None:
-        if not all(isinstance(core, GymCore) for core in self._cores):
+        if not all(_is_bare_simulator(core) for core in self.cores):
             self.reward_log = [] if logging else None
-            self._forgiving = [logging and _replaces_non_finite(core) for core in self._cores]
+            self._forgiving = [logging and _replaces_non_finite(core) for core in self.cores]
             self._each(lambda core: source_of(core).log_rewards(logging))
 
     def wrapper_statistics(self) -> WrapperStatistics:
@@ -284,33 +296,33 @@ class SerialCore(SimulatorCore):
         return WrapperStatistics.of((), rows)
 
     def load_wrapper_statistics(self, statistics: WrapperStatistics) -> None:
-        rows = map(statistics.row, range(len(self._cores)))
+        rows = map(statistics.row, range(len(self.cores)))
         self._each(lambda core, row: source_of(core).load_wrapper_statistics(row), rows)
 
     def set_evaluating(self, evaluating: bool) -> None:
-        for node in self._paused:
-            node.frozen = False
+        for leaf in self._paused:
+            set_frozen(leaf, False)
         self._each(lambda core: core.set_evaluating(evaluating))
-        chains = [core.chain for core in self.walk() if isinstance(core, ChainCore)]
+        chains = [core.chain for core in self._walk() if isinstance(core, ChainCore)]
         learning = [leaf for chain in chains for leaf in leaves_of(chain) if not leaf.frozen]
-        self._paused = [TransformNode(leaf) for leaf in learning] if evaluating else ()
-        for node in self._paused:
-            node.frozen = True
+        self._paused = learning if evaluating else ()
+        for leaf in self._paused:
+            set_frozen(leaf, True)
 
-    def reach_simulators(self, verb: str, name: str, argument: Any) -> Any:
-        arguments = one_each(verb, argument, len(self._cores))
+    def reach_simulators(self, verb: str, name: str, argument: object) -> object:
+        arguments = one_each(verb, argument, len(self.cores))
         if verb == "set":  # So that a missing attribute is found before any is set.
             self.reach("has", name, None)
-        return self._each(lambda core, each: core.reach(verb, name, each), arguments)
+        return self._each(lambda core, each: core.source.reach(verb, name, each), arguments)
 
     def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
-        for index, core in zip(self._indices, self._cores):
+        for index, core in zip(self._indices, self.cores):
             yield from ((f"envs.{index}.{prefix}", chain) for prefix, chain in core.state_holders())
 
     def copies_episodes(self) -> bool:
-        return all(core.copies_episodes() for core in self._cores)
+        return all(core.source.copies_episodes() for core in self.cores)
 
-    def close_simulators(self) -> None:
+    def close(self) -> None:
         for env in self.envs:
             env.close()
 
@@ -331,7 +343,7 @@ def check_edit(fn: object) -> None:
         raise TypeError(f"fn must be a function that edits a chain, but got {fn!r}.")
 
 
-def as_env(env: Any) -> EnvBase:
+def as_env(env: Simulator) -> EnvBase:
     if is_from("pettingzoo", env):
         return PettingZooWorld(env)
     if (
@@ -363,24 +375,28 @@ def common_layout(layouts: Sequence[Layout], indices: Sequence[int], batch: torc
     return dataclasses.replace(layouts[0], batch=batch, has_chains=has_chains)
 
 
-def _plain_simulators(cores: list[Core]) -> list[Simulator]:
+def _is_bare_simulator(core: Core) -> bool:
+    return not core.inner and isinstance(core.source, OneSimulator)
+
+
+def _plain_simulators(cores: Sequence[Core]) -> list[SingleSource]:
     """Return the simulators if every env is just one, with equal spaces, and otherwise none."""
     found = [
-        core.backend
+        core.source
         for core in cores
-        if isinstance(core, GymCore)
-        and isinstance(core.backend, Simulator)
-        and core.backend.mask_method is None
+        if not core.inner
+        and isinstance(core.source, SingleSource)
+        and core.source.reader.mask_method is None
         and fits_numpy(core.layout.specs[DONE])
     ]
-    spaces = [simulator.spaces for simulator in found]
+    spaces = [source.reader.spaces for source in found]
     return found if len(found) == len(cores) and all(pair == spaces[0] for pair in spaces) else []
 
 
 def _own_reward(core: Core, forgives: bool) -> np.ndarray:
     """Return the reward of the step just taken, from under all the chains of this env."""
     source = source_of(core)
-    frame = source.current().frame
+    frame = core.current().frames[0]
     reward = as_numpy(source.reward_log.pop() if source.reward_log else frame[REWARD])
     for value in frame.values() if forgives else ():
         is_finite = np.isfinite(as_numpy(value)).reshape(*source.batch, -1).all(-1, keepdims=True)
@@ -390,20 +406,21 @@ def _own_reward(core: Core, forgives: bool) -> np.ndarray:
 
 def _replaces_non_finite(core: Core) -> bool:
     plans = (each.prepare().plan for each in core.walk() if isinstance(each, ChainCore))
-    return any(isinstance(s.node.transform, ReplaceNonFinite) for plan in plans for s in plan.steps)
+    return any(isinstance(s.transform, ReplaceNonFinite) for plan in plans for s in plan.steps)
 
 
 def _holders(core: Core) -> list[list[ChainCore]]:
     """Return for each env the cores that hold its chains, from the inside out."""
     if isinstance(core, ChainCore):
         return [[*row, core] for row in _holders(core.base)]
-    return [row for inner in core.inner_cores() for row in _holders(inner)] or [[]]
+    members = core.source.cores if isinstance(core.source, Batch) else ()
+    return [row for inner in members for row in _holders(inner)] or [[]]
 
 
 def _outermost_chains(env: EnvBase) -> list[Compose]:
     core = core_of(env)
-    if isinstance(core, SerialCore):
-        return [chain for inner in core.envs for chain in _outermost_chains(inner)]
+    if not core.inner and isinstance(core.source, SerialBatch):
+        return [chain for inner in core.source.envs for chain in _outermost_chains(inner)]
     if not isinstance(core, ChainCore):
         raise TypeError(
             f"{env!r} has no chain to edit. Let make_env return a TransformedEnv, which may start "

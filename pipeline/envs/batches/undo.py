@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import nn
 
+from pipeline.engine.ownership import owners_of, release
+from pipeline.engine.settings import settings_of
+from pipeline.engine.statistics import moments_of
 from pipeline.envs.chain_core import ChainCore
 from pipeline.envs.core import Core
 from pipeline.transforms import Transform
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.guarded_values import plain
-from pipeline.transforms.ownership import owners_of, release
-from pipeline.transforms.statistics import moments_of
 
 
 class Undo:
@@ -54,19 +53,19 @@ class Undo:
 
 def tensors_of(transform: Transform) -> list[torch.Tensor]:
     """Return its parameters, buffers and tensor settings, all of which can change in place."""
-    settings = map(plain, TransformNode(transform).settings().values())
+    settings = map(plain, settings_of(transform).values())
     own = [value for value in settings if isinstance(value, torch.Tensor)]
     return [*transform.parameters(), *transform.buffers(), *own]
 
 
-def _parts(cores: list[Core]) -> Iterator[Any]:
+def _parts(cores: list[Core]) -> Iterator[object]:
     for each in cores:
         yield each
         if isinstance(each, ChainCore):
             yield from (module for module in each.chain.modules() if isinstance(module, Transform))
 
 
-def attributes_of(part: Any) -> dict[str, Any]:
+def attributes_of(part: object) -> dict[str, object]:
     # A module keeps its members and buffers in dicts, which it does change in place.
     copies = isinstance(part, nn.Module)
     return {k: v.copy() if copies and type(v) is dict else v for k, v in vars(part).items()}

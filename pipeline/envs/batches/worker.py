@@ -15,24 +15,26 @@ import cloudpickle
 import numpy as np
 import torch
 
-from pipeline.arrays import as_numpy
+from pipeline.arrays.rows import ALL, Index
+from pipeline.arrays.values import as_numpy
 from pipeline.engine.modes import interacting
-from pipeline.engine.plan import Lineage
+from pipeline.engine.plan import Provenance
 from pipeline.envs import stepper
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.base import EnvBase
 from pipeline.envs.batches import blocks
+from pipeline.envs.batches.batch import BatchCore
 from pipeline.envs.batches.blocks import Blocks
 from pipeline.envs.batches.links import WorkerLinks
-from pipeline.envs.batches.lost_steps import LostEnvs
+from pipeline.envs.batches.lost_steps import lost_envs
 from pipeline.envs.batches.registry import as_registered, load_registry
-from pipeline.envs.batches.serial import SerialCore
-from pipeline.envs.batches.undo import Undo
+from pipeline.envs.batches.serial import SerialBatch
 from pipeline.envs.chain_core import ChainCore
-from pipeline.envs.core import Core, Options
+from pipeline.envs.core import Core
+from pipeline.envs.info_sums import Totals
 from pipeline.envs.layout import Layout
 from pipeline.envs.rollout import collect
-from pipeline.envs.tally import Totals
+from pipeline.envs.source import Options
 from pipeline.keys import REWARD, Frame, Key, flatten
 from pipeline.seeds import seed_globals
 from pipeline.transforms import Statistics, Transform
@@ -57,7 +59,7 @@ class Description:
     can_reset_rows: bool
     links: list[str]
     chains: bytes | None  # For a restart.
-    rewritten: list[Key]  # The keys whose lineage has changed.
+    rewritten: list[Key]  # The keys whose provenance has changed.
 
 
 @dataclass
@@ -83,7 +85,8 @@ class Worker:
         memory: Returns shared memory of a given size. Without it, frames travel in the replies.
     """
 
-    _core: SerialCore  # Both are set by the first request, which is build.
+    _batch: SerialBatch  # These are set by the first request, which is build.
+    _core: Core
     _env: EnvBase
 
     def __init__(self, memory: Callable[[int], Any] | None = None) -> None:
@@ -91,10 +94,10 @@ class Worker:
         self._memory = memory
         self._links = WorkerLinks()
         self._blocks: Blocks | None = None
-        self._undo: Undo | None = None
+        self._undo: Callable[[], None] | None = None
         self._snapshots: dict[int, _Snapshot] = {}
         self._restartable = self._seeds_globals = self._sends_statistics = False
-        self._lineage: Lineage = {}
+        self._provenance: Provenance = {}
 
     def handle(self, message: bytes) -> bytes:
         method, arguments, totals = pickle.loads(message)
@@ -109,7 +112,7 @@ class Worker:
         except Exception as error:
             result = _failure(error)
         learned = self._links.learned() if self._undo is None and not is_part else {}
-        statistics = self._core.wrapper_statistics() if self._sends_statistics else None
+        statistics = self._batch.wrapper_statistics() if self._sends_statistics else None
         return pickle.dumps((result, learned, statistics), -1)
 
     def build(
@@ -126,15 +129,16 @@ class Worker:
             seed_globals(seed + first_index)
         specs = load_registry(registry)
         self._restartable = restartable
-        core = self._core = SerialCore(
+        self._batch = SerialBatch(
             [as_registered(make, specs) for make in self._links.loads(makers)], first_index
         )
-        self._env = EnvBase(core.batch, core)
+        core = self._core = BatchCore(self._batch)
+        self._env = EnvBase(core)
         if chains is not None:
             for holder, chain in zip(self._chain_cores(), self._links.loads(chains)):
                 holder.set_chain(chain)
         core.build()
-        self._sends_statistics = restartable and any(core.wrapper_statistics())
+        self._sends_statistics = restartable and any(self._batch.wrapper_statistics())
         return self._describe()
 
     def share(self, layout: Layout, rows: slice) -> None:
@@ -150,21 +154,19 @@ class Worker:
         if actions is None:
             assert self._blocks is not None
             actions = blocks.read(self._blocks["actions"])
-        self._core.current("step")
-        stepped = stepper.step(self._core, self._core.layout, actions, then_reset)
-        frames = {"next": stepped.frame}
+        stepped = stepper.step(self._core, self._core.current("step"), actions, then_reset)
+        frames = {"next": stepped.following}
         if stepped.raw:
             frames["raw"] = stepped.raw
-        if self._core.reward_log:
-            frames["own_reward"] = {REWARD: self._core.reward_log.pop()}
-        if self._core.episode is not stepped:
+        if self._batch.reward_log:
+            frames["own_reward"] = {REWARD: self._batch.reward_log.pop()}
+        if stepped.resetting is not None:
             frames["current"] = self._core.current().frame
         return self._deliver(frames)
 
     def reset(self, mask: np.ndarray | None, options: Options) -> dict[str, Frame | None]:
-        rows = mask.nonzero() if mask is not None and self._core.is_running else None
-        self._core.build()
-        self._core.reset(rows, options)
+        rows = Index(mask[..., None]) if mask is not None and self._core.is_running else ALL
+        stepper.reset(self._core, rows, options)
         return self._deliver({"current": self._core.current().frame})
 
     def current(self) -> dict[str, Frame | None]:
@@ -173,7 +175,7 @@ class Worker:
         return self._deliver({"current": self._core.current().frame})
 
     def check_rows(self, mask: np.ndarray, plain: bool) -> None:
-        self._core.check_rows(mask.nonzero(), plain)
+        self._batch.check_rows(Index(mask[..., None]), plain, self._core.current().frame)
 
     def start_rollout(self, policy: bytes, seed: int, interaction: Any) -> None:
         torch.manual_seed(seed)
@@ -187,12 +189,12 @@ class Worker:
     def end_lost_episodes(self, frame: Frame, raw_root: Frame) -> RolloutPart:
         """Take the last step for the worker that this one replaces, and begin new episodes."""
         stepper.reset(self._core)
-        return self._collect(LostEnvs(self._core.layout, frame, raw_root), 1)
+        return self._collect(lost_envs(self._core.layout, frame, raw_root), 1)
 
     def _collect(
         self, core: Core, steps: int, is_late: Callable[[], bool] | None = None
     ) -> RolloutPart:
-        policy = EnvBase(core.batch, core).rand_action if self._policy is None else self._policy
+        policy = EnvBase(core).rand_action if self._policy is None else self._policy
         with interacting(self._interaction):
             data = collect(core, steps, policy, False, is_late)
         leaves = {key: as_numpy(value) for key, value in flatten(data).items()}
@@ -203,26 +205,26 @@ class Worker:
         self._policy = None
 
     def reach(self, verb: str, name: str, argument: bytes) -> bytes:
-        return cloudpickle.dumps(self._core.reach(verb, name, pickle.loads(argument)))
+        return cloudpickle.dumps(self._batch.reach(verb, name, pickle.loads(argument)))
 
     def set_attributes(self, attributes: bytes) -> None:
         for name, values in pickle.loads(attributes).items():
-            self._core.reach("set", name, values)
+            self._batch.reach("set", name, values)
 
     def log_rewards(self, logging: bool) -> None:
-        self._core.log_rewards(logging)
+        self._batch.log_rewards(logging)
 
     def wrapper_statistics(self) -> WrapperStatistics:
-        return self._core.wrapper_statistics()
+        return self._batch.wrapper_statistics()
 
     def load_wrapper_statistics(self, statistics: WrapperStatistics) -> None:
-        self._core.load_wrapper_statistics(statistics)
+        self._batch.load_wrapper_statistics(statistics)
 
     def last_info(self) -> bytes:
-        return cloudpickle.dumps(_picklable(self._core.last_info()))
+        return cloudpickle.dumps(_picklable(self._batch.last_info()))
 
-    def tally_info(self, names: Sequence[str]) -> Totals:
-        return self._core.tally_info(names)
+    def sum_info(self, names: Sequence[str]) -> Totals:
+        return self._batch.sum_info(names)
 
     def origin(self) -> bytes:
         return cloudpickle.dumps(self._core.origin())
@@ -238,16 +240,16 @@ class Worker:
 
     def load_state(self, state: bytes) -> Description:
         self._env.load_state_dict(pickle.loads(state))
-        self._core.catch_up()
+        self._batch.catch_up()
         return self._describe()
 
     def inner_chains(self) -> bytes:
-        return self._links.dumps(self._core.live_chains(), links_all=False)
+        return self._links.dumps(self._batch.live_chains(), links_all=False)
 
     def snapshot(self, number: int, still_needed: list[int]) -> None:
         self._snapshots = {n: each for n, each in self._snapshots.items() if n in still_needed}
         statistics = [transform.statistics for transform in self._transforms()]
-        restorers = [self._core.snapshot(), self._links.snapshot()]
+        restorers = [self._batch.snapshot(), self._links.snapshot()]
         self._snapshots[number] = _Snapshot(restorers, statistics)
 
     def restore(self, number: int) -> bool:
@@ -259,7 +261,7 @@ class Worker:
         return True
 
     def try_edit(self, method: str, argument: bytes) -> Layout:
-        self._undo = getattr(self._core, method)(self._links.loads(argument))
+        self._undo = getattr(self._batch, method)(self._links.loads(argument))
         try:
             if self._restartable:
                 cloudpickle.dumps(self._chains())
@@ -271,7 +273,7 @@ class Worker:
     def end_edit(self, keep: bool) -> Description:
         undo, self._undo = self._undo, None
         if undo is not None and not keep:
-            undo.restore()
+            undo()
         return self._describe()
 
     def close(self) -> None:
@@ -289,16 +291,16 @@ class Worker:
         return dict.fromkeys(frames)
 
     def _describe(self) -> Description:
-        prepared, earlier = self._core.prepare(), self._lineage
-        self._lineage = prepared.lineage
+        prepared, earlier = self._core.prepare(), self._provenance
+        self._provenance = prepared.provenance
         restorable = [each for snapshot in self._snapshots.values() for each in snapshot.statistics]
         self._links.keep([*(transform.statistics for transform in self._transforms()), *restorable])
         return Description(
             prepared.layout,
-            self._core.can_reset_rows,
+            self._batch.can_reset_rows,
             chains=self._links.dumps(self._chains()) if self._restartable else None,
             links=self._links.names,  # After the chains, whose pickling may add some.
-            rewritten=[key for key, value in self._lineage.items() if earlier.get(key) != value],
+            rewritten=[key for key, value in self._provenance.items() if earlier.get(key) != value],
         )
 
     def _chain_cores(self) -> list[ChainCore]:

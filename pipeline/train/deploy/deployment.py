@@ -48,8 +48,7 @@ class Deployment(NamedTuple):
                 "where the simulator is installed, with Trainer.resume(run).save()."
             ) from error
         program = Program(chain, origin.specs, actor.cpu().requires_grad_(False).eval())
-        # The exports of runs from before version 3 have always taken every observation.
-        takes_all = (saved.run["networks"] or {}).get("first_rules")
+        takes_all = (saved.run["networks"] or {}).get("exports_all_observations")
         return cls(
             origin, program, origin.specs.observation_keys if takes_all else program.input_keys
         )

@@ -17,8 +17,8 @@ from tensordict.nn import InteractionType
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from pipeline.arrays import where
 from pipeline.engine.modes import interacting
-from pipeline.engine.tensor_stage import where
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.spaces import Leaf, leaves_of
 from pipeline.errors import import_extra

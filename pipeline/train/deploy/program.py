@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from pipeline.arrays.rows import Mask
+from pipeline.engine.executor import Executor
+from pipeline.engine.node import State
 from pipeline.engine.plan import Step, resolve
-from pipeline.engine.protocol import State
-from pipeline.engine.tensor import TensorExecutor
+from pipeline.engine.stage import Stage
+from pipeline.engine.work import Operation, Work
 from pipeline.envs.backends.spaces import limits_of
 from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, flatten, is_under, nest
 from pipeline.models.fit import keys_read
@@ -19,7 +22,6 @@ from pipeline.models.support import support_for
 from pipeline.specs import FrameSpecs
 from pipeline.train.networks import act
 from pipeline.transforms import Compose, ReplaceNonFinite
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.default_keys import is_mask
 from pipeline.transforms.function import FunctionTransform
 
@@ -62,10 +64,10 @@ class Program(nn.Module):
     def __init__(self, chain: Compose, specs: FrameSpecs, actor: Any, batch_dims: int = 1) -> None:
         super().__init__()
         self.chain, self.actor, self._batch = chain.freeze().eval(), actor, (1,) * batch_dims
-        plan = resolve(TransformNode(chain), specs)
+        plan = resolve(chain, specs)
         if isinstance(actor, nn.Module) and (support := support_for(plan.after, [actor])):
             self.support = Compose(*support.values())
-            plan = plan.followed_by(resolve(TransformNode(self.support), plan.after))
+            plan = plan.followed_by(resolve(self.support, plan.after))
         plan.bind()
         from_reward, self._after = _from_reward(plan.steps), plan.after
         self._in_keys = keys_read(actor, plan.after)
@@ -80,7 +82,7 @@ class Program(nn.Module):
         self.may_be_non_finite = {
             key
             for index, step in enumerate(plan.steps)
-            if isinstance(step.node.transform, ReplaceNonFinite)
+            if isinstance(step.transform, ReplaceNonFinite)
             for key in _needed_steps(plan.steps[:index], step.reads)[1]
         }
         self.mask_keys = {
@@ -90,12 +92,10 @@ class Program(nn.Module):
             for key in _needed_steps(plan.steps, [mask])[1]
             if key in specs and specs[key].shape == plan.after[mask].shape
         }
-        self._stages = TensorExecutor(plan).stages
-        # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
-        self._writes = [step.writes for step in plan.steps]
+        self._executor = Executor(plan, on_tensors=True, adapt=self._deployed)
         self._limits = {key: x for key in specs.action_keys if (x := limits_of(specs[key]))}
         self._some_actions = _made_up(plan.after, plan.after.action_keys)
-        stated = (getattr(step.node.transform, "deployed_draw", None) for step in plan.steps)
+        stated = (getattr(step.transform, "deployed_draw", None) for step in plan.steps)
         self._draws = {index: draw for index, draw in enumerate(stated) if draw is not None}
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             once = self._run_without_chance()
@@ -117,7 +117,7 @@ class Program(nn.Module):
         """Run on a made-up first frame, and raise if the result depends on random numbers."""
         observations = _made_up(self.specs, self.specs.observation_keys)
         run = partial(self._run, observations, torch.tensor(True), None)
-        random = [index for index in sorted(self._needed) if self._steps[index].binding.draws]
+        random = [index for index in sorted(self._needed) if self._steps[index].draws]
         unsettled = [index for index in random if index not in self._draws]
         self._draws |= dict.fromkeys(unsettled, 0.001)
         once = run()
@@ -137,43 +137,58 @@ class Program(nn.Module):
                 )
         return once
 
+    def _deployed(self, stage: Stage) -> Stage:
+        """Let a stage that the actor needs run on what there is, and any other only drop keys."""
+        step, index = stage.step, stage.index
+        # Worked out now, because comparing specs reads tensors, which tracing cannot follow.
+        kept = [key for key in step.after if key not in step.writes]
+
+        def drop(work: Work) -> None:
+            work.frame = {key: value for key, value in work.frame.items() if key in kept}
+
+        def complete(work: Work) -> None:
+            """Zeros stand in for the reward, the flags and whatever the actor does not need."""
+            assert work.first is not None
+            frame, last = work.frame, work.received[index]
+            frame = {
+                key: frame[key] if key in frame else s.zero() for key, s in step.before.items()
+            }
+            if "inverse" not in step.hooks:  # Otherwise, the stage takes its actions itself.
+                frame |= {key: work.first.zeroed(value) for key, value in last.items()}
+            work.frame = frame
+            if step.draws:
+                work.draws = {index: torch.full((step.draws,), self._draws[index]).float()}
+
+        if index in self._needed:
+            stage.outward = [Operation("completing the frame", complete), *stage.outward]
+        else:
+            stage.outward = [Operation("dropping what is not needed", drop)]
+        return stage
+
     def _run(self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None) -> Result:
-        new: dict[Slot, Tensor] = {}
-        states: dict[int, State] = {}
-        first = is_first.reshape(1)
+        first, needed = is_first.reshape(1), sorted(self._needed)
+        states: list[State] = [
+            _part_of(old, index, "state") or None for index in range(len(self._steps))
+        ]
+        last_actions = {
+            index: {key: spec.zero() for key, spec in self._steps[index].received.items()}
+            | _part_of(old, index, "action")
+            for index in needed
+        }
         frame = observations | {FIRST: first}
-        for index, step in enumerate(self._steps):
-            if index not in self._needed:
-                kept = [key for key in frame if key in step.after]
-                frame = {key: frame[key] for key in kept if key not in self._writes[index]}
-                continue
-            # Zeros stand in for the reward, the flags and whatever else the actor does not need.
-            frame = {k: frame[k] if k in frame else s.zero() for k, s in step.before.items()}
-            stage, actions = self._stages[index], {k: s.zero() for k, s in step.received.items()}
-            if old is not None:
-                actions |= {key: old[index, "action", key] for key in _actions_read(step)}
-            frame, state = stage.with_actions(frame, actions, first), None
-            if stage.hooks.update:
-                earlier = {
-                    slot[2]: v for slot, v in (old or {}).items() if slot[:2] == (index, "state")
-                }
-                count = step.binding.draws
-                draws = torch.full((count,), self._draws[index]).float() if count else None
-                state = states[index] = stage.update(frame, earlier or None, first, draws)
-            new |= {(index, "state", name): value for name, value in (state or {}).items()}
-            if stage.hooks.render:
-                frame = stage.render(frame, state, first)
+        frame, states = self._executor.forward(frame, states, Mask(first), last_actions)
+        new = {(i, "state", name): x for i in needed for name, x in (states[i] or {}).items()}
 
         # Made-up inputs, which only show the shapes of the state, may not suit the actor.
         seen = {k: frame[k] if k in frame else self._after[k].zero() for k in self._in_keys}
         actions = self._some_actions if old is None else self._act(seen, frame)
 
-        for index, step in reversed(list(enumerate(self._steps))):
-            if index in self._needed:
-                new |= {(index, "action", key): actions[key] for key in _actions_read(step)}
-            if self._stages[index].hooks.inverse:
-                actions = self._stages[index].inverse(actions, states.get(index))
-        return Result(actions, new, seen)
+        sent, received = self._executor.inverse(actions, states)
+        for index in reversed(needed):
+            # It has got the actions that the nearest inverse on their way then got.
+            got = next((received[i] for i in range(index, -1, -1) if i in received), sent)
+            new |= {(index, "action", key): got[key] for key in _actions_read(self._steps[index])}
+        return Result(sent, new, seen)
 
     def _act(self, inputs: Frame, frame: Frame) -> Frame:
         batch = self._batch
@@ -190,19 +205,23 @@ class Program(nn.Module):
         return actions
 
 
+def _part_of(state: dict[Slot, Tensor] | None, index: int, origin: str) -> Frame:
+    return {slot[2]: value for slot, value in (state or {}).items() if slot[:2] == (index, origin)}
+
+
 def _actions_read(step: Step) -> list[Key]:
     return [key for key in step.reads if key in step.received]
 
 
 def _steering_keys(step: Step) -> list[Key]:
     """Return the observations, and perhaps the reward, by which a step maps the actions."""
-    is_steered = step.remembered_actions and not step.binding.pairwise
+    is_steered = step.remembered_actions and not step.transform.is_pairwise
     return [key for key in step.reads if key not in step.received] if is_steered else []
 
 
 def _check_deployable(steps: list[Step], index: int) -> None:
     step = steps[index]
-    hint = " Declare its in_keys, if only as an empty list." * (step.keys.in_keys is None)
+    hint = " Declare its in_keys, if only as an empty list." if step.keys.in_keys is None else ""
     subject = f"The {step.name} maps actions by its state.{hint} Its input"
     _refuse_reward(_from_reward(steps[:index]), _steering_keys(step), subject)
 
@@ -238,7 +257,7 @@ def _from_reward(steps: list[Step]) -> dict[Key, Step | None]:
     """Return each key that is computed from the reward, with the step that began that."""
     causes: dict[Key, Step | None] = {REWARD: None}
     for step in steps:
-        transform, written = step.node.transform, {}
+        transform, written = step.transform, {}
         ignores_reward = isinstance(transform, FunctionTransform) and not transform.needs_reward
         for key, sources in step.flows():
             if ignores_reward and key != REWARD:
@@ -256,11 +275,12 @@ def _refuse_reward(causes: dict[Key, Step | None], in_keys: Sequence[Key], subje
         if key in causes:
             cause = causes[key]
             through = f", through the {cause.name}" if cause else ""
-            undeclared = cause is not None and cause.keys.in_keys is None
-            hint = undeclared * (
-                " That transform declares no in_keys, unlike a UnaryTransform, so all that it "
-                "writes counts as coming from all that it reads."
-            )
+            hint = ""
+            if cause is not None and cause.keys.in_keys is None:
+                hint = (
+                    " That transform declares no in_keys, unlike a UnaryTransform, so all that it "
+                    "writes counts as coming from all that it reads."
+                )
             raise ValueError(
                 f"{subject} {key!r} depends on the reward{through}, and a deployed "
                 f"policy gets no reward.{hint} Train with a chain that keeps it from the policy."

@@ -8,6 +8,7 @@ from typing import Any
 from tensordict import TensorDict
 from torch import nn
 
+from pipeline.engine.node import moments_in, set_frozen
 from pipeline.engine.plan import Plan, resolve
 from pipeline.envs import TransformedEnv
 from pipeline.envs.batches.undo import Undo, tensors_of
@@ -16,13 +17,13 @@ from pipeline.envs.core import Prepared
 from pipeline.envs.origin import have_equal_state
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models.support import support_for
+from pipeline.pickles import is_built_in
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.train.refits.inner_chains import InnerChains, Row
 from pipeline.train.refits.replays import replayed
 from pipeline.transforms import Compose, Transform
-from pipeline.transforms.base import TransformNode, leaves_of
-from pipeline.transforms.settings import is_built_in
+from pipeline.transforms.base import leaves_of
 
 
 class Chains:
@@ -109,14 +110,14 @@ class Chains:
             return False
         last = self._prepared[-1]
         entries = (
-            x for key in last.layout.specs.observation_keys for x in last.lineage.get(key, ())
+            x for key in last.layout.specs.observation_keys for x in last.provenance.get(key, ())
         )
         used = {each[0] for each in (*filter(_is_step, entries), *_action_maps(self._prepared))}
         return all(_is_unchanged(x, old) for x, old in self._copies.items() if x in used)
 
     def have_other_rewards(self) -> bool:
         """Given that they mean the same, say whether they have been edited at all."""
-        return self._cores[-1].prepare().lineage != self._prepared[-1].lineage
+        return self._cores[-1].prepare().provenance != self._prepared[-1].provenance
 
     def warm_statistics(self, steps: TensorDict) -> None:
         """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs."""
@@ -151,8 +152,8 @@ class Chains:
 
     def _learn(self, chain: Compose, learners: list[bool], steps: TensorDict) -> None:
         for leaf, learns in zip(leaves_of(chain), learners):
-            TransformNode(leaf).frozen = not learns
-        plan = resolve(TransformNode(chain), self.base_specs).bind()
+            set_frozen(leaf, not learns)
+        plan = resolve(chain, self.base_specs).bind()
         if any(learners):
             replayed(plan, steps, learns=True)
 
@@ -160,7 +161,7 @@ class Chains:
         """Return a copy of ``chain`` as a deployed policy has it, ready for these networks."""
         support = support_for(chain.transform_specs(self.base_specs), networks).values()
         whole = Compose(chain.shared_copy(frozen=True).eval(), *support)
-        return resolve(TransformNode(whole), self.base_specs).bind()
+        return resolve(whole, self.base_specs).bind()
 
 
 def _copied(chain: Compose) -> Compose:
@@ -177,16 +178,16 @@ def _meaning(prepared: Prepared) -> object:
     """Return what is equal for as long as no edit has touched the observations or the actions."""
     specs = prepared.layout.specs
     keys = [*specs.observation_keys, *chosen_actions(specs)]
-    return {key: (specs[key], prepared.lineage.get(key)) for key in keys}
+    return {key: (specs[key], prepared.provenance.get(key)) for key in keys}
 
 
 def _action_maps(layers: Iterable[PreparedChain]) -> list[tuple[nn.Module, int]]:
-    steps = (step for each in layers for step in each.plan.steps if step.node.hooks().inverse)
-    return [(step.node.transform, step.binding.revision) for step in steps]
+    steps = (step for each in layers for step in each.plan.steps if "inverse" in step.hooks)
+    return [(step.transform, step.revisions.meaning) for step in steps]
 
 
 def _is_step(entry: object) -> bool:
-    """A lineage has a transform with its revision for each step, and other marks for a batch."""
+    """A provenance has a transform with its revision for each step, and other marks for a batch."""
     return isinstance(entry, tuple) and isinstance(entry[0], Transform)
 
 
@@ -214,13 +215,13 @@ def _learns(leaf: Transform) -> bool:
 
 
 def _is_empty(leaf: Transform) -> bool:
-    moments = TransformNode(leaf).moments
+    moments = moments_in(leaf)
     return moments is not None and not moments.learned_keys()
 
 
 def _still_fits(leaf: Transform, seen: Any, seen_before: Any) -> bool:
     """``seen`` and ``seen_before`` have the moments of its inputs after and before the edit."""
-    own, now = (TransformNode(each).moments for each in (leaf, seen))
+    own, now = moments_in(leaf), moments_in(seen)
     assert own is not None and now is not None
     keys = now.learned_keys()
     if {k: own.shapes[k] for k in own.learned_keys()} != {k: now.shapes[k] for k in keys}:

@@ -9,10 +9,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from pipeline.arrays import as_tensor
+from pipeline.arrays.values import as_tensor
 from pipeline.engine.plan import Plan
-from pipeline.engine.protocol import States
-from pipeline.engine.replay import Replay
+from pipeline.engine.recorded.replay import Replay, States
 from pipeline.keys import Frame, flatten
 from pipeline.specs import TensorSpec
 from pipeline.specs.frame import chosen_actions
@@ -33,7 +32,7 @@ def shift_of_actions(
     Args:
         draw: Returns actions of the policy for all steps, or none if it has no distribution.
     """
-    if not any(step.node.hooks().inverse for step in (*old.steps, *new.steps)):
+    if not any("inverse" in step.hooks for step in (*old.steps, *new.steps)):
         return 0.0
     data = flatten(steps) | draw()
     before, after = _sent(old, data, steps.shape), _sent(new, data, steps.shape)
@@ -77,9 +76,9 @@ def _sent(plan: Plan, data: Frame, batch: torch.Size) -> Frame:
     }
     replay, keys = _SendingReplay(plan), chosen_actions(plan.before)
     given = replay.inputs(data | carried)
-    if any(step.binding.inverse_takes_state for step in plan.steps):
+    if any(step.remembers for step in plan.steps):
         replay.run(given, tuple(batch), axis=1)
         return {key: torch.stack([as_tensor(x[key]) for x in replay.sent], 1) for key in keys}
     actions = {key: given[key] for key in plan.after.action_keys}
-    sent = replay.executor.inverse(actions, replay.executor.no_states())[0]
+    sent = replay.executor.inverse(actions, replay.executor.no_states)[0]
     return {key: as_tensor(sent[key]) for key in keys}

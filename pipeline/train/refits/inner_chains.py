@@ -9,34 +9,33 @@ from collections.abc import Sequence
 from pipeline.engine.plan import resolve
 from pipeline.envs import EnvBase
 from pipeline.envs.base import core_of
-from pipeline.envs.batches.remote_core import RemoteCore
-from pipeline.envs.batches.serial import SerialCore
+from pipeline.envs.batches.batch import Batch
 from pipeline.envs.origin import have_equal_state
 from pipeline.keys import FLAGS, REWARD
 from pipeline.specs import FrameSpecs
 from pipeline.transforms import Compose
-from pipeline.transforms.base import TransformNode, leaves_of
+from pipeline.transforms.base import leaves_of
 
 Row = Sequence[Compose]  # The chains of one env, from the inside out.
 
 
-def batch_core_of(bare: EnvBase) -> SerialCore | RemoteCore | None:
-    """Return the core of a batch of separate envs, which is the kind that can hold chains."""
-    core = core_of(bare)
-    return core if isinstance(core, (SerialCore, RemoteCore)) else None
+def _batch_of(bare: EnvBase) -> Batch | None:
+    """Return the source of a batch of separate envs, which is the kind that can hold chains."""
+    source = core_of(bare).source
+    return source if isinstance(source, Batch) else None
 
 
 def rows_of(bare: EnvBase) -> list[Row]:
     """Return copies of each env's chains, if it is a batch that has any."""
-    core = batch_core_of(bare)
-    rows = [] if core is None else core.inner_chains()
+    batch = _batch_of(bare)
+    rows = [] if batch is None else batch.inner_chains()
     return list(rows) if any(rows) else []
 
 
 def set_rows(bare: EnvBase, rows: list[Row]) -> None:
-    core = batch_core_of(bare)
-    assert core is not None
-    core.set_inner_chains(rows)
+    batch = _batch_of(bare)
+    assert batch is not None
+    batch.set_inner_chains(rows)
 
 
 def empty_chains_in(bare: EnvBase) -> EnvBase:
@@ -56,8 +55,8 @@ class InnerChains:
         self.old = rows_of(bare)
         self._state = bare.state_dict() if self.old else {}
         self._state = {name: value.clone() for name, value in self._state.items()}
-        core = batch_core_of(bare)
-        self._restore = core.snapshot() if core and self.old else None
+        batch = _batch_of(bare)
+        self._restore = batch.snapshot() if batch and self.old else None
 
     def undo(self) -> None:
         if self._restore is not None and self.have_changed():
@@ -85,14 +84,14 @@ class InnerChains:
         now, then = core.prepare(), self._prepared
         keys = then.layout.specs.observation_keys
         if keys != now.layout.specs.observation_keys or any(
-            now.lineage.get(key) != then.lineage.get(key) for key in keys
+            now.provenance.get(key) != then.provenance.get(key) for key in keys
         ):
             return False
         specs = core.origin().specs
         old, new = ([_shaping(row, specs) for row in rows] for rows in (self.old, self.new()))
         return all(
-            _action_maps(one) == _action_maps(other) and have_equal_state(one, other)
-            for one, other in zip(old, new)
+            maps == other_maps and have_equal_state(one, other)
+            for (one, maps), (other, other_maps) in zip(old, new)
         )
 
     def new(self) -> list[Row]:
@@ -108,21 +107,20 @@ class InnerChains:
         self._bare.load_state_dict(state)
 
 
-def _shaping(row: Row, specs: FrameSpecs) -> Compose:
-    """Return copies of the transforms that map actions or write observations."""
+def _shaping(row: Row, specs: FrameSpecs) -> tuple[Compose, list[str]]:
+    """Return copies of the transforms that map actions or write observations.
+
+    Also describe the first kind, since a provenance covers only what makes observations.
+    """
     whole = Compose(*(chain.clone() for chain in row))
-    steps = resolve(TransformNode(whole), specs).steps
+    steps = resolve(whole, specs).steps
     used = {
-        step.node.transform
+        step.transform
         for step in steps
-        if step.node.hooks().inverse or set(step.writes) - {REWARD, *FLAGS}
+        if "inverse" in step.hooks or set(step.writes) - {REWARD, *FLAGS}
     }
-    return Compose(*(leaf.clone() for leaf in leaves_of(whole) if leaf in used))
-
-
-def _action_maps(chain: Compose) -> list[str]:
-    """A lineage covers only the settings that make observations."""
-    return [repr(member) for member in chain if TransformNode(member).hooks().inverse]
+    maps = [repr(step.transform) for step in steps if "inverse" in step.hooks]
+    return Compose(*(leaf.clone() for leaf in leaves_of(whole) if leaf in used)), maps
 
 
 def are_alike(rows: Sequence[Row]) -> bool:

@@ -10,7 +10,8 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import nn
 
-from pipeline.arrays import cat_frames
+from pipeline.arrays.values import cat_frames
+from pipeline.engine.node import moments_in, running_leaves, set_frozen
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.keys import DONE, flatten, nest
@@ -28,7 +29,6 @@ from pipeline.train.refits.refitting import Refit, RefitError, carry_over
 from pipeline.train.refits.window import Window
 from pipeline.train.setup import fill_lazy_layers
 from pipeline.train.spare_envs import SpareEnvs
-from pipeline.transforms.base import TransformNode
 
 _STEPS_FOR_REWARDS = 64  # Few, because a schedule may edit the rewards after every update.
 _LEAST_ROWS_OF_A_RANK = 64
@@ -165,8 +165,9 @@ class Refitter:
     def _filled(self, window: Window, bare: EnvBase, ppo: PPO) -> Window:
         """Play whole episodes behind the old chain. They count for nothing else."""
         chain = self._chains.old.shared_copy()
-        for _, node in TransformNode(chain).leaves():
-            node.frozen = node.frozen or node.moments is None or bool(node.moments.learned_keys())
+        for _, leaf in running_leaves(chain):
+            if (moments := moments_in(leaf)) is None or moments.learned_keys():
+                set_frozen(leaf, True)
         env = TransformedEnv(bare, chain, keep_raw=True)
         carry_memory(env, ppo.actor, ppo.critic)
         env.reset(seed=int(torch.randint(2**30, ())))

@@ -10,10 +10,10 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
-from pipeline.arrays import CPU, as_tensor
+from pipeline.arrays.values import CPU, as_tensor
 from pipeline.engine.draws import Draw, Generators
 from pipeline.engine.plan import Plan, Step
-from pipeline.engine.replay import Replay
+from pipeline.engine.recorded.replay import Replay
 from pipeline.keys import DONE, NEXT, STEP_INDEX, TIME, VALID, Frame, flatten, nest
 from pipeline.seeds import keeping_globals, seed_globals
 from pipeline.specs.frame import chosen_actions
@@ -31,13 +31,13 @@ def same_draws(plan: Plan) -> Draw:
     """The nth random transform of a kind gets the same numbers in any chain."""
     kinds: Counter[str] = Counter()
     generators = {}
-    for step in (step for step in plan.steps if step.binding.draws):
-        kind = f"{type(step.node.transform).__name__} {step.binding.draws}"
+    for step in (step for step in plan.steps if step.draws):
+        kind = f"{type(step.transform).__name__} {step.draws}"
         kinds[kind] += 1
-        generators[step.node.transform] = Generators(kinds[kind], *kind.encode())
+        generators[step.transform] = Generators(kinds[kind], *kind.encode())
 
     def draw(step: Step, batch: Sequence[int]) -> Tensor:
-        return generators[step.node.transform].draw(step, batch)
+        return generators[step.transform].draw(step, batch)
 
     return draw
 

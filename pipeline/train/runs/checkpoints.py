@@ -15,7 +15,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from pipeline.arrays import CPU
+from pipeline.arrays.values import CPU
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.source import source_of
 from pipeline.envs.base import core_of
@@ -29,7 +29,6 @@ from pipeline.train.networks import MakeNetworks, given_networks
 from pipeline.train.runs.old_checkpoints import UPGRADES
 from pipeline.train.runs.saved_chains import (
     chains_from_configs,
-    check_same_classes,
     take_over_chains,
 )
 from pipeline.train.runs.saved_simulators import simulators_from_config
@@ -37,9 +36,9 @@ from pipeline.train.runs.space_config import origin_to_config
 from pipeline.train.simulators import without_module
 from pipeline.transforms import Compose
 from pipeline.transforms.compose import Member
-from pipeline.transforms.config_values import STORED, StoredTensor, decode, encode, stored_in
+from pipeline.transforms.saved.values import STORED, StoredTensor, decode, encode, stored_in
 
-VERSION = 4
+VERSION = 5
 FILE_NAME = "checkpoint.safetensors"
 _EXACT = ("config", "recent_returns")  # These come back as they were, whatever JSON lacks.
 _SETTINGS = "settings."
@@ -131,7 +130,6 @@ class Checkpoint:
 
     def _chains(self, names: list[str], given: Member | None) -> list[Compose]:
         configs = [self.run[name] for name in names]
-        check_same_classes(configs, self.run.get("own_types", []))
         chains = chains_from_configs(configs, given)
         for name, chain in zip(names, chains):
             if len(chain):

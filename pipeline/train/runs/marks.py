@@ -13,8 +13,8 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 import numpy as np
 import torch
 
+from pipeline.engine.settings import settings_of
 from pipeline.transforms import Transform
-from pipeline.transforms.base import TransformNode
 
 _WORDS, _VALUES, _BYTECODE = _LEVELS = range(3)
 # A function can hold on to anything, so only this much of it is looked at.
@@ -29,7 +29,7 @@ def marks_of(member: Transform) -> list[str]:
     changes with Python's version. Weights are left out, since the checkpoint has them.
     """
     modules = [(type(each).__name__, each.extra_repr()) for each in member.modules()][1:]
-    parts = list(itertools.islice(_parts(TransformNode(member).settings(), _DEPTH), _PARTS))
+    parts = list(itertools.islice(_parts(settings_of(member), _DEPTH), _PARTS))
     texts = (repr([modules, [x for at, x in parts if at <= level]]) for level in _LEVELS)
     return [hashlib.sha256(text.encode()).hexdigest()[:16] for text in texts]
 

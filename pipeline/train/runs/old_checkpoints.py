@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from pipeline.train.config import TrainConfig
 from pipeline.train.runs.saved_chains import chain_digest
-from pipeline.transforms.config import LATER_NAMES
-from pipeline.transforms.config_values import by_reference, decode, encode
+from pipeline.transforms.saved.old_releases import OWN
+from pipeline.transforms.saved.values import Json, by_reference, decode, encode
 
 Run = dict[str, Any]
+
+# The library had none of these when it wrote version 2, so there they are classes of a user's.
+_ADDED_IN_VERSION_3 = "ActionSmoothing AddNoise Delay LineariseRewards RandomTruncationTransform"
+_ADDED_IN_VERSION_3 += " ReplaceNonFinite StickyAction TargetReturn TerminateTransform TrainingOnly"
 
 
 def _from_version_1(run: Run) -> Run:
@@ -25,7 +30,7 @@ def _from_version_2(run: Run) -> Run:
     return run | {
         "networks": {"actor_keys": keys, "critic_keys": keys, "first_rules": True},
         "has_env_factory": False,
-        "own_types": sorted(LATER_NAMES),  # The library had none of them.
+        "own_types": _ADDED_IN_VERSION_3.split(),
         "env_chain": {"version": 1, "transforms": []},
         "envs_are_alike": True,
         "one_hot": not options.get("categorical_action_encoding", True),
@@ -39,21 +44,41 @@ def _from_version_3(run: Run) -> Run:
     options = run["config"] | {"refit": True}
     if not options.get("eval_every"):
         options["eval_episodes"] = TrainConfig.eval_episodes
-    chains = {name: _with_references(run[name]) for name in ("chain", "env_chain", "edits")}
+    run = run | {"config": options, "simulators": None}
+    return _with_each_entry(run, _stored_apart)
+
+
+def _stored_apart(entry: Run) -> Json:
+    with by_reference():
+        return encode(decode(entry)) if entry.keys() == {"$tensor"} else entry
+
+
+def _from_version_4(run: Run) -> Run:
+    """A user's class could have the name of a built-in, and one switch stood for three options."""
+    if networks := run["networks"]:
+        is_old = networks.pop("first_rules")
+        networks.update(follows_masks=not is_old, reads_stacked_images=not is_old)
+        networks.update(exports_all_observations=is_old)
+    own = run.pop("own_types", [])
+
+    def renamed(entry: Run) -> Run:
+        return entry | {"type": OWN + entry["type"]} if entry.get("type") in own else entry
+
+    return _with_each_entry(run, renamed)
+
+
+def _with_each_entry(run: Run, change: Callable[[Run], Json]) -> Run:
+    """Change each JSON object in the run's chains, and let the record of earlier ones follow."""
+
+    def changed(value: Json) -> Json:
+        if type(value) is dict:  # A stored tensor is of a subclass.
+            return change({name: changed(item) for name, item in value.items()})
+        return [changed(item) for item in value] if isinstance(value, list) else value
+
+    chains = {name: changed(run[name]) for name in ("chain", "env_chain", "edits")}
     digests = {chain_digest(run["chain"]): chain_digest(chains["chain"])}
     past = [[step, digests.get(digest, digest)] for step, digest in run["chains"]]
-    return run | chains | {"config": options, "chains": past, "simulators": None}
+    return run | chains | {"chains": past}
 
 
-def _with_references(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_with_references(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"$tensor"}:
-        with by_reference():
-            return encode(decode(value))
-    return {name: _with_references(item) for name, item in value.items()}
-
-
-UPGRADES = (_from_version_1, _from_version_2, _from_version_3)
+UPGRADES = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)

@@ -13,7 +13,7 @@ import numpy as np
 from pipeline.figures import check_figure_name, new_figure, save_figure
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.metrics import read_metrics
-from pipeline.transforms.config_values import encode
+from pipeline.transforms.saved.values import encode
 
 _PANELS = {"mean_return": "Return", "explained_variance": "Explained variance"}
 _INCIDENTAL = {"seed", "workers", "ray", "device", "threads", "checkpoint_seconds", "compile"}

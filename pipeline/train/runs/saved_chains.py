@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pipeline.engine.settings import settings_of
 from pipeline.envs import EnvBase
 from pipeline.envs.base import core_of
 from pipeline.train.runs.marks import marks_of, matched
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
-from pipeline.transforms.base import TransformNode
 from pipeline.transforms.compose import ChainView, Member, as_transform
-from pipeline.transforms.config import LATER_NAMES, VERSION, names_taken_over
-from pipeline.transforms.config_values import by_reference
+from pipeline.transforms.saved.config import VERSION
+from pipeline.transforms.saved.values import by_reference
 
 GIVEN = "$given"
 Entry = dict[str, Any]
@@ -76,9 +76,8 @@ def entry_of(member: Transform) -> Entry:
 
 def _name(member: Transform) -> str:
     """Return what can be checked of a member: its class, keys, plain settings and functions."""
-    node = TransformNode(member)
-    settings = {name: keys for name, keys in node.declared_keys._asdict().items() if keys}
-    for name, value in node.settings().items():
+    settings = {name: keys for name, keys in member.declared_keys._asdict().items() if keys}
+    for name, value in settings_of(member).items():
         if isinstance(value, (bool, int, float, str)):
             settings[name] = value
         elif callable(value) and hasattr(value, "__name__"):
@@ -139,18 +138,6 @@ def _in_saved_order(configs: list[dict[str, Any]], offered: list[Transform]) -> 
             )
         chosen.update(zip(places, order))
     return [chosen[place] for place in range(len(names))]
-
-
-def check_same_classes(configs: list[dict[str, Any]], own_types: list[str]) -> None:
-    """Raise unless each name stands for a user's class both in the run and now, or in neither."""
-    used = {entry["type"] for entry in _entries_in(configs)} & LATER_NAMES
-    for name in sorted(used & (set(own_types) ^ set(names_taken_over()))):
-        raise ValueError(
-            f"The run's {name} is a class of your own, and not the library's. Register it before "
-            "loading, which on the command line takes --import."
-            if name in own_types
-            else f"The run has the library's {name}, but you have registered another. Rename yours."
-        )
 
 
 def _entries_in(chains: list[Entry]) -> Iterator[Entry]:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.arrays import TORCH_DTYPES
+from pipeline.arrays.values import TORCH_DTYPES
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.source import NotSaved, SimulatorState
-from pipeline.transforms.config_values import decode, encode
+from pipeline.transforms.saved.values import decode, encode
 
 _PREFIX = "simulators."
 

@@ -11,7 +11,7 @@ from pipeline.envs.backends.spaces import codec_for, leaves_of, observation_key
 from pipeline.envs.origin import Origin
 from pipeline.keys import ACTION, as_key, path
 from pipeline.specs import Bounded, FrameSpecs, OneHot, TensorSpec
-from pipeline.transforms.config_values import decode, encode
+from pipeline.transforms.saved.values import decode, encode
 
 
 def space_to_config(space: Any) -> dict[str, Any]:

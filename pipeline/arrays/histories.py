@@ -1,0 +1,68 @@
+"""Primitives for episode state: a stack of frames, and a running sum."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pipeline.arrays.functions import cat
+from pipeline.arrays.jit import HALF, Kernel
+from pipeline.arrays.values import Array
+
+
+def push_frame(stack: Array, newest: Array, dim: int) -> Array:
+    """Return frames that are joined along ``dim``, without the oldest and with ``newest`` last.
+
+    ``dim`` is counted from the right.
+
+    >>> push_frame(np.array([1, 2, 3]), np.array([4]), -1)
+    array([2, 3, 4])
+    """
+    if type(stack) is np.ndarray and stack.dtype == newest.dtype != HALF:
+        out = np.empty(stack.shape, stack.dtype)
+        if _push.run(stack, newest, out, dim):
+            return out
+    after_dim = (slice(None),) * (-1 - dim)
+    return cat([stack[(..., slice(newest.shape[dim], None), *after_dim)], newest], dim)
+
+
+@Kernel
+def _push(stack: np.ndarray, newest: np.ndarray, out: np.ndarray, dim: int) -> bool:
+    """Return false, and do nothing, unless the stack is a whole number of such frames."""
+    if stack.ndim != newest.ndim or not -stack.ndim <= dim < 0 or newest.size == 0:
+        return False
+    shape, frame_shape, size = stack.shape, newest.shape, 1
+    for axis in range(-stack.ndim, 0):
+        if axis != dim and shape[axis] != frame_shape[axis]:
+            return False
+        size *= frame_shape[axis] if axis >= dim else 1
+    count = stack.size // newest.size
+    if count * newest.size != stack.size:
+        return False
+    old, x, new = stack.ravel(), newest.ravel(), out.ravel()
+    moved, kept = new[: new.size - size], old[size:]
+    for i in range(moved.size):
+        moved[i] = kept[i]
+    for run in range(x.size // size):
+        target, source = np.uint64((run * count + count - 1) * size), np.uint64(run * size)
+        for j in range(np.uint64(size)):
+            new[target + j] = x[source + j]
+    return True
+
+
+def add_discounted(total: Array, gamma: float, x: Array) -> Array:
+    """Return ``total * gamma + x``, for a float64 total."""
+    if isinstance(total, torch.Tensor):
+        return total * gamma + x
+    if x.dtype == HALF or x.shape != total.shape:
+        return np.asarray(total * gamma + x)
+    out = np.empty(x.shape)
+    _add_discounted.run(total, float(gamma), x, out)
+    return out
+
+
+@Kernel
+def _add_discounted(total: np.ndarray, gamma: float, added: np.ndarray, out: np.ndarray) -> None:
+    old, x, new = total.ravel(), added.ravel(), out.ravel()
+    for i in range(new.size):
+        new[i] = old[i] * gamma + x[i]

@@ -1,0 +1,60 @@
+"""Numba kernels that are compiled, and Numba imported, on first use."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from pipeline.arrays.values import Array
+
+HALF = np.dtype(np.float16)  # Numba has no such type.
+
+
+@functools.cache
+def compiled(
+    function: Callable[..., object], *callees: Callable[..., object]
+) -> Callable[..., Array]:
+    """Return ``function`` compiled by Numba, cached on disk where there is somewhere to write.
+
+    ``callees`` are the functions that it calls. They belong in its own file, which is the only
+    one whose changes renew the cache.
+    """
+    import numba
+
+    for callee in callees:
+        _make_callable_from_kernels(callee)
+    try:
+        kernel = numba.njit(cache=True, error_model="numpy")(function)
+        _remove_damaged_files(Path(str(kernel.stats.cache_path)), function.__name__)
+    except (OSError, RuntimeError):  # A read-only install with no writable cache folder.
+        kernel = numba.njit(error_model="numpy")(function)
+    return kernel
+
+
+class Kernel:
+    """``run`` is the compiled function. Once it exists, finding it costs no call."""
+
+    def __init__(self, function: Callable[..., object], *callees: Callable[..., object]) -> None:
+        self._functions = function, *callees
+
+    @functools.cached_property
+    def run(self) -> Callable[..., Array]:
+        return compiled(*self._functions)
+
+
+def _remove_damaged_files(folder: Path, name: str) -> None:
+    """A crash or a full disk can leave a cache file cut short, which Numba fails to unpickle."""
+    for file in folder.glob(f"*.{name}-*.nb[ic]"):
+        if not file.read_bytes().endswith(pickle.STOP):
+            file.unlink()
+
+
+@functools.cache
+def _make_callable_from_kernels(function: Callable[..., object]) -> None:
+    from numba.extending import register_jitable
+
+    register_jitable(error_model="numpy")(function)

@@ -1,0 +1,3 @@
+"""Running the operations of a step through ``torch.compile``."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Running a plan on recorded data."""
+
+__all__: list[str] = []

@@ -1,0 +1,138 @@
+"""Choosing the specs that a chain resolves against on recorded data."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import torch
+
+from pipeline.engine.node import Node, detached, env_of, running_leaves
+from pipeline.engine.plan import Plan, resolve
+from pipeline.errors import MissingKeyError
+from pipeline.keys import (
+    ACTION,
+    FLAGS,
+    MARKS,
+    NEXT,
+    RAW,
+    REWARD,
+    VALID,
+    Frame,
+    Key,
+    is_under,
+    join,
+    path,
+)
+from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs.composite import specs_of_one
+from pipeline.specs.frame import chosen_actions
+
+NOT_OBSERVATIONS = {ACTION, NEXT, RAW, REWARD, VALID, *FLAGS, *MARKS}
+
+
+def last_specs(chain: Node) -> FrameSpecs | None:
+    """Return the specs that reach ``chain`` in its env, or else those that it last ran with."""
+    first = next((leaf for _, leaf in running_leaves(chain)), None)
+    env, live = env_of(chain), None
+    if env is not None and first is not None:
+        env.resolves()
+        live = env.specs_before(chain) or first.input_specs
+    return live or chain.input_specs or (None if first is None else first.input_specs)
+
+
+def plan_for(
+    chain: Node, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
+) -> Plan:
+    """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it."""
+    env, last = env_of(chain), last_specs(chain)
+    if isinstance(specs, Composite):
+        specs = inferred_specs(leaves, batch_dims, specs_of_one(specs))
+    elif specs is not None and not isinstance(specs, FrameSpecs):
+        raise TypeError(f"specs must be an env's specs or observation_spec, but got {specs!r}.")
+
+    def fitted(specs: FrameSpecs) -> Plan:
+        plan = resolve(chain, specs)
+        _check_fit(plan, leaves, batch_dims)
+        return plan
+
+    plan = None
+    if specs is None and last is not None and not last.recorded:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            plan = fitted(last)
+    plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, None))
+    _check_actions_known(plan)
+    if env is not None and any(step.transform.input_specs != step.before for step in plan.steps):
+        plan = resolve(detached(chain), plan.before)
+    return plan.bind()
+
+
+def inferred_specs(
+    leaves: Frame, batch_dims: int, given: dict[Key, TensorSpec] | None, encoded: Sequence[Key] = ()
+) -> FrameSpecs:
+    specs = {
+        key: Unbounded(value.shape[batch_dims:], value.device, value.dtype)
+        for key, value in leaves.items()
+        if isinstance(value, torch.Tensor)
+    }
+    later = {join(path(key)[1:]) for key in specs if is_under(key, NEXT) and key != NEXT}
+    observations = {
+        key: spec
+        for key, spec in specs.items()
+        if path(key)[0] not in NOT_OBSERVATIONS and (key in later or not later.difference(encoded))
+    }
+    # What is under "next" alone may be state that the policy carries.
+    carried = [
+        join(NEXT, k) for k in later if k not in specs and path(k)[0] not in NOT_OBSERVATIONS
+    ]
+    actions = {key: spec for key, spec in specs.items() if is_under(key, ACTION) or key in carried}
+    observations.update({key: actions.pop(key) for key in encoded})
+    device = next((spec.device for spec in specs.values()), None)
+    return FrameSpecs(given or observations, actions, device=device, recorded=True)
+
+
+def _check_actions_known(plan: Plan) -> None:
+    """Raise if a step reads the action behind an inverse, which needs the env's action spec."""
+    if not plan.before.recorded:
+        return
+    reader = None
+    for step in plan.steps:
+        if reader is not None and step.keys.in_keys_inv:
+            raise ValueError(
+                f"The {reader.name} reads the action after the {step.name} has mapped it, which "
+                "takes the env's action spec. Pass the base env's: chain(data, specs=env.specs)."
+            )
+        actions = chosen_actions(step.before)
+        if not set(actions).isdisjoint(step.keys.in_keys or ()):
+            reader = step
+
+
+def _check_fit(plan: Plan, leaves: Frame, batch_dims: int) -> None:
+    """Raise unless the data has the observations, and whatever else the chain reads."""
+    has_next = any(is_under(key, NEXT) for key in leaves)
+    needed: dict[Key, TensorSpec] = {}
+    for key in plan.before.observation_keys:
+        needed[key] = plan.before[key]
+        if has_next:
+            needed[join(NEXT, key)] = plan.before[key]
+    declared = {key for step in plan.steps for key in step.keys.in_keys or ()}
+    actions = {key for step in plan.steps for key in step.received}
+    if declared & actions:
+        needed.update({key: plan.after[key] for key in plan.after.action_keys})
+    if join(NEXT, REWARD) in leaves or (REWARD in declared and has_next):
+        needed[NEXT, REWARD] = plan.before[REWARD]
+    for flag in FLAGS:
+        needed.update({k: plan.before[flag] for k in (flag, (NEXT, flag)) if k in leaves})
+    for key, spec in needed.items():
+        if key not in leaves:
+            raise MissingKeyError(f"The data has no key {key!r}. Its keys are {list(leaves)}.")
+        value = leaves[key]
+        if (value.shape[batch_dims:], value.dtype, value.device) != (
+            spec.shape,
+            spec.dtype,
+            spec.device,
+        ):
+            raise ValueError(
+                f"{key!r} has shape {tuple(value.shape)} and dtype {value.dtype} on "
+                f"{value.device}, which after {batch_dims} batch dimensions does not fit {spec}."
+            )

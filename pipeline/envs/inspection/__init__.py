@@ -1,0 +1,3 @@
+"""Checking, describing, profiling and summarizing an env."""
+
+__all__: list[str] = []

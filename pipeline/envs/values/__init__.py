@@ -1,3 +1,0 @@
-"""Looking at the values that go through a chain."""
-
-__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The built-in transforms, in a file for each family."""
+
+__all__: list[str] = []

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from pipeline.arrays.functions import cast, library_of
-from pipeline.arrays.rows import ALL, Mask, Rows
+from pipeline.arrays.rows import Mask, Rows
 from pipeline.arrays.values import Array, all_true, as_numpy, can_read
 from pipeline.errors import HookError, NonFiniteError
 from pipeline.keys import Key
@@ -42,7 +42,7 @@ class Checks:
         failures: Each check, with the rows that failed it.
     """
 
-    counted: Rows | None = ALL
+    counted: Rows | None
     failures: list[tuple[Fault, Tensor]]
 
     def start(self, rows: Tensor) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.arrays.values import CPU, NUMPY_DTYPES, Array, as_array, as_tensor
+from pipeline.arrays.values import CPU, NUMPY, NUMPY_DTYPES, Array, as_array, as_tensor
 
 DType = torch.dtype | np.dtype
 
@@ -28,29 +28,29 @@ class Constant:
 
     def like(self, x: Array) -> Array:
         """Return it as the kind of value that ``x`` is."""
-        return self._tensor if isinstance(x, Tensor) else self._array
+        return self._array if isinstance(x, NUMPY) else self._tensor
 
 
 def library_of(x: Array) -> ModuleType:
     """Return ``torch`` or ``numpy``, for the functions that both have, such as ``tanh``."""
-    return torch if isinstance(x, Tensor) else np
+    return np if isinstance(x, NUMPY) else torch
 
 
 def cast(x: Array, dtype: DType) -> Array:
     """Return ``x`` in a dtype of torch's, or of its own library's. A NumPy scalar gives an array."""
-    if isinstance(x, Tensor):
+    if not isinstance(x, NUMPY):
         return x.to(dtype)  # type: ignore[call-overload]
     return np.asarray(x, NUMPY_DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
 
 
 def moved(x: Array, device: torch.device) -> Array:
     """Return ``x`` on this device."""
-    return x if device == CPU and not isinstance(x, Tensor) else as_tensor(x, device)
+    return x if device == CPU and isinstance(x, NUMPY) else as_tensor(x, device)
 
 
 def zeros_like(x: Array, dtype: torch.dtype | None = None) -> Array:
     """Return zeros of the shape and the kind of ``x``."""
-    if isinstance(x, Tensor):
+    if not isinstance(x, NUMPY):
         return torch.zeros_like(x, dtype=dtype)
     return np.zeros(x.shape, x.dtype if dtype is None else NUMPY_DTYPES[dtype])
 
@@ -65,19 +65,21 @@ def full_like(x: Array, value: float | Tensor) -> Array:
 def cat(parts: Sequence[Array], dim: int) -> Array:
     """Join values of one dtype along a dimension."""
     return (
-        torch.cat(list(parts), dim) if isinstance(parts[0], Tensor) else np.concatenate(parts, dim)
+        torch.cat(list(parts), dim)
+        if not isinstance(parts[0], NUMPY)
+        else np.concatenate(parts, dim)
     )
 
 
 def permuted(x: Array, dims: Sequence[int]) -> Array:
     """Return ``x`` with its last dimensions in this order, which counts them from the right."""
     order = (*range(x.ndim - len(dims)), *dims)
-    return x.permute(order) if isinstance(x, Tensor) else x.transpose(order).copy()
+    return x.permute(order) if not isinstance(x, NUMPY) else x.transpose(order).copy()
 
 
 def between(x: Array, low: Array, high: Array) -> Array:
     """Clamp ``x`` to limits of its own kind and dtype. NaN stays NaN."""
-    if isinstance(x, Tensor):
+    if not isinstance(x, NUMPY):
         return x.maximum(low).minimum(high)
     return np.asarray(np.minimum(np.maximum(x, low), high))  # np.clip costs several times as much.
 
@@ -87,7 +89,7 @@ def where(rows: Array, chosen: Array, others: Array) -> Array:
     if rows.ndim != others.ndim:
         batch = rows.shape[:-1]
         rows = rows.reshape((*batch, *[1] * (others.ndim - len(batch))))
-    if not isinstance(others, Tensor):
+    if isinstance(others, NUMPY):
         return np.where(rows, chosen, others)
     rows = rows.to(others.device)
     # ONNX Runtime has no Where for bools and short integers.

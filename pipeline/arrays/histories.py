@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
+from numpy import ndarray
 
 from pipeline.arrays.functions import cat
 from pipeline.arrays.jit import HALF, Kernel
@@ -18,7 +18,7 @@ def push_frame(stack: Array, newest: Array, dim: int) -> Array:
     >>> push_frame(np.array([1, 2, 3]), np.array([4]), -1)
     array([2, 3, 4])
     """
-    if type(stack) is np.ndarray and stack.dtype == newest.dtype != HALF:
+    if type(stack) is ndarray and stack.itemsize == newest.itemsize != HALF:
         out = np.empty(stack.shape, stack.dtype)
         if _push.run(stack, newest, out, dim):
             return out
@@ -27,7 +27,7 @@ def push_frame(stack: Array, newest: Array, dim: int) -> Array:
 
 
 @Kernel
-def _push(stack: np.ndarray, newest: np.ndarray, out: np.ndarray, dim: int) -> bool:
+def _push(stack: ndarray, newest: ndarray, out: ndarray, dim: int) -> bool:
     """Return false, and do nothing, unless the stack is a whole number of such frames."""
     if stack.ndim != newest.ndim or not -stack.ndim <= dim < 0 or newest.size == 0:
         return False
@@ -52,9 +52,9 @@ def _push(stack: np.ndarray, newest: np.ndarray, out: np.ndarray, dim: int) -> b
 
 def add_discounted(total: Array, gamma: float, x: Array) -> Array:
     """Return ``total * gamma + x``, for a float64 total."""
-    if isinstance(total, torch.Tensor):
+    if type(total) is not ndarray:
         return total * gamma + x
-    if x.dtype == HALF or x.shape != total.shape:
+    if x.itemsize == HALF or x.shape != total.shape:
         return np.asarray(total * gamma + x)
     out = np.empty(x.shape)
     _add_discounted.run(total, float(gamma), x, out)
@@ -62,7 +62,7 @@ def add_discounted(total: Array, gamma: float, x: Array) -> Array:
 
 
 @Kernel
-def _add_discounted(total: np.ndarray, gamma: float, added: np.ndarray, out: np.ndarray) -> None:
+def _add_discounted(total: ndarray, gamma: float, added: ndarray, out: ndarray) -> None:
     old, x, new = total.ravel(), added.ravel(), out.ravel()
     for i in range(new.size):
         new[i] = old[i] * gamma + x[i]

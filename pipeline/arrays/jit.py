@@ -7,11 +7,9 @@ import pickle
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from pipeline.arrays.values import Array
 
-HALF = np.dtype(np.float16)  # Numba has no such type.
+HALF = 2  # The item size of float16, which Numba lacks. It is quicker to compare than a dtype.
 
 
 @functools.cache
@@ -36,14 +34,14 @@ def compiled(
 
 
 class Kernel:
-    """``run`` is the compiled function. Once it exists, finding it costs no call."""
+    """``run`` calls the compiled function, and from the second call on is that function."""
 
     def __init__(self, function: Callable[..., object], *callees: Callable[..., object]) -> None:
-        self._functions = function, *callees
+        def compile_and_run(*arguments: object) -> Array:
+            self.run = compiled(function, *callees)
+            return self.run(*arguments)
 
-    @functools.cached_property
-    def run(self) -> Callable[..., Array]:
-        return compiled(*self._functions)
+        self.run: Callable[..., Array] = compile_and_run
 
 
 def _remove_damaged_files(folder: Path, name: str) -> None:

@@ -25,6 +25,7 @@ COUNT, DECAYED, MEAN = 0, 1, 2
 # second.
 _NO_VARIANCE, _LEAST_VARIANCE = 1e-12, 1e-2
 _LANES = 64
+LARGEST = 1e150  # The square of a larger sample could overflow.
 
 Summary = tuple[Tensor, Tensor, Tensor]  # A count, means, and sums of squared deviations.
 
@@ -86,13 +87,14 @@ def deviation(table: Tensor, centre: bool, eps: float) -> Tensor:
 def _merge_into(
     table: np.ndarray, added: float, decay: float, means: np.ndarray, squares: np.ndarray
 ) -> None:
-    """Merge the moments of ``added`` samples into each row of a table."""
+    """Merge the moments of ``added`` samples into each row of a table. One has no squares."""
     size = (table.shape[1] - MEAN) // 2
     for row in table:
         count = row[COUNT]
         for j in range(size):
+            new_m2 = squares[j] if len(squares) else 0.0
             row[MEAN + j], row[MEAN + size + j] = _merged(
-                count, row[MEAN + j], row[MEAN + size + j], added, means[j], squares[j], decay
+                count, row[MEAN + j], row[MEAN + size + j], added, means[j], new_m2, decay
             )
         row[COUNT] = count * decay + added
         row[DECAYED] *= decay
@@ -103,26 +105,32 @@ def _add_samples(table: np.ndarray, batch: np.ndarray, decay: float) -> bool:
     samples, size = batch.ravel(), (table.shape[1] - MEAN) // 2
     if size == 0 or samples.size == 0:
         return True
+    if samples.size == size:  # One sample needs no sums, and so no memory for them.
+        for x in samples:
+            if not abs(x) < LARGEST:
+                return False
+        _merge_into(table, 1, decay, samples, samples[:0])
+        return True
     added = samples.size // size
-    # Short samples are summed several at a time, in lanes that the compiler can vectorise.
+    # The sums are of the offsets from the first sample, which keeps them exact in one pass. Short
+    # samples are summed several at a time, in lanes that the compiler can vectorise.
     width = size * max(min(added, _LANES // size), 1)
-    means, squares = np.zeros((2, width))
-    for start in range(0, samples.size, width):
-        for j in range(np.uint64(min(width, samples.size - start))):
-            means[j] += samples[np.uint64(start) + j]
-    for j in range(width - 1, size - 1, -1):
-        means[j - size] += means[j]
+    origin, means, squares = np.zeros((3, width))
     for j in range(width):
-        means[j] = means[j] / added if j < size else means[j - size]
+        origin[j] = samples[j] if j < size else origin[j - size]
     for start in range(0, samples.size, width):
         for j in range(np.uint64(min(width, samples.size - start))):
-            offset = samples[np.uint64(start) + j] - means[j]
+            offset = samples[np.uint64(start) + j] - origin[j]
+            means[j] += offset
             squares[j] += offset * offset
     for j in range(width - 1, size - 1, -1):
+        means[j - size] += means[j]
         squares[j - size] += squares[j]
     for j in range(size):
-        if not (math.isfinite(means[j]) and math.isfinite(squares[j])):
+        if not (math.isfinite(squares[j]) and abs(origin[j]) < LARGEST):
             return False
+        shift = means[j] / added
+        means[j], squares[j] = origin[j] + shift, max(squares[j] - means[j] * shift, 0.0)
     _merge_into(table, added, decay, means, squares)
     return True
 
@@ -131,22 +139,40 @@ merge_into = Kernel(_merge_into, _merged)
 add_samples = Kernel(_add_samples, _merge_into, _merged)
 
 
-@Kernel
-def standardise(
+def _line(table: np.ndarray, j: int, centre: bool, eps: float) -> tuple[float, float]:
+    """Return what to subtract from element ``j``, and what to multiply it by."""
+    count, mean = table[TOTAL, COUNT], table[TOTAL, MEAN + j]
+    var = table[TOTAL, (table.shape[1] + MEAN) // 2 + j] / count if count > 0 else 1.0
+    if not centre:
+        square, mean = mean**2, 0.0
+        var = square if var <= _NO_VARIANCE * square else max(var, _LEAST_VARIANCE * square)
+    return mean, 1 / math.sqrt(var + eps)
+
+
+def _clipped(value: float, clip: float) -> float:
+    return clip if value > clip else -clip if value < -clip else value
+
+
+def _standardise(
     table: np.ndarray, batch: np.ndarray, result: np.ndarray, centre: bool, eps: float, clip: float
 ) -> None:
     """Write samples to ``result``, less the mean, over the deviation and clipped."""
-    size = (table.shape[1] - MEAN) // 2
-    samples, out, count = batch.ravel(), result.ravel(), table[TOTAL, COUNT]
-    mean, gain = np.empty((2, size))
-    for j in range(size):
-        var = table[TOTAL, MEAN + size + j] / count if count > 0 else 1.0
-        mean[j] = table[TOTAL, MEAN + j]
-        if not centre:
-            square, mean[j] = mean[j] ** 2, 0.0
-            var = square if var <= _NO_VARIANCE * square else max(var, _LEAST_VARIANCE * square)
-        gain[j] = 1 / math.sqrt(var + eps)
-    for i in range(samples.size // max(size, 1)):
-        for j in range(size):
-            value = (samples[i * size + j] - mean[j]) * gain[j]
-            out[i * size + j] = clip if value > clip else -clip if value < -clip else value
+    size, samples, out = (table.shape[1] - MEAN) // 2, batch.ravel(), result.ravel()
+    if samples.size <= size:
+        for j in range(samples.size):
+            mean, gain = _line(table, j, centre, eps)
+            out[j] = _clipped((samples[j] - mean) * gain, clip)
+        return
+    width = size * max(_LANES // size, 1)
+    means, gains = np.empty((2, width))
+    for j in range(width):
+        means[j], gains[j] = (
+            _line(table, j, centre, eps) if j < size else (means[j - size], gains[j - size])
+        )
+    for start in range(0, samples.size, width):
+        for j in range(np.uint64(min(width, samples.size - start))):
+            at = np.uint64(start) + j
+            out[at] = _clipped((samples[at] - means[j]) * gains[j], clip)
+
+
+standardise = Kernel(_standardise, _line, _clipped)

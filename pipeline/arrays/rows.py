@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
+from numpy import ndarray
 
 from pipeline.arrays.functions import where, zeros_like
 from pipeline.arrays.values import Array, Indices, any_true, put
@@ -95,12 +95,12 @@ class Index(Rows):
     is_all = False
     indices: Indices
 
-    def __init__(self, flags: np.ndarray) -> None:
+    def __init__(self, flags: ndarray) -> None:
         self.flags = flags
         self.indices = (flags.ravel() if flags.ndim == 2 else flags[..., 0]).nonzero()
 
     def pick(self, value: Array) -> Array:
-        if len(self.indices) == 1 and type(value) is np.ndarray:
+        if len(self.indices) == 1 and type(value) is ndarray:
             return value.take(self.indices[0], 0)  # It is several times faster than [].
         return value[self.indices]
 
@@ -151,7 +151,7 @@ class Mask(Rows):
 
 def rows_where(flags: Array) -> Rows | None:
     """Return the rows in which a flag of shape ``[*batch, 1]`` is set. A tensor is not read."""
-    if type(flags) is not np.ndarray:
+    if type(flags) is not ndarray:
         return Mask(flags)
     if not any_true(flags):
         return None

@@ -7,18 +7,22 @@ in a frame, so frames share values freely and only the data handed to a user is 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy import ndarray
 
 from pipeline.keys import Frame
 
 Array = Any  # A NumPy array or a tensor. As a union, it would need a cast at each operator.
-Indices = tuple[np.ndarray, ...]  # As from np.nonzero on a mask of the batch's shape.
+Indices = tuple[ndarray, ...]  # As from np.nonzero on a mask of the batch's shape.
 
 CPU = torch.device("cpu")
+# Asking whether an array is a tensor goes through torch's metaclass, and takes longer.
+NUMPY = (ndarray, np.generic)
+_LARGE = 32_768  # Bytes from which a copy costs more than finding out that none is needed.
 _NAMES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 _NAMES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, n): np.dtype(n) for n in _NAMES}
@@ -45,7 +49,7 @@ def in_torch(function: Callable[[torch.Tensor], torch.Tensor], value: Array) -> 
     return function(value) if torch.is_tensor(value) else as_array(function(as_tensor(value)))
 
 
-def as_numpy(value: Array) -> np.ndarray:
+def as_numpy(value: Array) -> ndarray:
     return value.cpu().numpy() if isinstance(value, torch.Tensor) else value
 
 
@@ -78,20 +82,20 @@ def empty(like: Array, shape: Sequence[int]) -> Array:
     return np.empty(shape, like.dtype)
 
 
-def any_true(flags: np.ndarray) -> bool:
+def any_true(flags: ndarray) -> bool:
     """``flags.any()``, several times faster on the small arrays of one step."""
     return 1 in flags.tobytes()
 
 
-def all_true(flags: np.ndarray) -> bool:
+def all_true(flags: ndarray) -> bool:
     """``flags.all()``, likewise."""
     return 0 not in flags.tobytes()
 
 
 def take(frame: Frame, rows: tuple[object, ...]) -> Frame:
-    if len(rows) == 1 and type(rows[0]) is np.ndarray:  # take is several times faster than [].
+    if len(rows) == 1 and type(rows[0]) is ndarray:  # take is several times faster than [].
         return {
-            key: value.take(rows[0], 0) if type(value) is np.ndarray else value[rows]
+            key: value.take(rows[0], 0) if type(value) is ndarray else value[rows]
             for key, value in frame.items()
         }
     return {key: value[rows] for key, value in frame.items()}
@@ -99,9 +103,19 @@ def take(frame: Frame, rows: tuple[object, ...]) -> Frame:
 
 def put(value: Array, rows: object, part: Array | float) -> Array:
     """Return a copy of ``value`` with ``part`` in the given rows."""
-    value = value.copy() if type(value) is np.ndarray else value.clone()
+    value = value.copy() if type(value) is ndarray else value.clone()
     value[rows] = part
     return value
+
+
+def is_unshared(value: Array, frames: Iterable[Frame | None]) -> bool:
+    """Whether a large array has memory of its own, and is in none of these frames.
+
+    Given all the frames that it could have come from, that makes it safe to use without a copy.
+    """
+    if type(value) is not ndarray or value.nbytes < _LARGE or value.base is not None:
+        return False
+    return not any(value is other for frame in frames if frame for other in frame.values())
 
 
 def stack_frames(frames: Sequence[Frame]) -> Frame:

@@ -185,8 +185,8 @@ class Guard:
 
 
 def read_only(value: Array) -> np.ndarray:
-    view = np.asarray(value).view()
-    view.setflags(write=False)
+    view = (value if type(value) is np.ndarray else np.asarray(value)).view()
+    view.setflags(False)
     return view
 
 

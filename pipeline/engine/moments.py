@@ -16,6 +16,7 @@ from pipeline.arrays.jit import HALF
 from pipeline.arrays.moments import (
     COUNT,
     DECAYED,
+    LARGEST,
     MEAN,
     TOTAL,
     Summary,
@@ -30,7 +31,6 @@ from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key
 from pipeline.specs import TensorSpec
 
-_LARGEST = 1e150  # The square of a larger sample could overflow.
 _KEPT_OUT = "It was kept out of the statistics; reset the env to go on."
 
 
@@ -42,6 +42,7 @@ class Moments:
         shapes: Of one sample, by key.
         tables: By key, as ``pipeline.arrays.moments`` lays them out.
         views: The tables that are on the CPU, as NumPy arrays on the same memory.
+        for_kernels: Each view with what checks a sample: a slice of its shape, and what that must be.
         agreed: The totals that all ranks had in common at their last exchange.
         resets: How often everything has been forgotten.
         users: The transforms that have been bound with these statistics.
@@ -52,6 +53,7 @@ class Moments:
         self.shapes: dict[Key, torch.Size] = {}
         self.tables: dict[Key, torch.Tensor] = {}
         self.views: dict[Key, np.ndarray] = {}
+        self.for_kernels: dict[Key, tuple[np.ndarray, slice, tuple[int, ...]]] = {}
         self.agreed: dict[Key, np.ndarray] = {}
         self.resets = 0
         self.users: WeakSet[nn.Module] = WeakSet()
@@ -108,8 +110,11 @@ class Moments:
     def _set_table(self, key: Key, table: torch.Tensor) -> None:
         self.tables[key] = table
         self.views.pop(key, None)
+        self.for_kernels.pop(key, None)
         if table.is_cpu:
-            self.views[key] = table.numpy()
+            view, shape = table.numpy(), tuple(self.shapes[key])
+            self.views[key] = view
+            self.for_kernels[key] = view, slice(-len(shape), None) if shape else slice(0), shape
 
     def reset(self) -> None:
         self.resets += 1
@@ -133,6 +138,7 @@ class Moments:
     def snapshot(self) -> Callable[[], None]:
         """Return a function that puts everything back as it is now, in the same objects."""
         mappings: list[dict[Key, Array]] = [self.shapes, self.tables, self.views, self.agreed]
+        mappings.append(self.for_kernels)
         copies, resets = [dict(mapping) for mapping in mappings], self.resets
         contents = [(table, table.clone()) for table in self.tables.values()]
 
@@ -165,7 +171,7 @@ class Moments:
         (self._add_summaries if is_atomic else uninterrupted(self._add_summaries))(summaries, decay)
 
     def has_kernel(self, key: Key, value: Array) -> bool:
-        return type(value) is np.ndarray and key in self.views and value.dtype != HALF
+        return type(value) is np.ndarray and key in self.views and value.itemsize != HALF
 
     @uninterrupted
     def _add_arrays(
@@ -190,7 +196,7 @@ class Moments:
         samples = value.detach().to(device, torch.float64).reshape(-1, shape.numel())
         mask = None if rows is None else as_tensor(rows, device).reshape(-1, 1)
         if checks is not None:
-            finite = torch.linalg.vector_norm(samples, dim=-1, keepdim=True) < _LARGEST
+            finite = torch.linalg.vector_norm(samples, dim=-1, keepdim=True) < LARGEST
             bad = ~finite if mask is None else mask > finite
             batch = value.shape[: value.ndim - len(shape)]
             checks.reject(bad.reshape(*batch, 1), Fault(NonFiniteError, _KEPT_OUT, key))

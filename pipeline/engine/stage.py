@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.arrays.checks import deferring_to
 from pipeline.arrays.rows import ALL, rows_where
-from pipeline.arrays.values import Array, as_array, as_numpy, as_tensor
+from pipeline.arrays.values import Array, as_array, as_numpy, as_tensor, is_unshared
 from pipeline.engine.draws import Draw
 from pipeline.engine.guard import Guard, check_hooks
 from pipeline.engine.node import State, is_trusted, moments_in
@@ -150,7 +150,7 @@ class Stage:
         learn = self._learn() if "learn" in step.hooks else None
         render = transform.render if "render" in step.hooks else None
         update_any, is_random = self._update_any(update), bool(step.draws)
-        skips_first_frames = step.reads_only_transition
+        skips_first_frames, on_host = step.reads_only_transition, not self.on_tensors
 
         def only_render(work: Work) -> None:
             work.frame = render(work.frame, None)  # type: ignore[misc]
@@ -162,9 +162,11 @@ class Stage:
                 state = work.states[index] = update(frame, state) if is_usual else update_any(work)
             if learn is not None and work.learns and not transform.frozen:
                 rows = work.counted
-                if skips_first_frames and rows is not None:
+                if skips_first_frames and work.first is not None and rows is not None:
                     rows = rows.without(work.first)
-                if rows is not None:
+                if on_host and rows is ALL:
+                    learn(frame, state)
+                elif rows is not None:
                     rows.visit(learn, frame, state)
             if render is not None:
                 work.frame = render(frame, state)
@@ -196,11 +198,15 @@ class Stage:
             draws = [draws_for(work)] if is_random else []
             if state is None or (first is not None and first.is_all):
                 return update(frame, None, *draws)
-            state = update(frame, state, *draws)
+            earlier, state = state, update(frame, state, *draws)
             if first is None or state is None:
                 return state
             picked = {key: first.pick(frame[key]) for key in inputs or frame}
             fresh = update(picked, None, *[first.pick(each) for each in draws]) or {}
+            for name, value in state.items():
+                if len(state) == 1 and is_unshared(value, (frame, earlier)):
+                    value[first.indices] = fresh[name]
+                    return state
             return {name: first.put(value, fresh[name]) for name, value in state.items()}
 
         return update_any

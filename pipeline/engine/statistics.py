@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
+from numpy import ndarray
 
 from pipeline.arrays.jit import HALF
 from pipeline.arrays.moments import (
@@ -23,6 +25,9 @@ from pipeline.engine.moments import Moments
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Key, as_key
 from pipeline.pickles import Reduced, reduced
+
+_NO_KERNEL = (None, slice(0), None)  # No shape equals its last.
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Statistics:
@@ -55,10 +60,6 @@ class Statistics:
         """
         moments = self._moments
         decay = moments.decay if decay is None else decay
-        if mask is None and len(values) == 1:  # As in most steps on the host.
-            for key, x in values.items():
-                if (table := self._table_for(key, x)) is not None:
-                    return None if add_samples.run(table, x, decay) else moments.refuse(key, x)
         samples, masks = {}, {}
         for name, x in values.items():
             key, rows = self._known(name), mask.get(name) if isinstance(mask, Mapping) else mask
@@ -73,33 +74,45 @@ class Statistics:
             masks[key] = rows.reshape(*batch, 1)
         moments.add(samples, masks, decay)
 
-    def standardised(
-        self, key: Key, x: Array, eps: float = 1e-8, clip: float | None = None, centre: bool = True
-    ) -> Array:
-        """Return ``(x - mean) / deviation`` as float32, limited to ``[-clip, clip]``.
+    def adder(self, key: Key) -> Callable[[Array, Array, float], None]:
+        """Return ``add(x, mask, decay)``, which is ``update`` for one key in the fewest calls."""
+        moments, entries = self._moments, self._moments.for_kernels
+
+        def add(x: Array, mask: Array, decay: float) -> None:
+            if mask is None and type(x) is ndarray:
+                table, last, shape = entries.get(key, _NO_KERNEL)
+                if x.shape[last] == shape and x.itemsize != HALF:
+                    return None if add_samples.run(table, x, decay) else moments.refuse(key, x)
+            return self.update({key: x}, mask, decay)
+
+        return add
+
+    def standardiser(
+        self, key: Key, centre: bool = True
+    ) -> Callable[[Array, float, float | None], Array]:
+        """Return ``f(x, eps, clip)``: ``(x - mean) / deviation`` as float32, within ``±clip``.
 
         Args:
             centre: If false, the mean stays in.
         """
-        if (table := self._table_for(key, x)) is not None:
-            out = np.empty(x.shape, np.float32)
-            standardise.run(table, x, out, centre, eps, clip or math.inf)
-            return out
-        self._batch_of(self._known(key), x)
+        entries = self._moments.for_kernels
 
-        def twin(x: torch.Tensor) -> torch.Tensor:
+        def standardised(x: Array, eps: float, clip: float | None) -> Array:
+            if type(x) is ndarray:
+                table, last, shape = entries.get(key, _NO_KERNEL)
+                if x.shape[last] == shape and x.itemsize != HALF:
+                    out = np.empty(x.shape, _FLOAT32)
+                    standardise.run(table, x, out, centre, eps, clip or math.inf)
+                    return out
+            self._batch_of(self._known(key), x)
+            return in_torch(functools.partial(twin, eps, clip), x)
+
+        def twin(eps: float, clip: float | None, x: torch.Tensor) -> torch.Tensor:
             x = x.double() - self.mean(key).to(x.device) if centre else x.double()
             x = x / self.deviation(key, eps, centre).to(x.device)
             return (x if clip is None else x.clamp(-clip, clip)).float()
 
-        return in_torch(twin, x)
-
-    def _table_for(self, key: Key, x: Array) -> np.ndarray | None:
-        """Return the table of an entry if a kernel can take it with these samples."""
-        if type(x) is not np.ndarray or (table := self._moments.views.get(key)) is None:
-            return None
-        shape = self._moments.shapes[key]
-        return table if x.shape[x.ndim - len(shape) :] == shape and x.dtype != HALF else None
+        return standardised
 
     def _batch_of(self, key: Key, x: Array) -> tuple[int, ...]:
         shape = self._moments.shapes[key]
@@ -126,7 +139,7 @@ class Statistics:
         return self._shaped(key, mean_and_variance(self._moments.tables[key])[1], like)
 
     def deviation(self, key: Key, eps: float = 1e-8, centre: bool = True) -> torch.Tensor:
-        """Return ``sqrt(var + eps)``, by which ``standardised`` divides.
+        """Return ``sqrt(var + eps)``, by which a ``standardiser`` divides.
 
         Without ``centre`` it is at least a tenth of the mean, and while all samples are equal it
         is their size.
@@ -136,7 +149,7 @@ class Statistics:
 
     def _shaped(self, key: Key, values: torch.Tensor, like: Array) -> Array:
         values = values.reshape(self._moments.shapes[key])
-        return as_numpy(values) if isinstance(like, (np.ndarray, np.generic)) else values
+        return as_numpy(values) if isinstance(like, (ndarray, np.generic)) else values
 
     def _known(self, name: Key) -> Key:
         key = as_key(name)

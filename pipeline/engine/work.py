@@ -9,12 +9,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pipeline.arrays.checks import Checks
-from pipeline.arrays.rows import Rows
+from pipeline.arrays.rows import ALL, Rows
 from pipeline.engine.node import State
 from pipeline.keys import Frame
 
 # The actions as each stage with an inverse received them, by the stage's index.
 Received = dict[int, Frame]
+NO_DRAWS: Mapping[int, Tensor] = MappingProxyType({})
 
 
 class Work(Checks):
@@ -30,14 +31,13 @@ class Work(Checks):
     """
 
     frame: Frame
-    first: Rows | None = None
-    learns = True
-    is_new = True
-    draws: Mapping[int, Tensor] = MappingProxyType({})
+    first: Rows | None
+    draws: Mapping[int, Tensor]
+    received: Received
 
     def __init__(self, actions: Frame, states: Sequence[State]) -> None:
-        self.actions, self.states = actions, list(states)
-        self.received: Received = {}
+        self.actions, self.states, self.received, self.draws = actions, [*states], {}, NO_DRAWS
+        self.first, self.counted, self.learns, self.is_new = None, ALL, True, True
 
 
 Run = Callable[[Work], None]

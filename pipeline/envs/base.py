@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import check_bool
 from pipeline.arrays.rows import ALL, rows_where
-from pipeline.arrays.values import any_true, as_numpy, as_tensor
+from pipeline.arrays.values import as_numpy, as_tensor
 from pipeline.engine.compiling.compiler import Compiler
 from pipeline.envs import stepper
 from pipeline.envs.core import Core, Episode
@@ -202,34 +202,37 @@ class EnvBase:
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> tuple[TensorDictBase, TensorDict]:
         """Step, reset the envs whose episodes ended, and return the transition and next root."""
-        self._transition(tensordict, then_reset=True)
-        episode = self._core.episode
-        assert episode is not None
+        episode = self._transition(tensordict, then_reset=True)
         return tensordict, episode.prepared.layout.make_root(episode.frame)
 
-    def _transition(self, data: TensorDictBase, then_reset: bool) -> None:
+    def _transition(self, data: TensorDictBase, then_reset: bool) -> Episode:
         core = self._core
         before = core.current("step")
         layout, earlier = before.prepared.layout, before.earlier_layouts
-        if not layout.on_tensors and any_true(before.frame[DONE]):
+        if before.may_have_ended:
             stepper.check_can_go_on(before)
         if type(data) is not TensorDict or data.is_locked or data.batch_size != core.batch:
             check_container(data, core.batch)
-        actions = read_actions(data, before.frame, layout, earlier)
+        has_next = NEXT in data
+        actions = read_actions(data, before.frame, layout, earlier, has_next)
         # With flags under "next", it has been stepped before, and its root is of that step.
-        is_stale = earlier or (NEXT in data and (NEXT, DONE) in data)
+        is_stale = earlier or (has_next and (NEXT, DONE) in data)
         work = stepper.step(core, before, actions, then_reset)
         if is_stale:
             replace_root(data, _root(before), layout, earlier)
-        data[NEXT] = layout.make_next(work.following)
+        following = work.following
+        if work.stepped and core.batch and (spare := stepper.spare(before, work)):
+            data.set(NEXT, layout.next_with(spare, following))
+        else:
+            data.set(NEXT, layout.make_next(following))
         if work.raw:
-            data[RAW] = layout.make_raw(work.raw)
-        if layout.marks:
-            data[STEP_INDEX] = as_tensor(
-                core.simulation.clock.last_index(), layout.marks[STEP_INDEX].device
-            )
+            data.set(RAW, layout.make_raw(work.raw))
+        if not layout.has_chains and layout.marks:
+            index = core.simulation.clock.last_index()
+            data.set(STEP_INDEX, as_tensor(index, layout.marks[STEP_INDEX].device))
         if layout.fillers:
-            data[VALID] = layout.valid(work.following)
+            data.set(VALID, layout.valid(following))
+        return core.episode or before
 
     def observe(self) -> TensorDict:
         """Return the current root through the current chain, without stepping or learning."""

@@ -128,8 +128,7 @@ class ChainCore(Core, ChainHolder):
         make_parent: Callable[[EnvBase, list[Transform]], EnvBase],
     ) -> None:
         self.base_env, self.base = base_env, core_of(base_env)
-        self.inner = (*self.base.inner, self.base)
-        super().__init__(self.base.source)
+        super().__init__(self.base.source, (*self.base.inner, self.base))
         self.chain, self.support = Compose(), Compose()
         self.keep_raw = keep_raw
         self.adapt: Adapt | None = None
@@ -168,7 +167,7 @@ class ChainCore(Core, ChainHolder):
 
     @property
     def has_stepped(self) -> bool:
-        return self.simulation.clock.has_ticked
+        return self.simulation.clock.steps > 0
 
     def last_step(self) -> tuple[Frame, Frame]:
         def last_row(episode: Episode | None) -> Frame:
@@ -272,7 +271,8 @@ class ChainCore(Core, ChainHolder):
         frame, states = executor.forward(inner.frame, states, first, received, is_new=False)
         if layout.agents:
             frame = ending_worlds(frame, inner.frame[DONE])
-        return Episode(frame, [*inner.frames, frame], states, prepared, episode.moment, earlier)
+        frames = [*inner.frames, frame]
+        return Episode(frame, frames, states, prepared, episode.moment, earlier_states=earlier)
 
     # What the chain adds to the base env's answers.
 

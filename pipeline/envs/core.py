@@ -31,12 +31,11 @@ class Prepared:
         operations: Those of a step, once there has been one.
     """
 
-    inner: tuple[Prepared, ...] = ()
-    count = 0
-    operations: Operations | None = None
-
     def __init__(self, layout: Layout, provenance: Provenance | None = None) -> None:
         self.layout, self._provenance = layout, provenance or {}
+        self.inner: tuple[Prepared, ...] = ()
+        self.count = 0
+        self.operations: Operations | None = None
 
     @property
     def provenance(self) -> Provenance:
@@ -58,6 +57,8 @@ class Episode:
         frames: The source's frame, and the same after each chain. ``frame`` is the last.
         states: The episode state of each step in those chains.
         prepared: What the frames and the states were made with.
+        may_be_first: Whether any row may be at the first frame of its episode.
+        may_have_ended: Whether any row may be waiting for a reset.
         earlier_states: Those by which the last action was mapped, if an inverse takes its state.
         earlier_layouts: Those of roots from before an edit, which the caller may still hold.
     """
@@ -67,6 +68,8 @@ class Episode:
     states: Sequence[State]
     prepared: Prepared
     moment: object
+    may_be_first: bool = True
+    may_have_ended: bool = True
     earlier_states: Sequence[State] = ()
     earlier_layouts: tuple[Layout, ...] = ()
 
@@ -88,9 +91,8 @@ class Core(Watched):
         inner: The cores of the envs that this one is around, from the source outward.
     """
 
-    inner: tuple[Core, ...] = ()
-
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, inner: tuple[Core, ...] = ()) -> None:
+        self.inner = inner
         self.source, self.simulation, self.batch = source, source.simulation, source.batch
         self.prepared: Prepared | None = None
         self.episode: Episode | None = None

@@ -19,7 +19,8 @@ def read_actions(
     data: TensorDictBase | Frame,
     frame: Frame,
     layout: Layout,
-    earlier_layouts: Sequence[Layout] = (),
+    earlier_layouts: Sequence[Layout],
+    has_next: bool,
 ) -> Frame:
     """Return checked copies of what the policy wrote into the root of ``frame``."""
     actions = {}
@@ -31,7 +32,7 @@ def read_actions(
         actions[key] = read(value)
     if earlier_layouts:
         _check_new_bounds(actions, layout, earlier_layouts)
-    elif NEXT in data:
+    elif has_next:
         _check_carried(data, layout)
     return actions
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +14,7 @@ from tensordict import TensorDict
 from pipeline.arrays.values import Array, as_tensor, copy
 from pipeline.envs.action_readers import ActionReader, action_reader, tensor_action_reader
 from pipeline.envs.raw_marks import index_spec
+from pipeline.envs.tensordicts import MakeTensorDict, tensordict_maker
 from pipeline.keys import (
     DONE,
     FIRST,
@@ -35,8 +35,6 @@ from pipeline.keys import (
 from pipeline.specs import Composite, FrameSpecs, TensorSpec
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import changed, fits_numpy
-
-MakeTensorDict = Callable[[Frame], TensorDict]
 
 
 @dataclass(frozen=True)
@@ -177,37 +175,26 @@ class Layout:
 
     @cached_property
     def make_root(self) -> MakeTensorDict:
-        make = self._copying(self.root_specs)
+        make = self._maker(self.root_specs)
         return (lambda frame: make(self.as_root(frame))) if self.fillers else make
 
     @cached_property
     def make_next(self) -> MakeTensorDict:
-        return self._copying({key: self.specs[key] for key in self.next_keys})
+        return self._maker({key: self.specs[key] for key in self.next_keys})
+
+    def next_with(self, spare: Frame, frame: Frame) -> TensorDict:
+        """As ``make_next`` on the host, but those entries that are ``spare`` are not copied."""
+        own = {key: spare[key] if key in spare else copy(frame[key]) for key in self.next_keys}
+        return nest(
+            {k: as_tensor(x, self.specs[k].device) for k, x in own.items()}, self.batch, self.device
+        )
 
     @cached_property
     def make_raw(self) -> MakeTensorDict:
-        return self._copying(self.raw)
+        return self._maker(self.raw)
 
-    def _copying(self, specs: Mapping[Key, TensorSpec]) -> MakeTensorDict:
-        """Return a function that copies these entries of a frame into a new TensorDict."""
-        keys, batch, device, from_numpy = list(specs), self.batch, self.device, torch.from_numpy
-        if self.on_tensors:
-            return lambda frame: nest({key: frame[key].clone() for key in keys}, batch, device)
-        if not all(fits_numpy(spec) for spec in specs.values()):
-            return lambda frame: nest(
-                {key: as_tensor(copy(frame[key]), specs[key].device) for key in keys}, batch, device
-            )
-        build: Callable[..., TensorDict] = TensorDict if all(type(k) is str for k in keys) else nest
-        if device is not None:
-            build = functools.partial(build, device=device)
-
-        def make(frame: Frame) -> TensorDict:
-            tensors = {}
-            for key in keys:
-                tensors[key] = from_numpy(frame[key].copy())
-            return build(tensors, batch)
-
-        return make
+    def _maker(self, specs: Mapping[Key, TensorSpec]) -> MakeTensorDict:
+        return tensordict_maker(specs, self.batch, self.device, self.on_tensors)
 
     def difference(self, other: Layout) -> str | None:
         """Describe the first way in which two envs' data differs, if there is one."""

@@ -5,7 +5,8 @@ They are the same on the host and on a device. Only ``Rows`` has two forms.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,7 +19,7 @@ from pipeline.engine.compiling.compiler import Program
 from pipeline.engine.draws import Generators
 from pipeline.engine.executor import Executor, leave_out_absent
 from pipeline.engine.node import State
-from pipeline.engine.work import Operation, Work, runs_of
+from pipeline.engine.work import NO_DRAWS, Operation, Work, runs_of
 from pipeline.envs.action_readers import screening
 from pipeline.envs.conversions import in_kind_of
 from pipeline.envs.layout import Layout, ending_worlds
@@ -56,19 +57,23 @@ class StepWork(Work):
     """
 
     options: Options = None
-    resetting: Rows | None = None
-    stepped: Sequence[Frame] = ()
+    resetting: Rows | None
+    then_reset: bool | Tensor
+    stepped: Sequence[Frame]
     stepped_states: Sequence[State]
-    reset_draws = Work.draws
+    reset_draws = NO_DRAWS
     first_frame: Frame
-    raw: Frame | None = None
-    raw_actions: dict[int, Frame] = {}  # noqa: RUF012 (It is replaced, and never changed.)
+    raw: Frame | None
+    raw_actions: Mapping[int, Frame] = MappingProxyType({})
 
     def __init__(
         self, actions: Frame, frames: Sequence[Frame], states: Sequence[State], then_reset: bool
     ) -> None:
-        self.actions, self.frames, self.states, self.received = actions, frames, list(states), {}
-        self.then_reset: bool | Tensor = then_reset
+        # What each step reads is set here, with no call and no class attribute, which take longer.
+        self.actions, self.states, self.received, self.draws = actions, [*states], {}, NO_DRAWS
+        self.first, self.counted, self.learns, self.is_new = None, ALL, True, True
+        self.frames, self.then_reset, self.resetting, self.stepped = frames, then_reset, None, ()
+        self.raw = None
 
     @property
     def following(self) -> Frame:
@@ -154,7 +159,7 @@ def _screening(layout: Layout) -> Operation:
 
 def _noting_actions(number: int) -> Operation:
     def run(work: StepWork) -> None:
-        work.raw_actions = work.raw_actions | {number: work.actions}
+        work.raw_actions = {**work.raw_actions, number: work.actions}
 
     return Operation("noting the actions", run)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import torch
 
-from pipeline.arrays.values import Array, any_true, as_tensor
+from pipeline.arrays.values import Array, as_tensor
 from pipeline.keys import CHAIN_ENDS, DONE, ENDINGS, FIRST, STEP_INDEX, Frame, Key
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec, Unbounded
 
@@ -33,36 +33,27 @@ class StepClock:
     """
 
     def __init__(self, batch: torch.Size) -> None:
-        self._steps = 0
+        self.steps = 0
         self._began: Array = np.zeros((*batch, 1), np.int64)
 
-    @property
-    def has_ticked(self) -> bool:
-        return self._steps > 0
-
-    def tick(self, root: Frame) -> None:
-        """Count the step that is taken from this frame."""
-        self._steps += 1
+    def note_firsts(self, root: Frame) -> None:
+        """Note the rows whose episodes have begun with the step just counted, from this frame."""
         first = root[FIRST]
-        if type(first) is not np.ndarray:
-            if type(self._began) is np.ndarray:
-                began = self._began
-                self._began = (
-                    as_tensor(began, first.device)
-                    if began.any()
-                    else torch.zeros_like(first, dtype=torch.int64)  # It needs no upload.
-                )
-            self._began = self._began.masked_fill(first, self._steps)
-        elif any_true(first):
-            self._began = np.where(first, self._steps, self._began)
+        if type(first) is np.ndarray:
+            return np.putmask(self._began, first, self.steps)
+        if type(self._began) is np.ndarray:
+            is_zero = not self._began.any()  # Then it needs no upload.
+            zeros = torch.zeros_like(first, dtype=torch.int64)
+            self._began = zeros if is_zero else as_tensor(self._began, first.device)
+        self._began = self._began.masked_fill(first, self.steps)
 
     def go_on_at(self, index: np.ndarray) -> None:
         """Give this index to the next step, unless an episode begins there."""
-        self._began = self._steps + 1 - index
+        self._began = self.steps + 1 - index
 
     def last_index(self) -> Array:
         """Return the index of the step that was counted last."""
-        return self._steps - self._began
+        return self.steps - self._began
 
     def next_index(self, root: Frame) -> Array:
         """Return the index of the step that is to be taken from this frame."""

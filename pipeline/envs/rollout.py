@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +17,7 @@ from pipeline.envs.core import Core
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
 from pipeline.envs.policies import Policy, collecting_with
+from pipeline.envs.tensordicts import root_maker_for_policy
 from pipeline.keys import DONE, FLAGS, NEXT, RAW, STEP_INDEX, TIME, Frame, Key, flatten, join, nest
 
 _FIRST_CAPACITY = 256
@@ -41,6 +41,9 @@ def collect(
     groups = (layout.root_specs, layout.action_keys, (), layout.marks, layout.next_keys, layout.raw)
     storage = [_Columns(layout.batch, capacity, list(keys)) for keys in groups]
     roots, chosen, others, marks, nexts, raws = storage
+    make_root, own_names = layout.make_root, {*layout.root_specs, *layout.action_keys, NEXT}
+    if layout.device is None and not layout.on_tensors:
+        make_root = root_maker_for_policy(layout.root_specs, layout.batch, make_root)
     sampling = interacting(interaction_type() or InteractionType.RANDOM)
     with torch.no_grad(), sampling, collecting_with(policy, core) as policy:
         for t in range(max_steps):
@@ -49,15 +52,17 @@ def collect(
                 for columns in storage:
                     columns.resize(t, capacity)
             episode = core.current()
-            roots.write(t, layout.as_root(episode.frame))
-            written, data = _ask(policy, episode.frame, layout)
+            root = layout.as_root(episode.frame) if layout.fillers else episode.frame
+            roots.write(t, root)
+            data = _ask(policy, make_root(episode.frame))
             if core.episode is not episode or core.prepared is not episode.prepared:
                 episode = core.current("finish its rollout")
                 _check_same_specs(layout, episode.prepared.layout)
-            actions = read_actions(data, episode.frame, layout)
+            entries = dict(data.items())
+            actions = read_actions(data, episode.frame, layout, (), NEXT in entries)
             chosen.write(t, _cast(actions, layout) if layout.on_tensors else actions)
-            if written or others.by_key:
-                others.write_checked(t, written)
+            if others.by_key or not own_names.issuperset(entries):
+                others.write_checked(t, _policys_own(data, own_names))
             stepped = stepper.step(core, episode, actions, t + 1 < max_steps and not stop_at_end)
             nexts.write(t, stepped.following)
             if layout.marks:
@@ -80,29 +85,29 @@ def collect(
     return nest(leaves, (*layout.batch, t + 1), layout.device, names)
 
 
-def _ask(policy: Policy, frame: Frame, layout: Layout) -> tuple[Frame, TensorDictBase]:
-    """Run the policy. Return what it added to the root besides actions, and its TensorDict."""
-    given = layout.make_root(frame)
-    data = policy(given)
-    if data is None:
-        data = given
-    elif data is not given and not isinstance(data, TensorDictBase):
+def _ask(policy: Policy, root: TensorDict) -> TensorDictBase:
+    data = policy(root)
+    if data is None or data is root:
+        return root
+    if not isinstance(data, TensorDictBase):
         raise TypeError(
             f"The policy must set the action in the TensorDict and return that, but it returned "
             f"{type(data).__name__}. Wrap a plain network in tensordict.nn.TensorDictModule."
         )
-    # The env's own entries are recorded as the env gave them, whatever the policy did to them.
-    root, written = layout.root_specs, {}
-    for name, entry in data.items():
-        if name not in root and name not in layout.action_keys and name != NEXT:
-            for key, value in flatten({name: entry}).items():
-                if not isinstance(value, torch.Tensor):
-                    raise TypeError(
-                        f"A rollout holds tensors, but the policy wrote {key!r}={value!r}."
-                    )
-                if key not in root and key not in layout.action_keys:
-                    written[key] = as_array(value)
-    return written, data
+    return data
+
+
+def _policys_own(data: TensorDictBase, envs_own: set[Key]) -> Frame:
+    """The env's own entries are recorded as the env gave them, whatever the policy did to them."""
+    written = {}
+    for key, value in flatten(
+        {name: x for name, x in data.items() if name not in envs_own}
+    ).items():
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(f"A rollout holds tensors, but the policy wrote {key!r}={value!r}.")
+        if key not in envs_own:
+            written[key] = as_array(value)
+    return written
 
 
 def _cast(actions: Frame, layout: Layout) -> Frame:
@@ -127,7 +132,7 @@ class _Columns:
         self.by_key: dict[Key, Array] = {}
         self._batch, self._capacity, self._keys = batch, capacity, keys
         self._before_time = (slice(None),) * len(batch)
-        self._kinds: dict[Key, Any] = {}
+        self._kinds: dict[Key, object] = {}
         self._skips_flags = False  # Host flags are written only on the steps that end an episode.
         self._unless_ended: list[tuple[Key, Array]] = []
 

@@ -94,12 +94,12 @@ class Source(Watched):
 
     can_reset_rows = True
     takes_tensors = False
-    info: Infos = None
-    info_sums: InfoSums | None = None
 
     def __init__(self, batch: Sequence[int]) -> None:
         self.batch = torch.Size(batch)
         self.simulation = Simulation(StepClock(self.batch))
+        self.info: Infos = None
+        self.info_sums: InfoSums | None = None
 
     def describe(self) -> Layout:
         raise NotImplementedError

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pipeline.arrays.rows import ALL, Index, Mask, Rows, rows_where
-from pipeline.arrays.values import any_true, as_numpy
+from pipeline.arrays.values import any_true, as_numpy, is_unshared
 from pipeline.engine.compiling.compiler import Program
 from pipeline.engine.compiling.graph_outputs import replace_tensors
 from pipeline.engine.modes import plain_torch, restoring_modes
@@ -31,24 +31,23 @@ def step(core: Core, before: Episode, actions: Frame, then_reset: bool) -> StepW
     prepared = before.prepared
     operations = prepared.operations or _operations_of(core)
     work = StepWork(actions, before.frames, before.states, then_reset)
-    _run(core, operations, work, _step_and_reset)
-    core.simulation.clock.tick(before.frames[0])
-    if prepared.layout.raw:
-        work.raw = _raw_step(operations, core.simulation.clock, before.frames, work)
-    _store(core, prepared, work, before.states if operations.remembers_actions else ())
-    return work
-
-
-def _run(core: Core, operations: Operations, work: StepWork, move: Move) -> None:
     had_gradients = torch.is_grad_enabled()
     try:
         if operations.on_tensors:
-            _on_tensors(core, operations, work, move)
+            _on_tensors(core, operations, work, _step_and_reset)
         else:
-            move(operations, work)
+            _step_and_reset(operations, work)
     except BaseException:  # As restoring_modes does, without the cost of its call.
         torch.set_grad_enabled(had_gradients)
         raise
+    clock = core.simulation.clock
+    clock.steps += 1
+    if before.may_be_first:
+        clock.note_firsts(before.frames[0])
+    if prepared.layout.raw:
+        work.raw = _raw_step(operations, clock, before.frames, work)
+    _store(core, prepared, work, before.states if operations.remembers_actions else ())
+    return work
 
 
 def _step_and_reset(operations: Operations, work: StepWork) -> None:
@@ -72,11 +71,22 @@ def _restart(resetting: tuple[Run, ...], operations: Operations, work: StepWork)
 def _store(core: Core, prepared: Prepared, work: StepWork, earlier_states: Sequence[State]) -> None:
     """Give this env, and each one inside it, its new episode."""
     frames, states, moment = work.frames, work.states, core.simulation.moment
+    first = work.first is not None
     for level, inner in enumerate(prepared.inner):
+        own_frames, own_states = frames[: level + 1], states[: inner.count]
         core.inner[level].episode = Episode(
-            frames[level], frames[: level + 1], states[: inner.count], inner, moment, earlier_states
+            frames[level], own_frames, own_states, inner, moment, first, True, earlier_states
         )
-    core.episode = Episode(frames[-1], frames, states, prepared, moment, earlier_states)
+    core.episode = Episode(
+        frames[-1],
+        frames,
+        states,
+        prepared,
+        moment,
+        first,
+        work.then_reset is not True,
+        earlier_states,
+    )
 
 
 def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
@@ -85,14 +95,22 @@ def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
     operations = prepared.operations or _operations_of(core)
     if not rows.is_all:
         before = core.current()
-        work = StepWork({}, before.frames, before.states, then_reset=True)
+        work = StepWork({}, before.frames, before.states, then_reset=False)
     else:
-        work = StepWork({}, (), (), then_reset=True)
+        work = StepWork({}, (), (), then_reset=False)
         core.simulation.raise_faults(wait=True)  # An earlier fault is not the new episodes'.
         for chain in operations.chains if core.batch else ():
             chain.generators.note_start()
     work.resetting, work.options = rows, options
-    _run(core, operations, work, _only_reset)
+    had_gradients = torch.is_grad_enabled()
+    try:
+        if operations.on_tensors:
+            _on_tensors(core, operations, work, _only_reset)
+        else:
+            _only_reset(operations, work)
+    finally:
+        if torch.is_grad_enabled() != had_gradients:
+            torch.set_grad_enabled(had_gradients)
     _store(core, prepared, work, () if rows.is_all else before.earlier_states)
     if not rows.is_all and core.episode is not None:  # The caller may still hold older roots.
         core.episode.earlier_layouts = before.earlier_layouts
@@ -107,6 +125,26 @@ def reset_ended(core: Core) -> None:
         reset(core, rows)
 
 
+def spare(before: Episode, work: StepWork) -> Frame:
+    """Return the large arrays of the step's last frame that only it holds, once rows were reset.
+
+    The reset has put copies in their place. Handing them out saves a fifth of a large batch's step.
+    """
+    taken: Frame = {}
+    holders = [
+        *before.frames,
+        *before.states,
+        *work.stepped[:-1],
+        *work.frames,
+        *work.states,
+        taken,
+    ]
+    for key, value in work.following.items() if len(work.stepped) > 1 else ():
+        if is_unshared(value, holders):
+            taken[key] = value
+    return taken
+
+
 def rows_in(layout: Layout, mask: Tensor) -> Rows:
     """Return the rows of a caller's mask, in the form that the env works with."""
     if layout.on_tensors:
@@ -117,8 +155,9 @@ def rows_in(layout: Layout, mask: Tensor) -> Rows:
 def check_can_go_on(episode: Episode) -> None:
     """Raise for a host frame in which an episode has ended, unless a filler step follows."""
     layout = episode.prepared.layout
-    done = layout.ended(episode.frame[DONE])
-    if any_true(done) and not layout.resets_by_filler:
+    if layout.on_tensors or not any_true(episode.frame[DONE]) or layout.resets_by_filler:
+        return
+    if any_true(done := layout.ended(episode.frame[DONE])):
         rows = np.argwhere(done[..., 0]).squeeze(-1 if done.ndim == 2 else ())
         where = f" in rows {rows.tolist()}" if done.ndim > 1 else ""
         raise EnvStateError(
@@ -163,6 +202,7 @@ def _on_tensors(core: Core, operations: Operations, work: StepWork, move: Move) 
     simulation, program = core.simulation, operations.program
     with simulation.checking(operations.layout.all_rows, work):
         drawn = {s.index: s.draw(s.step, (2, *core.batch)) for s in operations.random_stages}
+        work.raw_actions = {}
         work.draws = {index: both[0] for index, both in drawn.items()}
         work.reset_draws = {index: both[1] for index, both in drawn.items()}
         has_made_inputs = operations.compiled_moment is simulation.moment

@@ -12,6 +12,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space, iterate
+from numpy import ndarray
 from tensordict import TensorDictBase
 
 from pipeline.arrays.values import NUMPY_DTYPES, Array, any_true, as_numpy
@@ -127,7 +128,7 @@ def _reader_of(key: Key, space: Space) -> Callable[[Frame], Value]:
 
     def read(frame: Frame) -> Value:
         value = frame[key]
-        if type(value) is not np.ndarray:
+        if type(value) is not ndarray:
             value = as_numpy(value if value.dtype in NUMPY_DTYPES else value.float())
         array = value.copy() if value.dtype is dtype else value.astype(dtype, order="C")
         return array[()] if is_one_number else array
@@ -217,14 +218,14 @@ class _Bridge:
         layout = before.prepared.layout
         if layout is not self._layout:
             self._sides()
-        if not layout.on_tensors and any_true(before.frame[DONE]):
+        if before.may_have_ended:
             stepper.check_can_go_on(before)
         if self._quick_reader and not before.earlier_layouts:
             key, read = self._quick_reader
             actions = {key: read(action)}
         else:
             given = self._actions.write(action)
-            actions = read_actions(given, before.frame, layout, before.earlier_layouts)
+            actions = read_actions(given, before.frame, layout, before.earlier_layouts, False)
         return stepper.step(self._core, before, actions, False).following
 
     def _root_with(self, action: Value) -> TensorDictBase:
@@ -255,12 +256,13 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
 
     def step(self, action: Value) -> tuple[Value, float, bool, bool, Info]:
         after = self._step(action)
+        info = self._core.source.info
         return (
             self._observations.read(after),
             after[REWARD].item(),
             after[TERMINATED].item(),
             after[TRUNCATED].item(),
-            dict(self._core.source.last_info() or {}),
+            {**info} if info else {},
         )
 
     def has_wrapper_attr(self, name: str) -> bool:
@@ -327,7 +329,7 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
         flags = as_numpy(after[TERMINATED]).flatten(), as_numpy(after[TRUNCATED]).flatten()
         return observation, reward, *flags, info
 
-    def _reset_ended(self, after: Frame, done: np.ndarray, has_been_reset: bool) -> Info:
+    def _reset_ended(self, after: Frame, done: ndarray, has_been_reset: bool) -> Info:
         """Return the info of a ``SAME_STEP`` step in which these rows have ended."""
         side, rows = self._observations, self._infos()
         # A simulator that has reset a row by itself has put its last info under "final_info".

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy import ndarray
 
-from pipeline.arrays.values import TORCH_DTYPES, Array
-from pipeline.engine.guard import Guard
+from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, Array
+from pipeline.engine.guard import Guard, read_only
 from pipeline.engine.node import HOOKS, State, author_of, is_trusted
 from pipeline.keys import Frame, Key, Keys
 from pipeline.pickles import is_built_in
@@ -195,8 +196,16 @@ def _guarded(
     on_tensors = Guard(name, lends_arrays=False, on_host=False, takes_both=takes_both)
     dims, device = given.ndim, given.device
 
+    dtype, shape = NUMPY_DTYPES.get(made.dtype), tuple(made.shape)
+
     def call(x: Array) -> Array:
-        guard = on_host if type(x) is np.ndarray else on_tensors
+        if type(x) is ndarray and takes_both:  # What the guard would do, in fewer calls.
+            result, batch = function(read_only(x)), x.shape[: x.ndim - dims]
+            fits = type(result) is ndarray and result.dtype is dtype
+            if fits and result.shape == batch + shape:
+                return result.copy()
+            return on_host.keep(key, result, made, batch)
+        guard = on_host if type(x) is ndarray else on_tensors
         result = guard.call(function, guard.lend(x, device))
         return guard.keep(key, result, made, x.shape[: x.ndim - dims])
 
@@ -215,7 +224,7 @@ def _inferred(
         out = guard.call(function, guard.lend(x.numpy() if guard.lends_arrays else x, spec.device))
     if isinstance(out, torch.Tensor) and not guard.lends_arrays:
         return Unbounded(out.shape[len(batch) :], out.device, out.dtype)
-    if not (isinstance(out, (np.ndarray, np.generic)) and guard.lends_arrays):
+    if not (isinstance(out, (ndarray, np.generic)) and guard.lends_arrays):
         wanted = "an array" if guard.lends_arrays else "a tensor"
         advice = "" if guard.takes_both else " For a function of NumPy arrays, set arrays=True."
         raise TypeError(f"Its function must return {wanted}, but gave {out!r}.{advice}")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -118,13 +119,18 @@ def rewards_of(reward: Value, batch: tuple[int, ...], vector_size: int | None) -
 def flags_of(terminated: Value, truncated: Value, batch: tuple[int, ...]) -> Frame:
     terminated = column(TERMINATED, terminated, bool, batch)
     truncated = column(TRUNCATED, truncated, bool, batch)
-    first = np.zeros((*batch, 1), bool)
+    first = _unset(batch)
     return {
         TERMINATED: terminated,
         TRUNCATED: truncated,
         DONE: terminated | truncated,
         FIRST: first,
     }
+
+
+@functools.lru_cache(maxsize=8)
+def _unset(batch: tuple[int, ...]) -> np.ndarray:
+    return np.zeros((*batch, 1), bool)
 
 
 def column(key: str, values: Value, dtype: type, batch: tuple[int, ...]) -> np.ndarray:

@@ -147,7 +147,7 @@ class _World(OneSimulator):
         frame[REWARD][self._rows_of(acted), 0] = self._options.shared(own[:, 0])
         if len(acted) < len(self._agents):
             fillers = ~self._flags(acted)
-            frame[FIRST][fillers] = True
+            frame[FIRST] = fillers[:, None]
             frame |= {key: put(value, fillers, 0) for key, value in actions.items()}
         return frame
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +30,7 @@ class SingleSource(OneSimulator):
         super().__init__(
             env, ArrayReader(env, (), spaces, reading, bool(method_of(env))), (), device
         )
+        self._reward = math.nan
 
     def step(self, actions: Frame, before: Frame, then_reset: bool) -> Frame:
         reader = self.reader
@@ -36,16 +38,19 @@ class SingleSource(OneSimulator):
         if len(results) != 5:
             refuse_step(results)
         observation, reward, terminated, truncated, self.info = results
-        frame = {**reader.observed(observation, results[4]), **actions, **_GOING_ON}
-        if isinstance(reward, float) and not reader.reward_vector_size:
-            rewards = frame[REWARD] = np.empty(1, np.float32)
-            rewards[0] = reward
-        else:
+        frame = {**_GOING_ON, **actions, **reader.observations.read(observation, ())}
+        if not isinstance(reward, float) or reader.reward_vector_size:
             frame |= reader.rewards(reward)
+        else:
+            if reward != self._reward:  # Many envs give the same one again and again.
+                self._reward_array, self._reward = np.array([reward], np.float32), reward
+            frame[REWARD] = self._reward_array
         if terminated or truncated:
             frame[TERMINATED] = _YES if terminated else _NO
             frame[TRUNCATED] = _YES if truncated else _NO
             frame[DONE] = _YES
+        if reader.extras is not None:
+            frame |= reader.extras.read(self.info)
         if reader.mask_method is not None:  # A game that is over may have no mask to give.
             frame |= reader.mask_method.read(None if terminated else method_of(self.simulator)())
         return frame

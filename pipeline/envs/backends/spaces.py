@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import spaces
+from numpy import ndarray
 
 from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, all_true
 from pipeline.errors import MissingKeyError
@@ -94,7 +95,7 @@ class Leaf(NamedTuple):
     space: spaces.Space[Any]
 
     @property
-    def start(self) -> np.ndarray:
+    def start(self) -> ndarray:
         """What the simulator counts its choices from."""
         return np.array(getattr(self.space, "start", 0), np.int64)
 
@@ -141,7 +142,7 @@ def chosen_entries(space: Any, keys: Key | Iterable[Key] | None) -> spaces.Space
     return spaces.Dict(chosen)
 
 
-def check_choices(key: Key, choices: np.ndarray, counts: np.ndarray) -> None:
+def check_choices(key: Key, choices: ndarray, counts: ndarray) -> None:
     """Refuse int64 choices that a one-hot would turn into zeros. ``counts`` is uint64."""
     # Seen as unsigned, a negative choice is a very large one.
     if not all_true(choices.view(np.uint64) < counts):
@@ -151,7 +152,7 @@ def check_choices(key: Key, choices: np.ndarray, counts: np.ndarray) -> None:
         )
 
 
-def checked_array(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+def checked_array(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> ndarray:
     """Return a copy of a simulator's value in the given dtype, unless that would change it."""
     try:
         array = np.array(value, order="C")
@@ -187,12 +188,12 @@ class _Array(Codec):
 
     def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
         shape, dtype = batch + self._shape, self._dtype
-        if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+        if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
             return {self._key: value.copy()}
         return {self._key: checked_array(self._key, value, shape, dtype)}
 
     @cached_property
-    def _bounds(self) -> list[np.ndarray]:
+    def _bounds(self) -> list[ndarray]:
         return [side.numpy() for side in limits_of(self.specs[self._key])]
 
     def write(self, frame: Frame) -> Any:

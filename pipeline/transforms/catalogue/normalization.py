@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from tensordict import TensorDict
@@ -32,6 +32,22 @@ def _refuse_write() -> NoReturn:
     )
 
 
+class _Functions(NamedTuple):
+    """What a running norm works out from its keys.
+
+    Attributes:
+        key, add: If there is one key, that and what adds its samples. Several are added in one
+            ``update``, so that all are or none is.
+        not_first: The keys that mean nothing on a first frame, unless it is shown none anyway.
+        each: For each key, its output key and what standardises it.
+    """
+
+    key: Key
+    add: Callable[[Array, Array, float], None] | None
+    not_first: list[Key]
+    each: list[tuple[Key, Key, Callable[[Array, float, float | None], Array]]]
+
+
 class _RunningNorm(Transform):
     """Divides by a running deviation, after subtracting the running mean if ``_centre``."""
 
@@ -40,6 +56,7 @@ class _RunningNorm(Transform):
     settings_that_keep_state: tuple[str, ...] = ("decay",)
     settings_that_keep_meaning = ("decay",)
     statistics: Statistics
+    constants: _Functions
 
     def __init__(
         self, in_keys: KeyList, out_keys: KeyList, decay: float, eps: float, clip: float | None
@@ -89,11 +106,20 @@ class _RunningNorm(Transform):
             after = after.with_entry(out, spec)
         return after
 
+    def make_constants(self, specs: FrameSpecs) -> _Functions:
+        statistics, keys = self.statistics, self.in_keys
+        of_transition = [key for key in keys if key in (REWARD, *specs.action_keys)]
+        return _Functions(
+            key=keys[0] if keys else REWARD,
+            add=statistics.adder(keys[0]) if len(keys) == 1 else None,
+            not_first=of_transition if of_transition != keys else [],
+            each=[(k, out, statistics.standardiser(k, self._centre)) for k, out in self.key_pairs],
+        )
+
     def render(self, frame: Frame, state: State) -> Frame:
         result = frame.copy()
-        for key, out in self.key_pairs:
-            x = frame[key]
-            result[out] = self.statistics.standardised(key, x, self.eps, self.clip, self._centre)
+        for key, out, standardised in self.constants.each:
+            result[out] = standardised(frame[key], self.eps, self.clip)
         return result
 
 
@@ -117,7 +143,6 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
     """
 
     arrays = True
-    constants: list[Key]
 
     def __init__(
         self,
@@ -163,19 +188,14 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
             raise ValueError("There is no float observation to normalise. Pass in_keys.")
         return self.declared_keys._replace(in_keys=keys)
 
-    def make_constants(self, specs: FrameSpecs) -> list[Key]:
-        """Return those keys that mean nothing on a first frame, unless it is shown none anyway."""
-        keys = [key for key in self.in_keys if key in (REWARD, *specs.action_keys)]
-        return [] if keys == self.in_keys else keys
-
     def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
-        samples = {}
-        for key, _ in self.key_pairs:
-            samples[key] = frame[key]
-        if self.constants:
-            later = ~frame[FIRST] if mask is None else mask & ~frame[FIRST]
-            mask = {key: later if key in self.constants else mask for key in samples}
-        self.statistics.update(samples, mask, self.decay)
+        key, add, not_first, _ = self.constants
+        if add is not None:
+            return add(frame[key], mask, self.decay)
+        masks = dict.fromkeys(self.in_keys, mask)
+        for key in not_first:
+            masks[key] = ~frame[FIRST] if mask is None else mask & ~frame[FIRST]
+        self.statistics.update({key: frame[key] for key in masks}, masks, self.decay)
 
 
 class RewardNorm(_RunningNorm):
@@ -219,4 +239,7 @@ class RewardNorm(_RunningNorm):
         return discounted_sums(self.key_pairs, frame, state, self.gamma)
 
     def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
+        key, add, _, _ = self.constants
+        if add is not None:
+            return add(state[key], mask, self.decay)
         self.statistics.update(state, mask, self.decay)

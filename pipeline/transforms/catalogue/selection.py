@@ -86,10 +86,10 @@ class RenameTransform(Transform):
         return after
 
     def render(self, frame: Frame, state: State) -> Frame:
-        result = frame.copy()
-        for key, _ in () if self.create_copy else self.key_pairs:
+        result, pairs = frame.copy(), self.key_pairs
+        for key, _ in () if self.create_copy else pairs:
             del result[key]
-        for key, out in self.key_pairs:
+        for key, out in pairs:
             result[out] = frame[key]
         return result
 

@@ -37,9 +37,9 @@ def library_of(x: Array) -> ModuleType:
 
 
 def cast(x: Array, dtype: DType) -> Array:
-    """Return ``x`` in a dtype of torch's, or of its own library's. A NumPy scalar gives an array."""
+    """Return ``x`` in a dtype of torch or of its own library. A NumPy scalar gives an array."""
     if not isinstance(x, NUMPY):
-        return x.to(dtype)  # type: ignore[call-overload]
+        return x.to(dtype)
     return np.asarray(x, NUMPY_DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
 
 
@@ -64,17 +64,15 @@ def full_like(x: Array, value: float | Tensor) -> Array:
 
 def cat(parts: Sequence[Array], dim: int) -> Array:
     """Join values of one dtype along a dimension."""
-    return (
-        torch.cat(list(parts), dim)
-        if not isinstance(parts[0], NUMPY)
-        else np.concatenate(parts, dim)
-    )
+    if isinstance(parts[0], NUMPY):
+        return np.concatenate(parts, dim)
+    return torch.cat(list(parts), dim)
 
 
 def permuted(x: Array, dims: Sequence[int]) -> Array:
     """Return ``x`` with its last dimensions in this order, which counts them from the right."""
     order = (*range(x.ndim - len(dims)), *dims)
-    return x.permute(order) if not isinstance(x, NUMPY) else x.transpose(order).copy()
+    return x.transpose(order).copy() if isinstance(x, np.ndarray) else x.permute(order)
 
 
 def between(x: Array, low: Array, high: Array) -> Array:

@@ -36,12 +36,14 @@ def compiled(
 class Kernel:
     """``run`` calls the compiled function, and from the second call on is that function."""
 
+    run: Callable[..., Array]
+
     def __init__(self, function: Callable[..., object], *callees: Callable[..., object]) -> None:
         def compile_and_run(*arguments: object) -> Array:
             self.run = compiled(function, *callees)
             return self.run(*arguments)
 
-        self.run: Callable[..., Array] = compile_and_run
+        self.run = compile_and_run
 
 
 def _remove_damaged_files(folder: Path, name: str) -> None:

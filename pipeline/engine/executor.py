@@ -89,7 +89,7 @@ def _store_constants(step: Step) -> None:
 
 
 def _move_statistics(step: Step) -> None:
-    """Bring them to the device of the inputs. A frozen copy leaves them with the one that learns."""
+    """Bring them to the inputs' device. A frozen copy leaves them with the one that learns."""
     transform, moments = step.transform, moments_in(step.transform)
     if moments is not None and not (transform.frozen and len(moments.users) > 1):
         devices = {key: step.before[key].device for key in step.keys.in_keys or ()}

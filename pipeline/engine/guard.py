@@ -186,7 +186,7 @@ class Guard:
 
 def read_only(value: Array) -> np.ndarray:
     view = (value if type(value) is np.ndarray else np.asarray(value)).view()
-    view.setflags(False)
+    view.setflags(False)  # type: ignore[call-arg]  # By keyword it takes twice as long.
     return view
 
 

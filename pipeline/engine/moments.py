@@ -42,7 +42,7 @@ class Moments:
         shapes: Of one sample, by key.
         tables: By key, as ``pipeline.arrays.moments`` lays them out.
         views: The tables that are on the CPU, as NumPy arrays on the same memory.
-        for_kernels: Each view with what checks a sample: a slice of its shape, and what that must be.
+        for_kernels: Each view, with a slice of a sample's shape and what that has to be.
         agreed: The totals that all ranks had in common at their last exchange.
         resets: How often everything has been forgotten.
         users: The transforms that have been bound with these statistics.

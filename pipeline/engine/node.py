@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
+from pipeline.arrays.values import Array
 from pipeline.engine.moments import Moments
 from pipeline.engine.ownership import ChainHolder, holder_of, note_edit
 from pipeline.engine.statistics import Statistics, moments_of
@@ -16,7 +17,8 @@ from pipeline.pickles import is_built_in
 from pipeline.specs import FrameSpecs, TensorSpec
 
 Position = tuple[int, ...]  # In a chain, and in the chains nested in it.
-State = Frame | None
+EpisodeState = dict[Any, Array]  # Under names that its transform chooses.
+State = EpisodeState | None
 HOOKS = ("update", "learn", "render", "inverse")  # Those that run on frames.
 
 _ORIGINAL = "_original"
@@ -128,7 +130,7 @@ def active_hooks(node: Node, specs: FrameSpecs) -> frozenset[str]:
 
 
 def is_trusted(node: Node) -> bool:
-    """Whether its hooks are the library's, which take both kinds of value and keep to their specs."""
+    """Whether its hooks are the library's, which take arrays and keep to their specs."""
     authors = (author_of(type(node), name) for name in defined_hooks(type(node)))
     are_replaced = not vars(node).keys().isdisjoint(HOOKS)
     return not are_replaced and all(is_built_in(cls) and vars(cls)["arrays"] for cls in authors)

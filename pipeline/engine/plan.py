@@ -300,7 +300,7 @@ def _resolve_step(position: Position, transform: Node, specs: FrameSpecs) -> Ste
 
 
 def _keys_for(transform: Node, specs: FrameSpecs) -> Keys:
-    """As in TorchRL, the declared keys may name both sides of an entry. Here one stands for both."""
+    """As in TorchRL, an entry may be named at the root and under "next". One stands for both."""
     declared = transform.declared_keys
     if (merged := declared.with_sides_merged(specs)) is declared:
         return transform.choose_keys(specs)

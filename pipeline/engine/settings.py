@@ -13,14 +13,14 @@ from pipeline.pickles import is_built_in
 
 
 @functools.cache
-def parameters_of(cls: type[nn.Module]) -> dict[str, inspect.Parameter]:
+def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """Return the named arguments of its constructor."""
     parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
     return {each.name: each for each in parameters if each.kind != each.VAR_KEYWORD}
 
 
 @functools.cache
-def setting_names(cls: type[nn.Module]) -> frozenset[str]:
+def setting_names(cls: type) -> frozenset[str]:
     """Return the settings of ``cls`` and of its base classes."""
     bases = [base for base in cls.__mro__ if issubclass(base, nn.Module)]
     own = [base for base in bases if base.__init__ is not nn.Module.__init__]
@@ -28,7 +28,7 @@ def setting_names(cls: type[nn.Module]) -> frozenset[str]:
 
 
 @functools.cache
-def built_in_setting_names(cls: type[nn.Module]) -> frozenset[str]:
+def built_in_setting_names(cls: type) -> frozenset[str]:
     """Return those of the settings that the library's own code reads."""
     return setting_names(next(base for base in cls.__mro__ if is_built_in(base)))
 

@@ -129,7 +129,7 @@ class Statistics:
         return float(self._moments.tables[self._known(key)][TOTAL, COUNT])
 
     def mean(self, key: Key, like: Array = None) -> Array:
-        """Return the mean of each element of an entry in float64, as an array if ``like`` is one."""
+        """Return the float64 mean of each element of an entry, as an array if ``like`` is one."""
         key = self._known(key)
         return self._shaped(key, mean_and_variance(self._moments.tables[key])[0].clone(), like)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -40,7 +40,7 @@ class Work(Checks):
         self.first, self.counted, self.learns, self.is_new = None, ALL, True, True
 
 
-Run = Callable[[Work], None]
+Run = Callable[[Any], None]  # It takes the ``Work``, or the subclass that its list is run on.
 
 
 class Operation(NamedTuple):

@@ -27,18 +27,7 @@ from pipeline.envs.operations import CANNOT_TRUNCATE, Chain
 from pipeline.envs.origin import Origin
 from pipeline.envs.raw_marks import mark_specs
 from pipeline.interrupts import uninterrupted
-from pipeline.keys import (
-    DONE,
-    FIRST,
-    NEXT,
-    REWARD,
-    STEP_INDEX,
-    VALID,
-    Frame,
-    Key,
-    flatten,
-    join,
-)
+from pipeline.keys import DONE, FIRST, NEXT, REWARD, STEP_INDEX, VALID, Frame, Key, flatten, join
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import with_fixed_ends
 from pipeline.transforms import Compose, Transform
@@ -170,13 +159,14 @@ class ChainCore(Core, ChainHolder):
         return self.simulation.clock.steps > 0
 
     def last_step(self) -> tuple[Frame, Frame]:
-        def last_row(episode: Episode | None) -> Frame:
-            if episode is None:
+        def last_row(core: Core) -> Frame:
+            if core.episode is None:
                 return {}
+            episode = core.episode.at_depth(len(core.inner))
             keys = [*episode.prepared.layout.specs.observation_keys, REWARD]
             return {key: episode.frame[key][(-1,) * len(self.batch)] for key in keys}
 
-        return last_row(self.base.episode), last_row(self.episode)
+        return last_row(self.base), last_row(self)
 
     def specs_before(self, transform: nn.Module) -> FrameSpecs | None:
         return self.base_specs() if transform is self.chain else None

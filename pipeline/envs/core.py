@@ -1,4 +1,4 @@
-"""An env without its TensorDicts: a source, what is prepared from its chains, and where it stands."""
+"""An env without its TensorDicts: its source, its prepared chains, and where it stands."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ class Episode:
     """
 
     frame: Frame
-    frames: Sequence[Frame]
+    frames: list[Frame]
     states: Sequence[State]
     prepared: Prepared
     moment: object
@@ -72,6 +72,16 @@ class Episode:
     may_have_ended: bool = True
     earlier_states: Sequence[State] = ()
     earlier_layouts: tuple[Layout, ...] = ()
+
+    def at_depth(self, depth: int) -> Episode:
+        """Return it as the env sees it that has this many chains, which may be one further in."""
+        if depth == len(self.prepared.inner):
+            return self
+        frames, prepared = self.frames[: depth + 1], self.prepared.inner[depth]
+        states, first = self.states[: prepared.count], self.may_be_first
+        return Episode(
+            frames[-1], frames, states, prepared, self.moment, first, True, self.earlier_states
+        )
 
 
 class StateHolder(Protocol):
@@ -89,6 +99,7 @@ class Core(Watched):
 
     Attributes:
         inner: The cores of the envs that this one is around, from the source outward.
+        episode: Its own, or that of the env around it which has moved last.
     """
 
     def __init__(self, source: Source, inner: tuple[Core, ...] = ()) -> None:
@@ -143,6 +154,9 @@ class Core(Watched):
         if episode is None or episode.moment is not self.simulation.moment:
             self.check_open()
             raise _not_running(action, has_started=episode is not None)
+        if episode.prepared is self.prepared:
+            return episode
+        episode = self.episode = episode.at_depth(len(self.inner))
         if episode.prepared is not self.prepared:
             earlier, layout = episode.earlier_layouts, episode.prepared.layout
             episode = self.episode = dataclasses.replace(
@@ -208,7 +222,7 @@ class Core(Watched):
 
     def __getstate__(self) -> dict[str, Any]:
         self.simulation.raise_faults(wait=True)
-        episode = self.episode
+        episode = self.episode and self.episode.at_depth(len(self.inner))
         if episode is not None and not self.source.copies_episodes():
             episode = dataclasses.replace(episode, moment=None)
         return super().__getstate__() | {"episode": episode}

@@ -56,6 +56,7 @@ class StepWork(Work):
         raw_actions: By the number of a chain that keeps raw steps, the actions as it got them.
     """
 
+    frames: list[Frame]
     options: Options = None
     resetting: Rows | None
     then_reset: bool | Tensor
@@ -67,7 +68,7 @@ class StepWork(Work):
     raw_actions: Mapping[int, Frame] = MappingProxyType({})
 
     def __init__(
-        self, actions: Frame, frames: Sequence[Frame], states: Sequence[State], then_reset: bool
+        self, actions: Frame, frames: list[Frame], states: Sequence[State], then_reset: bool
     ) -> None:
         # What each step reads is set here, with no call and no class attribute, which take longer.
         self.actions, self.states, self.received, self.draws = actions, [*states], {}, NO_DRAWS
@@ -96,7 +97,7 @@ class Operations:
     """Those of one env, for as long as nothing is edited.
 
     Attributes:
-        stepping: Takes the actions in, and the next frame out. It ends by choosing the rows to reset.
+        stepping: Takes the actions in and the next frame out, and chooses the rows to reset.
         resetting, resetting_ended: Get the source's first frames, for any rows or those chosen.
         restarting: Takes them out through the chains, and puts them into their rows.
         program: Under ``compile``, a whole step with its reset.
@@ -202,7 +203,9 @@ def _on_source(source: Source, call: str, run: Callable[[StepWork], None]) -> Op
 def _outward(
     bare: Layout, chains: list[Chain], source: Source, has_stepped: bool
 ) -> list[Operation]:
-    operations = [Operation("leaving out absent agents", leave_out_absent)] * bare.has_absences
+    operations = []
+    if bare.has_absences:
+        operations.append(Operation("leaving out absent agents", leave_out_absent))
     for chain in chains:
         stages = chain.executor.stages
         operations += chain.executor.outward

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -132,7 +132,7 @@ class _Columns:
         self.by_key: dict[Key, Array] = {}
         self._batch, self._capacity, self._keys = batch, capacity, keys
         self._before_time = (slice(None),) * len(batch)
-        self._kinds: dict[Key, object] = {}
+        self._kinds: Mapping[Key, object] = {}
         self._skips_flags = False  # Host flags are written only on the steps that end an episode.
         self._unless_ended: list[tuple[Key, Array]] = []
 

@@ -69,24 +69,19 @@ def _restart(resetting: tuple[Run, ...], operations: Operations, work: StepWork)
 
 
 def _store(core: Core, prepared: Prepared, work: StepWork, earlier_states: Sequence[State]) -> None:
-    """Give this env, and each one inside it, its new episode."""
-    frames, states, moment = work.frames, work.states, core.simulation.moment
-    first = work.first is not None
-    for level, inner in enumerate(prepared.inner):
-        own_frames, own_states = frames[: level + 1], states[: inner.count]
-        core.inner[level].episode = Episode(
-            frames[level], own_frames, own_states, inner, moment, first, True, earlier_states
-        )
-    core.episode = Episode(
-        frames[-1],
-        frames,
-        states,
+    """Give this env, and each one inside it, the new episode."""
+    episode = core.episode = Episode(
+        work.frames[-1],
+        work.frames,
+        work.states,
         prepared,
-        moment,
-        first,
+        core.simulation.moment,
+        work.first is not None,
         work.then_reset is not True,
         earlier_states,
     )
+    for inner in core.inner:
+        inner.episode = episode
 
 
 def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
@@ -97,7 +92,7 @@ def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
         before = core.current()
         work = StepWork({}, before.frames, before.states, then_reset=False)
     else:
-        work = StepWork({}, (), (), then_reset=False)
+        work = StepWork({}, [], (), then_reset=False)
         core.simulation.raise_faults(wait=True)  # An earlier fault is not the new episodes'.
         for chain in operations.chains if core.batch else ():
             chain.generators.note_start()

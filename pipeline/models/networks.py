@@ -93,7 +93,8 @@ def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, crit
         if privileged and isinstance(step.transform, CatTensors):
             raise ValueError(
                 f"The actor would read {privileged}, because the {step.name} has takes_all set, as "
-                'when its file has an earlier version. Give it in_keys, or write "version": 3 there.'
+                "when its file has an earlier version. Give it in_keys, or write "
+                '"version": 3 there.'
             )
     check_masks_are_followed(env, actor.masks)
 

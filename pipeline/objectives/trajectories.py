@@ -14,13 +14,7 @@ from torch import Tensor
 from pipeline.arguments import as_count, as_number, check_same_shape
 from pipeline.keys import ACTION, DONE, NEXT, REWARD, STEPS_TO_NEXT, TERMINATED, Key, as_key, join
 from pipeline.objectives.advantages import continues, generalized_advantage_estimate
-from pipeline.objectives.entries import (
-    read,
-    read_column,
-    read_flag,
-    read_valid,
-    rollout_time_dim,
-)
+from pipeline.objectives.entries import read, read_column, read_flag, read_valid, rollout_time_dim
 from pipeline.objectives.seams import seams
 
 __all__ = ["n_step_transitions", "reward_to_go", "sarsa_transitions", "trajectory_ids"]

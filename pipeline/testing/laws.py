@@ -49,8 +49,9 @@ def check_transform(transform: Member, env: object, *, steps: int = 30, seed: in
     Episodes are recorded from ``env`` with random actions, and played back to copies of the
     transform, alone and in a batch. The transform, all statistics and torch's random stream are
     left as they were. The env is seeded, reset and stepped. Law 9 is tried once the others hold.
-    A hook that cannot be compiled, or that only NumPy can run, breaks no law and gives a warning. Laws 2 and 3 leave out a
-    transform that has ``count_draws``, and law 9 gives it the same numbers on the host and on tensors.
+    A hook that cannot be compiled, or that only NumPy can run, breaks no law and gives a warning.
+    Laws 2 and 3 leave out a transform that has ``count_draws``, and law 9 gives it the same numbers
+    on the host and on tensors.
 
     Args:
         env: What the transform would be put around: an env of this library, single or batched,

@@ -82,7 +82,7 @@ class Transform(Node):
         settings_that_keep_state: Those whose change lets its episode state go on.
         settings_that_keep_meaning: Those whose change lets that of later transforms go on.
         settings_in_state_dict: The switches that give its saved tensors their meaning.
-        draws_mark_start: Whether the first draw is instead 1 in an env's first episodes, and then 0.
+        draws_mark_start: Whether its first draw is 1 in an env's first episodes, and later 0.
         frozen: Whether it has been stopped from learning. A chain is if all its members are.
         declared_keys: The ``Keys`` that it was given.
         bound_keys: The ``Keys`` with their defaults, once its chain has resolved.
@@ -140,14 +140,14 @@ class Transform(Node):
         """
         return None
 
-    def learn(self, frame: Frame, state: State) -> None:
+    def learn(self, frame: Frame, state: Any) -> None:
         """Update the statistics that outlive episodes.
 
         With a further argument ``mask``, bool of shape ``[*batch, 1]`` and true in the rows that
         count, it can run on a device without waiting for it, and be compiled.
         """
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: Any) -> Frame:
         """Return the output frame. Change neither the state nor the statistics."""
         return frame
 
@@ -218,7 +218,7 @@ class Transform(Node):
         return run_inverse(self, data, specs)
 
     def guess_env_actions(self, given: Mapping[Key, TensorSpec]) -> dict[Key, TensorSpec]:
-        """For ``inv`` without specs: return the env's side of the actions that it maps, or raise."""
+        """For ``inv`` without specs: return the env's specs of the actions that it maps."""
         if not is_built_in(author_of(type(self), "inverse")):
             settings.check_names_actions(self)
         pairs = self.declared_keys.action_pairs
@@ -347,7 +347,7 @@ class Transform(Node):
 
     # What nn.Module and Python call.
 
-    def _load_from_state_dict(self, state: dict[str, object], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, object], prefix: str, *args: Any) -> None:
         state_format.load_own(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 

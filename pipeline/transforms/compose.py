@@ -3,30 +3,13 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import (
-    Callable,
-    Iterable,
-    Iterator,
-    MutableSequence,
-    Sequence,
-)
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NoReturn, SupportsIndex
 
 from torch import nn
 
-from pipeline.engine.node import (
-    Branch,
-    Node,
-    Position,
-    all_leaves,
-)
-from pipeline.engine.ownership import (
-    adopt,
-    note_edit,
-    outermost_chain,
-    owners_of,
-    release,
-)
+from pipeline.engine.node import Branch, Node, Position, all_leaves
+from pipeline.engine.ownership import adopt, note_edit, outermost_chain, owners_of, release
 from pipeline.engine.plan import resolve
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Key

@@ -9,9 +9,7 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.arrays.values import CPU
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import State
 from pipeline.keys import (
     ACTION_MASK,
     DONE,

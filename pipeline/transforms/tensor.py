@@ -104,7 +104,7 @@ class TensorTransform(Transform):
         return probe(lambda *trial: _inferred(self.function_for(spec), guard, spec, *trial))
 
     def policy_spec(self, spec: TensorSpec) -> TensorSpec:
-        """Return the spec of the policy's action, given the env's; by default ``transform_spec``."""
+        """Return the spec of the policy's action from the env's; by default ``transform_spec``."""
         return self.transform_spec(spec)
 
     # The hooks.

@@ -21,15 +21,7 @@ from pipeline.envs import (
 from pipeline.errors import EnvStateError
 from pipeline.specs import Unbounded
 from pipeline.train import evaluate
-from tests.tensor_toys import (
-    DISABLED,
-    MODES,
-    NEXT_STEP,
-    SAME_STEP,
-    Counters,
-    on_tensors,
-    play,
-)
+from tests.tensor_toys import DISABLED, MODES, NEXT_STEP, SAME_STEP, Counters, on_tensors, play
 from tests.toys import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -17,18 +17,7 @@ from pipeline.engine.node import Node, declare_keys, detached, running_leaves
 from pipeline.engine.plan import Plan, describe
 from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
 from pipeline.engine.settings import settings_of
-from pipeline.keys import (
-    DONE,
-    NEXT,
-    REWARD,
-    Frame,
-    Key,
-    as_key,
-    is_under,
-    join,
-    path,
-    without_next,
-)
+from pipeline.keys import DONE, NEXT, REWARD, Frame, Key, as_key, is_under, join, path, without_next
 
 
 class _Sides(NamedTuple):

@@ -137,7 +137,7 @@ def column(key: str, values: Value, dtype: type, batch: tuple[int, ...]) -> np.n
     """Return one number for each env, each of which may have come in an array of its own."""
     try:
         try:
-            array = np.array(values, dtype)
+            array: np.ndarray = np.array(values, dtype)
         except ValueError:
             array = np.concatenate([np.ravel(np.asarray(value, dtype)) for value in values])
         return array.reshape((*batch, 1))

@@ -27,7 +27,8 @@ def reach(env: Simulator, verb: str, name: str, argument: Any) -> object:
         # A wrapper shows some attributes of its env as properties that cannot be set.
         while isinstance(holder, gym.Wrapper) and _is_read_only(holder, name):
             holder = holder.env
-        return setattr(holder, name, argument)
+        setattr(holder, name, argument)
+        return None
     value = getattr(holder, name)
     if verb == "get":
         return value

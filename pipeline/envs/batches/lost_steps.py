@@ -36,7 +36,7 @@ def last_step(layout: Layout, frame: Frame, raw_root: Frame, actions: Frame) -> 
 
 
 def lost_envs(layout: Layout, frame: Frame, raw_root: Frame) -> Core:
-    """Return what stands where the envs of a lost worker stood, for a policy to take a last step."""
+    """Return what stands where a lost worker's envs stood, for a policy to take a last step."""
     core = Core(_Lost(layout, raw_root))
     core.episode = core.episode_at(frame)
     core.simulation.clock.go_on_at(np.full(frame[DONE].shape, UNKNOWN_INDEX))

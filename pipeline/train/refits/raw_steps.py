@@ -8,19 +8,7 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from pipeline.keys import (
-    DONE,
-    FLAGS,
-    NEXT,
-    RAW,
-    REWARD,
-    VALID,
-    Frame,
-    Key,
-    flatten,
-    join,
-    nest,
-)
+from pipeline.keys import DONE, FLAGS, NEXT, RAW, REWARD, VALID, Frame, Key, flatten, join, nest
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec
 from pipeline.specs.masks import is_continuous
 from pipeline.transforms.default_keys import is_mask

@@ -27,10 +27,7 @@ from pipeline.specs import FrameSpecs
 from pipeline.train.config import TrainConfig, network_options
 from pipeline.train.networks import MakeNetworks, given_networks
 from pipeline.train.runs.old_checkpoints import UPGRADES
-from pipeline.train.runs.saved_chains import (
-    chains_from_configs,
-    take_over_chains,
-)
+from pipeline.train.runs.saved_chains import chains_from_configs, take_over_chains
 from pipeline.train.runs.saved_simulators import simulators_from_config
 from pipeline.train.runs.space_config import origin_to_config
 from pipeline.train.simulators import without_module

@@ -9,15 +9,9 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.arrays import (
-    Constant,
-    between,
-    cast,
-)
+from pipeline.arrays import Constant, between, cast
 from pipeline.arrays.values import Array
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import ACTION, ACTION_MASK, DEFAULT_MASK, Frame, Key, Keys, as_key
 from pipeline.specs import (
     Binary,
@@ -259,7 +253,7 @@ class ActionDiscretizer(TensorTransform):
         key = self.in_keys_inv[0]
         return {key: draws.reshape((*draws.shape[:-1], *self.input_specs[key].shape))}
 
-    def inverse(self, frame: Frame, state: State = None) -> Frame:
+    def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         if not state:
             return super().inverse(frame)
         ((chosen, key, to_env),) = self.constants.backward

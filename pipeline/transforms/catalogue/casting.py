@@ -9,17 +9,9 @@ import torch
 from torch import nn
 
 from pipeline.arguments import as_count
-from pipeline.arrays import (
-    Constant,
-    cast,
-    cat,
-    checked_indices,
-    moved,
-)
+from pipeline.arrays import Constant, cast, cat, checked_indices, moved
 from pipeline.arrays.values import CPU, Array
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import State
 from pipeline.keys import REWARD, Frame, Key, Keys
 from pipeline.specs import (
     Binary,

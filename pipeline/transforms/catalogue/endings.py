@@ -9,16 +9,9 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import (
-    Constant,
-    library_of,
-    where,
-    zeros_like,
-)
+from pipeline.arrays import Constant, library_of, where, zeros_like
 from pipeline.arrays.values import Array, any_true
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame, Key, Keys, nest
 from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import KeyList, Transform
@@ -86,7 +79,7 @@ class TerminateTransform(Transform):
             return {"stops": torch.zeros_like(frame[DONE])}
         return {"stops": self._stops(frame, self.input_specs)}
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         return _ended(frame, TERMINATED, state["stops"])
 
 
@@ -133,7 +126,7 @@ class RandomTruncationTransform(Transform):
             horizon = where(is_start | (chance < self.prob), shortened, horizon)
         return {"count": zero, "horizon": horizon, "ends": zero > 0}
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         return _ended(frame, TRUNCATED, state["ends"])
 
 
@@ -204,7 +197,7 @@ class ReplaceNonFinite(Transform):
             new[key] = where(broken, last, frame[key])
         return new
 
-    def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
+    def learn(self, frame: Frame, state: EpisodeState, mask: Array = None) -> None:
         broken = state[REWARD] if mask is None else state[REWARD] & mask
         if not isinstance(broken, torch.Tensor):
             if any_true(broken):
@@ -212,7 +205,7 @@ class ReplaceNonFinite(Transform):
         elif not broken.is_meta:
             self.replaced.add_(broken.sum())
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         broken = state[REWARD]
         frame = frame | {key: state[key] for key in self._observations()}
         frame[REWARD] = where(broken, self.constants[REWARD].like(broken), frame[REWARD])

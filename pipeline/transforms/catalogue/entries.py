@@ -6,9 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from pipeline.arrays import (
-    Constant,
-)
+from pipeline.arrays import Constant
 from pipeline.arrays.values import Array
 from pipeline.keys import FIRST, Frame
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec

@@ -7,13 +7,8 @@ from collections.abc import Mapping
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.arrays import (
-    full_like,
-    zeros_like,
-)
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.arrays import full_like, zeros_like
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import DONE, FIRST, NEXT, TERMINATED, TRUNCATED, Frame, Key, Keys, as_key, join
 from pipeline.specs import Bounded, Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
@@ -61,7 +56,7 @@ class StepCounter(Transform):
         count = zeros_like(frame[FIRST], torch.int64) if state is None else state["count"] + 1
         return {"count": count, "over": count >= (self.max_steps or _MOST_STEPS)}
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         key, count, most = as_key(self.step_count_key), state["count"], self.max_steps
         if most is None:
             return frame | {key: count}
@@ -163,7 +158,7 @@ class TensorDictPrimer(Transform):
         defaults = self._defaults()
         return {key: full_like(frame[written], defaults[key]) for written, key in self.key_pairs}
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         return frame | state
 
     def inverse(self, frame: Frame) -> Frame:

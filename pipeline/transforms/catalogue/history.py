@@ -10,17 +10,8 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import (
-    cast,
-    cat,
-    full_like,
-    library_of,
-    push_frame,
-    where,
-)
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.arrays import cast, cat, full_like, library_of, push_frame, where
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import FIRST, Frame, Key, Keys, join, path
 from pipeline.specs import Binary, Categorical, FrameSpecs, OneHot, TensorSpec
 from pipeline.specs.frame import action_spec, check_size, chosen_actions
@@ -126,7 +117,7 @@ class CatFrames(Transform):
                 stacks[key] = cat([padding] * (self.N - 1) + [x], self.dim)
         return stacks
 
-    def state_after(self, state: State, frames: Sequence[Frame]) -> State:
+    def state_after(self, state: EpisodeState, frames: Sequence[Frame]) -> State:
         """Return the state after a window of frames at once, given that after the first."""
         stacks = {}
         for key in self.in_keys:
@@ -136,7 +127,7 @@ class CatFrames(Transform):
             stacks[key] = cat(parts, self.dim)
         return stacks
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         result = frame.copy()
         for key, out in self.key_pairs:
             result[out] = state[key]
@@ -184,11 +175,11 @@ class TimeMaxPool(Transform):
             for age in range(self.T)
         }
 
-    def state_after(self, state: State, frames: Sequence[Frame]) -> State:
+    def state_after(self, state: EpisodeState, frames: Sequence[Frame]) -> State:
         """Return the state after a window of frames at once, given that after the first."""
         return {(key, age): frames[-1 - age][key] for key in self.in_keys for age in range(self.T)}
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         pooled, maximum = {}, library_of(frame[FIRST]).maximum
         for key, out in self.key_pairs:
             most = functools.reduce(maximum, [state[key, age] for age in range(self.T)])

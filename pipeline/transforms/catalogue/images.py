@@ -11,11 +11,7 @@ import torch.nn.functional as F
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import (
-    Resampler,
-    channels_first,
-    gray,
-)
+from pipeline.arrays import Resampler, channels_first, gray
 from pipeline.arrays.images import WEIGHT_STEPS
 from pipeline.arrays.values import TORCH_DTYPES, Array
 from pipeline.specs import Bounded, TensorSpec, Unbounded

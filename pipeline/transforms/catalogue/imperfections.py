@@ -10,17 +10,9 @@ import torch
 
 from pipeline import limits
 from pipeline.arguments import as_count, as_number
-from pipeline.arrays import (
-    Constant,
-    between,
-    cast,
-    library_of,
-    where,
-)
+from pipeline.arrays import Constant, between, cast, library_of, where
 from pipeline.arrays.values import Array
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import AGENT_ID, DEFAULT_MASK, FIRST, REWARD_VECTOR, Frame, Key, Keys, path
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.frame import action_spec, chosen_actions
@@ -187,7 +179,8 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
 
     def update(self, frame: Frame, state: State, draws: Array = None) -> State:
         """The state has unit noise and bias: for this frame's observations, and the next action."""
-        new, used = {}, 0
+        new: EpisodeState = {}
+        used = 0
         unit = None if draws is None else self._unit_noise(draws)
         for key, noise in self.constants.items():
             x = frame[key]
@@ -205,7 +198,7 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
         radius = library.sqrt(-2 * library.log(1 - draws[..., :half]))
         return radius * library.cos(math.tau * draws[..., half:])
 
-    def _noisy(self, key: Key, x: Array, state: State) -> Array:
+    def _noisy(self, key: Key, x: Array, state: EpisodeState) -> Array:
         noise, library = self.constants[key], library_of(x)
         added = sum(each.like(x) * state[key, name] for name, each in noise.deviations.items())
         noisy = cast(x + added, x.dtype)
@@ -214,10 +207,10 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
         low, high = (side.like(x) for side in noise.bounds)
         return between(noisy, library.minimum(low, x), library.maximum(high, x))
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         return frame | {out: self._noisy(key, frame[key], state) for key, out in self.key_pairs}
 
-    def inverse(self, frame: Frame, state: State = None) -> Frame:
+    def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {
             k: self._noisy(k, x, state) for k, x in frame.items() if k in self.constants
         }
@@ -289,7 +282,7 @@ class Delay(_Inert, ChoosesMeasurements):
     # The state has earlier values by (key, age), and the draw that sets the episode's lag.
 
     def update(self, frame: Frame, state: State, draws: Array = None) -> State:
-        new: State = {}
+        new: EpisodeState = {}
         if draws is not None:
             new["draw"] = draws if state is None else state["draw"]
         longest = self._lags()[-1]
@@ -302,7 +295,7 @@ class Delay(_Inert, ChoosesMeasurements):
                 new[key, age] = newest if state is None or age == 1 else state[key, age - 1]
         return new
 
-    def state_after(self, state: State, frames: Sequence[Frame]) -> State:
+    def state_after(self, state: EpisodeState, frames: Sequence[Frame]) -> State:
         """Return the state after a window of frames at once, given that after the first."""
         new, longest = dict(state), self._lags()[-1]
         for age, frame in enumerate(reversed(frames)):
@@ -311,17 +304,17 @@ class Delay(_Inert, ChoosesMeasurements):
                 new[key, age + 1] = where(frame[FIRST], state[key, age + 1], frame[key])
         return new
 
-    def _delayed(self, key: Key, state: State) -> Array:
+    def _delayed(self, key: Key, state: EpisodeState) -> Array:
         lags = self._lags()
         value = state[key, lags[0]]
         for index in range(1, len(lags)):
             value = where(state["draw"] >= index / len(lags), state[key, lags[index]], value)
         return value
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         return frame | {out: self._delayed(key, state) for key, out in self.key_pairs}
 
-    def inverse(self, frame: Frame, state: State = None) -> Frame:
+    def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         with_new = state | {(key, 0): frame[key] for key in self.constants}
         return frame | {key: self._delayed(key, with_new) for key in self.constants}
 
@@ -354,14 +347,12 @@ class ActionSmoothing(_Inert):
         return {key: self._smoothed(frame[key], state[key]) for key in self.constants}
 
     def _smoothed(self, action: Array, last: Array) -> Array:
-        mixed, library = (
-            cast(self.alpha * action + (1 - self.alpha) * last, last.dtype),
-            library_of(last),
-        )
+        mixed = cast(self.alpha * action + (1 - self.alpha) * last, last.dtype)
+        library = library_of(last)
         # Rounding could take it beyond both, and so out of bounds.
         return between(mixed, library.minimum(action, last), library.maximum(action, last))
 
-    def inverse(self, frame: Frame, state: State = None) -> Frame:
+    def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {key: self._smoothed(frame[key], state[key]) for key in self.constants}
 
 
@@ -399,5 +390,5 @@ class StickyAction(_Inert):
             **{k: where(state[None], state[k], frame[k]) for k in self.constants},
         }
 
-    def inverse(self, frame: Frame, state: State = None) -> Frame:
+    def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {key: where(state[None], state[key], frame[key]) for key in self.constants}

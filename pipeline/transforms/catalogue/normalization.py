@@ -10,9 +10,7 @@ import torch
 from tensordict import TensorDict
 
 from pipeline.arrays.values import Array
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import EpisodeState, State
 from pipeline.engine.ownership import holder_of
 from pipeline.engine.statistics import Statistics, check_decay, moments_of
 from pipeline.keys import FIRST, REWARD, Frame, Key, Keys, nest
@@ -238,7 +236,7 @@ class RewardNorm(_RunningNorm):
     def update(self, frame: Frame, state: State) -> State:
         return discounted_sums(self.key_pairs, frame, state, self.gamma)
 
-    def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
+    def learn(self, frame: Frame, state: EpisodeState, mask: Array = None) -> None:
         key, add, _, _ = self.constants
         if add is not None:
             return add(state[key], mask, self.decay)

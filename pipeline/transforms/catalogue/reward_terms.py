@@ -9,13 +9,8 @@ from typing import Any
 import torch
 
 from pipeline.arguments import as_number
-from pipeline.arrays import (
-    Constant,
-    cast,
-)
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.arrays import Constant, cast
+from pipeline.engine.node import State
 from pipeline.keys import REWARD, REWARD_VECTOR, Frame, Key, Keys, as_key
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform

@@ -9,14 +9,8 @@ from typing import Literal
 import torch
 
 from pipeline.arguments import as_number
-from pipeline.arrays import (
-    add_discounted,
-    cast,
-    zeros_like,
-)
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.arrays import add_discounted, cast, zeros_like
+from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import FIRST, REWARD, Frame, Key, Keys, join, path
 from pipeline.specs import FrameSpecs, Unbounded
 from pipeline.transforms.base import KeyList, Transform
@@ -88,7 +82,7 @@ class RewardSum(Transform):
     def update(self, frame: Frame, state: State) -> State:
         return discounted_sums(self.key_pairs, frame, state, 1.0)
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         result = frame.copy()
         for key, out in self.key_pairs:
             result[out] = cast(state[key], torch.float32)
@@ -146,7 +140,7 @@ class TargetReturn(Transform):
     def update(self, frame: Frame, state: State) -> State:
         return discounted_sums(self.key_pairs, frame, state, 1.0)
 
-    def render(self, frame: Frame, state: State) -> Frame:
+    def render(self, frame: Frame, state: EpisodeState) -> Frame:
         sums = {out: state[key] for key, out in self.key_pairs}
         zeros = zeros_like(frame[FIRST], torch.float64)
         left = {key: self.target_return - sums.get(key, zeros) for key in self.out_keys}

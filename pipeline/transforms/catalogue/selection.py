@@ -8,23 +8,15 @@ from typing import NamedTuple
 
 import torch
 
-from pipeline.arrays import (
-    cast,
-    cat,
-)
+from pipeline.arrays import cast, cat
 from pipeline.arrays.values import Array
-from pipeline.engine.node import (
-    State,
-)
+from pipeline.engine.node import State
 from pipeline.keys import NEXT, Frame, Key, Keys, as_key, as_keys, is_under, join, path
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import action_spec
 from pipeline.specs.spec import bounds_of, within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.default_keys import (
-    ChoosesMeasurements,
-    actor_measurements,
-)
+from pipeline.transforms.default_keys import ChoosesMeasurements, actor_measurements
 from pipeline.transforms.guarded_values import key_list
 from pipeline.transforms.settings import assign_keys, check_dim, check_pairs
 

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from pipeline.arrays import (
-    permuted,
-)
+from pipeline.arrays import permuted
 from pipeline.arrays.values import Array
 from pipeline.specs import OneHot, TensorSpec
 from pipeline.transforms.base import KeyList

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from pipeline.engine.node import (
-    Node,
-    Position,
-)
+from pipeline.engine.node import Node, Position
 from pipeline.engine.ownership import adopt, note_edit, owners_of, release
 from pipeline.engine.plan import resolve
 from pipeline.interrupts import uninterrupted

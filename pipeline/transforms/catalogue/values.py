@@ -14,20 +14,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
 from pipeline.arguments import as_count, check_bool
-from pipeline.arrays import (
-    Constant,
-    between,
-    cast,
-    check_finite,
-    library_of,
-)
+from pipeline.arrays import Constant, between, cast, check_finite, library_of
 from pipeline.arrays.values import CPU, TORCH_DTYPES, Array
 from pipeline.engine.modes import evaluating
-from pipeline.engine.node import (
-    State,
-    author_of,
-    note_change,
-)
+from pipeline.engine.node import State, author_of, note_change
 from pipeline.engine.ownership import holder_of
 from pipeline.keys import Frame, Key, Keys, as_key, as_keys, nest
 from pipeline.pickles import is_built_in

@@ -64,7 +64,7 @@ def idle_settings(cls: type, stored: Mapping[str, object]) -> dict[str, object]:
 
 
 def upgraded_header(header: dict[str, Any], class_name: str) -> dict[str, Any]:
-    """Return the header of a transform in a state dict as today's, given the class that loads it."""
+    """Return a transform's header in a state dict as today's, given the class that loads it."""
     if class_name == f"{OWN}{header.get('type')}":
         header = header | {"type": class_name}
     return header if header["version"] > 1 else {"takes_all": True} | header

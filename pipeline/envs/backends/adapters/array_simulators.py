@@ -214,7 +214,7 @@ class _EnvPool(ArrayAdapter):
         return self._spread(observation, info["env_id"]), self._spread(info, info["env_id"])
 
     def _spread(self, part: Value, rows: np.ndarray) -> Value:
-        """Return the arrays of some rows as those of a whole batch, whose other rows mean nothing."""
+        """Return some rows' arrays as those of a whole batch, whose other rows mean nothing."""
         if isinstance(part, Mapping):
             return {name: self._spread(value, rows) for name, value in part.items()}
         whole = np.repeat(part[:1], self.num_envs, 0)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pipeline.arrays.jit import HALF, Kernel
 from pipeline.arrays.values import CPU, NUMPY, NUMPY_DTYPES, Array, as_array, as_tensor
 
 DType = torch.dtype | np.dtype
@@ -79,7 +80,22 @@ def between(x: Array, low: Array, high: Array) -> Array:
     """Clamp ``x`` to limits of its own kind and dtype. NaN stays NaN."""
     if not isinstance(x, NUMPY):
         return x.maximum(low).minimum(high)
+    if x.ndim == low.ndim == high.ndim == 1 and x.itemsize != HALF:
+        out = x.copy()
+        if _clamp.run(out, low, high):
+            return out
     return np.asarray(np.minimum(np.maximum(x, low), high))  # np.clip costs several times as much.
+
+
+@Kernel
+def _clamp(x: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """Return false, and do nothing, unless each limit has one element or as many as ``x``."""
+    if low.size not in (1, x.size) or high.size not in (1, x.size):
+        return False
+    for i in range(x.size):
+        least, most = low[min(i, low.size - 1)], high[min(i, high.size - 1)]
+        x[i] = least if x[i] < least else most if x[i] > most else x[i]
+    return True
 
 
 def where(rows: Array, chosen: Array, others: Array) -> Array:

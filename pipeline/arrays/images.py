@@ -17,33 +17,33 @@ RED, GREEN, BLUE = 0.2989, 0.587, 0.114
 # Every sum then fits a float32 exactly, so the result does not depend on the order of adding.
 WEIGHT_STEPS, PIXEL_STEPS = 4096, 8
 
-_KERNEL_DTYPES = (np.uint8, np.float32)
+_KERNEL_DTYPES = {np.dtype(np.uint8), np.dtype(np.float32)}
 
 
 def channels_first(x: Array, dtype: torch.dtype, divisor: int = 1) -> Array:
     """Turn ``[..., H, W, C]`` into ``[..., C, H, W]`` of this dtype, divided by ``divisor``."""
 
-    def twin(x: Tensor) -> Tensor:
+    def on_tensors(x: Tensor) -> Tensor:
         image = x.movedim(-1, -3).to(dtype)
         return image if divisor == 1 else image / divisor
 
     if not _has_kernel(x) or NUMPY_DTYPES.get(dtype) not in _KERNEL_DTYPES:
-        return in_torch(twin, x)
+        return in_torch(on_tensors, x)
     *batch, height, width, channels = x.shape
     out = np.empty((*batch, channels, height, width), NUMPY_DTYPES[dtype])
-    _channels_first.run(x.ravel(), out.ravel(), height * width, channels, np.float32(divisor))
+    _channels_first.run(x.ravel(), out.ravel(), height * width, channels, divisor)
     return out
 
 
 def gray(x: Array) -> Array:
     """Turn ``[..., 3, H, W]`` into ``[..., 1, H, W]`` with the ITU-R 601 weights."""
 
-    def twin(x: Tensor) -> Tensor:
+    def on_tensors(x: Tensor) -> Tensor:
         red, green, blue = (x if x.dtype == torch.float64 else x.float()).split(1, -3)
         return (RED * red + GREEN * green + BLUE * blue).to(x.dtype)
 
     if not _has_kernel(x):
-        return in_torch(twin, x)
+        return in_torch(on_tensors, x)
     *batch, _, height, width = x.shape
     out = np.empty((*batch, 1, height, width), x.dtype)
     _gray.run(x.ravel(), out.ravel(), height * width)
@@ -68,6 +68,7 @@ class Resampler:
         device: torch.device,
     ) -> None:
         self._weights, self._limits = (rows, columns), tuple(map(np.float32, limits))
+        self._shape = len(rows), len(columns)
         exact = torch.float64 if dtype == torch.float64 else torch.float32
         self._tensors = [
             torch.tensor(each, dtype=exact, device=device) for each in (rows, columns.T, *limits)
@@ -75,14 +76,14 @@ class Resampler:
 
     def __call__(self, x: Array) -> Array:
         if not _has_kernel(x):
-            return in_torch(self._twin, x)
-        shape = tuple(map(len, self._weights))
-        out = np.empty(x.shape[:-2] + shape, x.dtype)
-        planes, rounds = np.ascontiguousarray(x).reshape(-1, *x.shape[-2:]), x.dtype == np.uint8
-        _resample.run(planes, out.reshape(-1, *shape), *self._bands, *self._limits, rounds)
+            return in_torch(self._on_tensors, x)
+        shape = x.shape
+        out = np.empty(shape[:-2] + self._shape, x.dtype)
+        planes, results = x.ravel().reshape(-1, *shape[-2:]), out.reshape(-1, *self._shape)
+        _resample.run(planes, results, *self._bands, *self._limits, x.itemsize == 1)
         return out
 
-    def _twin(self, x: Tensor) -> Tensor:
+    def _on_tensors(self, x: Tensor) -> Tensor:
         rows, columns, low, high = self._tensors
         image = rows @ x.to(rows.dtype)
         if x.dtype == torch.uint8:
@@ -110,10 +111,8 @@ def _banded(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @Kernel
-def _channels_first(
-    x: np.ndarray, out: np.ndarray, pixels: int, channels: int, divisor: np.float32
-) -> None:
-    size = pixels * channels
+def _channels_first(x: np.ndarray, out: np.ndarray, pixels: int, channels: int, by: int) -> None:
+    size, divisor = pixels * channels, np.float32(by)
     for start in range(0, x.size, size):
         image = x[start : start + size]
         if channels == 3:  # A stride that is known at compile time lets the loop use SIMD.

@@ -25,6 +25,7 @@ COUNT, DECAYED, MEAN = 0, 1, 2
 # second.
 _NO_VARIANCE, _LEAST_VARIANCE = 1e-12, 1e-2
 _LANES = 64
+_MISFIT = "The samples do not have the shape of their statistics."
 LARGEST = 1e150  # The square of a larger sample could overflow.
 
 Summary = tuple[Tensor, Tensor, Tensor]  # A count, means, and sums of squared deviations.
@@ -105,6 +106,8 @@ def _add_samples(table: np.ndarray, batch: np.ndarray, decay: float) -> bool:
     samples, size = batch.ravel(), (table.shape[1] - MEAN) // 2
     if size == 0 or samples.size == 0:
         return True
+    if samples.size % size:
+        raise ValueError(_MISFIT)
     if samples.size == size:  # One sample needs no sums, and so no memory for them.
         for x in samples:
             if not abs(x) < LARGEST:
@@ -158,6 +161,8 @@ def _standardise(
 ) -> None:
     """Write samples to ``result``, less the mean, over the deviation and clipped."""
     size, samples, out = (table.shape[1] - MEAN) // 2, batch.ravel(), result.ravel()
+    if size and samples.size % size:
+        raise ValueError(_MISFIT)
     if samples.size <= size:
         for j in range(samples.size):
             mean, gain = _line(table, j, centre, eps)

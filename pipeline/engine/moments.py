@@ -42,7 +42,6 @@ class Moments:
         shapes: Of one sample, by key.
         tables: By key, as ``pipeline.arrays.moments`` lays them out.
         views: The tables that are on the CPU, as NumPy arrays on the same memory.
-        for_kernels: Each view, with a slice of a sample's shape and what that has to be.
         agreed: The totals that all ranks had in common at their last exchange.
         resets: How often everything has been forgotten.
         users: The transforms that have been bound with these statistics.
@@ -53,7 +52,6 @@ class Moments:
         self.shapes: dict[Key, torch.Size] = {}
         self.tables: dict[Key, torch.Tensor] = {}
         self.views: dict[Key, np.ndarray] = {}
-        self.for_kernels: dict[Key, tuple[np.ndarray, slice, tuple[int, ...]]] = {}
         self.agreed: dict[Key, np.ndarray] = {}
         self.resets = 0
         self.users: WeakSet[nn.Module] = WeakSet()
@@ -110,11 +108,8 @@ class Moments:
     def _set_table(self, key: Key, table: torch.Tensor) -> None:
         self.tables[key] = table
         self.views.pop(key, None)
-        self.for_kernels.pop(key, None)
         if table.is_cpu:
-            view, shape = table.numpy(), tuple(self.shapes[key])
-            self.views[key] = view
-            self.for_kernels[key] = view, slice(-len(shape), None) if shape else slice(0), shape
+            self.views[key] = table.numpy()
 
     def reset(self) -> None:
         self.resets += 1
@@ -138,7 +133,6 @@ class Moments:
     def snapshot(self) -> Callable[[], None]:
         """Return a function that puts everything back as it is now, in the same objects."""
         mappings: list[dict[Key, Array]] = [self.shapes, self.tables, self.views, self.agreed]
-        mappings.append(self.for_kernels)
         copies, resets = [dict(mapping) for mapping in mappings], self.resets
         contents = [(table, table.clone()) for table in self.tables.values()]
 

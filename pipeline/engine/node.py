@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from torch import nn
 from pipeline.arrays.values import Array
 from pipeline.engine.moments import Moments
 from pipeline.engine.ownership import ChainHolder, holder_of, note_edit
+from pipeline.engine.settings import once_for_each_class
 from pipeline.engine.statistics import Statistics, moments_of
 from pipeline.keys import Frame, Key, Keys
 from pipeline.pickles import is_built_in
@@ -109,13 +109,13 @@ def author_of(cls: type, name: str) -> type:
     return next(base for base in cls.__mro__ if name in vars(base))
 
 
-@functools.cache
+@once_for_each_class
 def overrides(cls: type, name: str) -> bool:
     """Whether ``cls`` has a method other than that of ``Transform``, which does nothing."""
     return Node not in author_of(cls, name).__bases__
 
 
-@functools.cache
+@once_for_each_class
 def defined_hooks(cls: type) -> frozenset[str]:
     return frozenset(name for name in HOOKS if overrides(cls, name))
 

@@ -5,21 +5,29 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar, cast
 
 from torch import nn
 
 from pipeline.pickles import is_built_in
 
+F = TypeVar("F", bound=Callable[..., object])
 
-@functools.cache
+
+def once_for_each_class(function: F) -> F:
+    """``functools.cache``, whose own type hides the signature and refuses a module's class."""
+    return cast(F, functools.cache(function))
+
+
+@once_for_each_class
 def parameters_of(cls: type) -> dict[str, inspect.Parameter]:
     """Return the named arguments of its constructor."""
-    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+    parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]  # type: ignore[misc]
     return {each.name: each for each in parameters if each.kind != each.VAR_KEYWORD}
 
 
-@functools.cache
+@once_for_each_class
 def setting_names(cls: type) -> frozenset[str]:
     """Return the settings of ``cls`` and of its base classes."""
     bases = [base for base in cls.__mro__ if issubclass(base, nn.Module)]
@@ -27,7 +35,7 @@ def setting_names(cls: type) -> frozenset[str]:
     return frozenset(name for base in own for name in parameters_of(base))
 
 
-@functools.cache
+@once_for_each_class
 def built_in_setting_names(cls: type) -> frozenset[str]:
     """Return those of the settings that the library's own code reads."""
     return setting_names(next(base for base in cls.__mro__ if is_built_in(base)))

@@ -94,11 +94,8 @@ class Stage:
 
     def _inverse(self) -> Run:
         step, index, guard = self.step, self.index, self.guard
-        hook, takes_state, needs_state = (
-            step.transform.inverse,
-            step.inverse_takes_state,
-            step.remembers,
-        )
+        hook = step.transform.inverse
+        takes_state, needs_state = step.inverse_takes_state, step.remembers
         received, sent = step.received, step.sent
         kept = [key for key, spec in sent.items() if received.get(key) == spec]
         zeros = self.zeros({key: spec for key, spec in sent.items() if key not in kept})
@@ -126,7 +123,8 @@ class Stage:
 
     def _taking_actions(self) -> Run:
         """Put into the frame the actions as this step got them, with zeros on first frames."""
-        index, sent, zeros = self.index, tuple(self.step.sent), self.zeros(self.step.received)
+        index, zeros = self.index, self.zeros(self.step.received)
+        dropped = [key for key in self.step.sent if key not in self.step.received]
 
         def run(work: Work) -> None:
             frame, first, actions = work.frame, work.first, work.received.get(index)
@@ -134,10 +132,9 @@ class Stage:
                 actions = zeros(frame[FIRST].shape[:-1])
             elif first is not None:
                 actions = {key: first.zeroed(value) for key, value in actions.items()}
-            work.frame = frame = frame.copy()
-            for key in sent:
+            work.frame = frame = frame | actions
+            for key in dropped:
                 del frame[key]
-            frame.update(actions)
 
         return run
 
@@ -156,15 +153,17 @@ class Stage:
             work.frame = render(work.frame, None)  # type: ignore[misc]
 
         def run(work: Work) -> None:
-            frame, state = work.frame, work.states[index]
+            frame, state = work.frame, None
             if update is not None:
-                is_usual = work.first is None and work.is_new and not is_random
-                state = work.states[index] = update(frame, state) if is_usual else update_any(work)
+                if work.first is None and work.is_new and not is_random:
+                    state = work.states[index] = update(frame, work.states[index])
+                else:
+                    state = work.states[index] = update_any(work)
             if learn is not None and work.learns and not transform.frozen:
                 rows = work.counted
                 if skips_first_frames and work.first is not None and rows is not None:
                     rows = rows.without(work.first)
-                if on_host and rows is ALL:
+                if rows is ALL and on_host:
                     learn(frame, state)
                 elif rows is not None:
                     rows.visit(learn, frame, state)
@@ -243,11 +242,8 @@ class Stage:
 
     def _guarded(self, hooks: Run, guard: Guard) -> Run:
         step, index = self.step, self.index
-        before, after, writes_flags = (
-            {**step.before, **step.received},
-            dict(step.after),
-            step.writes_flags,
-        )
+        before, after = {**step.before, **step.received}, dict(step.after)
+        writes_flags = step.writes_flags
         moments = moments_in(step.transform) if guard.on_host else None
 
         def run(work: Work) -> None:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any, SupportsIndex
 
 import numpy as np
 import torch
 from numpy import ndarray
 
-from pipeline.arrays.jit import HALF
 from pipeline.arrays.moments import (
     COUNT,
     TOTAL,
@@ -25,8 +24,8 @@ from pipeline.engine.moments import Moments
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Key, as_key
 from pipeline.pickles import Reduced, reduced
+from pipeline.specs import TensorSpec
 
-_NO_KERNEL = (None, slice(0), None)  # No shape equals its last.
 _FLOAT32 = np.dtype(np.float32)
 
 
@@ -74,45 +73,45 @@ class Statistics:
             masks[key] = rows.reshape(*batch, 1)
         moments.add(samples, masks, decay)
 
-    def adder(self, key: Key) -> Callable[[Array, Array, float], None]:
-        """Return ``add(x, mask, decay)``, which is ``update`` for one key in the fewest calls."""
-        moments, entries = self._moments, self._moments.for_kernels
+    def adder(self, key: Key, spec: TensorSpec) -> Callable[[Array, Array, float], None]:
+        """Return ``add(x, mask, decay)``, a quicker ``update`` for samples that have this spec."""
+        moments, tables = self._moments, self._for_kernels(spec)
 
         def add(x: Array, mask: Array, decay: float) -> None:
-            if mask is None and type(x) is ndarray:
-                table, last, shape = entries.get(key, _NO_KERNEL)
-                if x.shape[last] == shape and x.itemsize != HALF:
-                    return None if add_samples.run(table, x, decay) else moments.refuse(key, x)
-            return self.update({key: x}, mask, decay)
+            if mask is not None or type(x) is not ndarray or key not in tables:
+                self.update({key: x}, mask, decay)
+            elif not add_samples.run(tables[key], x, decay):
+                moments.refuse(key, x)
 
         return add
 
     def standardiser(
-        self, key: Key, centre: bool = True
+        self, key: Key, spec: TensorSpec, centre: bool = True
     ) -> Callable[[Array, float, float | None], Array]:
         """Return ``f(x, eps, clip)``: ``(x - mean) / deviation`` as float32, within ``±clip``.
 
         Args:
+            spec: That of ``x``.
             centre: If false, the mean stays in.
         """
-        entries = self._moments.for_kernels
+        tables = self._for_kernels(spec)
 
         def standardised(x: Array, eps: float, clip: float | None) -> Array:
-            if type(x) is ndarray:
-                table, last, shape = entries.get(key, _NO_KERNEL)
-                if x.shape[last] == shape and x.itemsize != HALF:
-                    out = np.empty(x.shape, _FLOAT32)
-                    standardise.run(table, x, out, centre, eps, clip or math.inf)
-                    return out
-            self._batch_of(self._known(key), x)
-            return in_torch(functools.partial(twin, eps, clip), x)
+            if type(x) is not ndarray or key not in tables:
+                return in_torch(functools.partial(on_tensors, eps, clip), x)
+            out = np.empty(x.shape, _FLOAT32)
+            standardise.run(tables[key], x, out, centre, eps, clip or inf)
+            return out
 
-        def twin(eps: float, clip: float | None, x: torch.Tensor) -> torch.Tensor:
+        def on_tensors(eps: float, clip: float | None, x: torch.Tensor) -> torch.Tensor:
             x = x.double() - self.mean(key).to(x.device) if centre else x.double()
             x = x / self.deviation(key, eps, centre).to(x.device)
             return (x if clip is None else x.clamp(-clip, clip)).float()
 
         return standardised
+
+    def _for_kernels(self, spec: TensorSpec) -> Mapping[Key, ndarray]:
+        return {} if spec.dtype == torch.float16 else self._moments.views  # Numba lacks float16.
 
     def _batch_of(self, key: Key, x: Array) -> tuple[int, ...]:
         shape = self._moments.shapes[key]

@@ -32,7 +32,7 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
         return as_array(_converted(key, value, spec))
 
     def read_one_choice(value: object) -> Array:
-        if type(value) is torch.Tensor and value.dtype is dtype:
+        if type(value) is torch.Tensor:
             choice: object = value.tolist()
             if type(choice) is int and 0 <= choice < len(choices):
                 return choices[choice]

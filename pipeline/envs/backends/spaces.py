@@ -11,6 +11,7 @@ import torch
 from gymnasium import spaces
 from numpy import ndarray
 
+from pipeline.arrays import between
 from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, all_true
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, join, path
@@ -200,7 +201,7 @@ class _Array(Codec):
         if not self._bounds:
             return frame[self._key].copy()
         low, high = self._bounds
-        return np.asarray(np.minimum(np.maximum(frame[self._key], low), high))  # clip is slower.
+        return between(frame[self._key], low, high)
 
     def write_each(self, frame: Frame) -> Sequence[Any]:
         rows = self.write(frame)

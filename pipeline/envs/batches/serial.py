@@ -224,7 +224,7 @@ class SerialBatch(Batch):
             works = self._each(
                 lambda core, row: stepper.step(core, core.current(), row, False), rows
             )
-            self._raw = [work.raw for work in works]
+            self._raw = [work.raw or {} for work in works]
             if self.reward_log is not None:
                 self.reward_log.append(np.stack(self._each(_own_reward, self._forgiving)))
             return stack_frames([work.frame for work in works])

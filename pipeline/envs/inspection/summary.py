@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from tensordict.nn import InteractionType
@@ -91,7 +92,7 @@ def summarize(
         if not isinstance(transform, TrainingOnly):  # Its members are steps of their own.
             probe = _Probe(step.after, [k for k in _shown(step.after) if _sets(step, k)], steps)
             probes[name] = step, probe
-            members += [transform.clone(), probe]
+            members += [cast(Transform, transform).clone(), probe]
     with keeping_statistics(bare), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "learn of the _Probe")
         _run(transformed(bare, members), steps, policy)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeGuard
 
 from tensordict import TensorDict
 from torch import nn
@@ -186,7 +186,7 @@ def _action_maps(layers: Iterable[PreparedChain]) -> list[tuple[nn.Module, int]]
     return [(step.transform, step.revisions.meaning) for step in steps]
 
 
-def _is_step(entry: object) -> bool:
+def _is_step(entry: object) -> TypeGuard[tuple[Transform, object]]:
     """A provenance has a transform with its revision for each step, and other marks for a batch."""
     return isinstance(entry, tuple) and isinstance(entry[0], Transform)
 

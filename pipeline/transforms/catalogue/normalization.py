@@ -109,9 +109,12 @@ class _RunningNorm(Transform):
         of_transition = [key for key in keys if key in (REWARD, *specs.action_keys)]
         return _Functions(
             key=keys[0] if keys else REWARD,
-            add=statistics.adder(keys[0]) if len(keys) == 1 else None,
+            add=statistics.adder(keys[0], specs[keys[0]]) if len(keys) == 1 else None,
             not_first=of_transition if of_transition != keys else [],
-            each=[(k, out, statistics.standardiser(k, self._centre)) for k, out in self.key_pairs],
+            each=[
+                (key, out, statistics.standardiser(key, specs[key], self._centre))
+                for key, out in self.key_pairs
+            ],
         )
 
     def render(self, frame: Frame, state: State) -> Frame:

@@ -141,14 +141,14 @@ class TargetReturn(Transform):
         return discounted_sums(self.key_pairs, frame, state, 1.0)
 
     def render(self, frame: Frame, state: EpisodeState) -> Frame:
-        sums = {out: state[key] for key, out in self.key_pairs}
+        sums: Frame = {out: state[key] for key, out in self.key_pairs}
         zeros = zeros_like(frame[FIRST], torch.float64)
         left = {key: self.target_return - sums.get(key, zeros) for key in self.out_keys}
         return frame | {key: cast(value, torch.float32) for key, value in left.items()}
 
 
 def discounted_sums(
-    pairs: Sequence[tuple[Key, Key]], frame: Frame, state: State | None, gamma: float
+    pairs: Sequence[tuple[Key, Key]], frame: Frame, state: State, gamma: float
 ) -> State:
     """Return the episode's running sum of each input key, in float64."""
     sums = {}

@@ -119,7 +119,10 @@ class _Removal(Transform):
         return specs.without(*self.in_keys)
 
     def render(self, frame: Frame, state: State) -> Frame:
-        return _without(frame, self.bound_keys.in_keys or ())
+        result = frame.copy()
+        for key in self.bound_keys.in_keys or ():
+            del result[key]
+        return result
 
 
 class ExcludeTransform(_Removal):

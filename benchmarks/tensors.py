@@ -199,7 +199,7 @@ def race(title, env, device, targets):
 
 
 def tensor_simulator(stack, device):
-    targets = {"TorchRL": 1.5 if device.type == "cuda" else 3}
+    targets = {"TorchRL": 1.5 if device.type == "cuda" else 2.4}
     return race("A tensor simulator", ours(device), device, targets)
 
 

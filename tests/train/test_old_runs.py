@@ -1,20 +1,22 @@
 """Runs of earlier releases keep the networks that they were built with."""
 
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from safetensors import safe_open
 
 import pipeline.transforms as T
-from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
-from pipeline.train.runs.checkpoints import Checkpoint
+from pipeline.train import Trainer, export_policy, load_policy
+from pipeline.train.runs.old_checkpoints import UPGRADES
 from pipeline.transforms.saved import config as chain_config
 from tests.train import worlds  # noqa: F401 - registers the envs
 
 FIXTURES = Path(__file__).parent / "fixtures"
-RUNS = ["images_v1", "groups_v1", "mask_v1", "run_v3", "run_v4"]
+RUNS = ["images_v1", "groups_v1", "mask_v1", "run_v3", "run_v4", "run_v5"]
 
 
 def played(name):
@@ -61,27 +63,24 @@ def test_version_4_gives_its_simulators_their_values_and_statistics(tmp_path):
         assert trainer.env.transform[0].table.equal(torch.linspace(-1, 1, 1500).reshape(500, 3))
 
 
-def test_a_class_of_ones_own_keeps_a_name_that_the_library_took_later(tmp_path, monkeypatch):
+def test_a_class_of_ones_own_that_had_a_built_ins_name_is_found_once_it_is_renamed(monkeypatch):
     monkeypatch.setattr(chain_config, "_registered", {})
-    with Trainer(
-        TrainConfig("CartPole-v1", out=tmp_path / "ours"), transform=T.Delay(1)
-    ) as trainer:
-        trainer.save()
 
-    @T.register_transform
-    class Delay(T.TensorTransform):
+    class Stretch(T.TensorTransform):
         def __init__(self, steps):
             super().__init__()
             self.steps = steps
 
-        def transform_tensor(self, x):
-            return x * self.steps
-
-    with Trainer(TrainConfig("CartPole-v1", out=tmp_path / "own"), transform=Delay(2)) as trainer:
-        trainer.save()
-    assert type(Checkpoint.load(tmp_path / "own").chain()[0]) is Delay
-    with pytest.raises(ValueError, match="Rename yours"):
-        load_policy(tmp_path / "ours")
-    chain_config._registered.clear()
-    with pytest.raises(ValueError, match="Delay is a class of your own"):
-        load_policy(tmp_path / "own")
+    earlier, renamed = (type(name, (Stretch,), {}) for name in ("Delay", "OwnDelay"))
+    with pytest.raises(ValueError, match="Rename the class.*look for OwnDelay"):
+        T.register_transform(earlier)
+    with safe_open(FIXTURES / "run_v4" / "checkpoint.safetensors", "pt") as file:
+        run = json.loads(file.metadata()["run"])
+    run["chain"]["transforms"] = [{"type": "Delay", "steps": 2}]
+    chain = UPGRADES[3](run | {"own_types": ["Delay"]})["chain"]
+    with pytest.raises(ValueError, match="OwnDelay"):
+        T.from_config(chain)
+    T.register_transform(renamed)
+    loaded = T.from_config(chain)
+    assert type(loaded[0]) is renamed
+    loaded.load_state_dict(T.Compose(earlier(2)).state_dict())

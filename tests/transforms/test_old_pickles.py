@@ -1,8 +1,10 @@
 """What past releases stored. The files never change, and every later release loads them."""
 
 import copy
+import io
 import json
 import pickle
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -120,3 +122,28 @@ def test_specs_of_the_second_release_keep_their_agents_masks_and_clips():
     assert effective(old["clipped"]["action"]).high == 2
     env = TransformedEnv(GymEnv("Pendulum-v1"), ActionClip())
     assert (old["clipped"], old["observation"]) == (env.specs, env.observation_spec)
+
+
+def test_the_third_pickles_act_as_those_that_they_were_made_from():
+    chain, specs = pickle.loads((FIXTURES / "chain_and_specs_v3.pickle").read_bytes())
+    expected = safetensors.torch.load_file(FIXTURES / "chain_v1_rollout.safetensors")
+    torch.testing.assert_close(play(chain), expected)
+    assert specs == pickle.loads((FIXTURES / "specs_v2.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("make", [old_chain, second_chain])
+def test_a_new_pickle_names_only_the_public_packages(make):
+    named = set()
+
+    class Noting(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            if module != "pkgutil":
+                return super().find_class(module, name)
+            return lambda name: named.add(name.partition(":")[0]) or pkgutil.resolve_name(name)
+
+    env = TransformedEnv(Sampler() if make is old_chain else guarded_world(), make())
+    env.rollout(2)
+    Noting(io.BytesIO(pickle.dumps((env.transform, env.specs, env.observation_spec)))).load()
+    ours = {name for name in named if name.startswith("pipeline")}
+    assert ours == {"pipeline.transforms", "pipeline.specs"}

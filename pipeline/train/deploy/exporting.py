@@ -21,7 +21,7 @@ from pipeline.arrays import where
 from pipeline.engine.modes import interacting
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.spaces import Leaf, leaves_of
-from pipeline.errors import import_extra
+from pipeline.errors import NumpyOnlyError, import_extra
 from pipeline.files import write_atomically
 from pipeline.keys import ACTION, Frame, nest, path
 from pipeline.models.actor_critic import Actor
@@ -82,6 +82,8 @@ def export_policy(
             prove(written, step, inputs, step.episodes())
     except MismatchError as error:
         raise ValueError(f"The policy was not written as {out.suffix}. {error}") from error
+    except NumpyOnlyError:
+        raise
     except Exception as error:
         cause: BaseException = error
         while cause.__cause__ is not None:

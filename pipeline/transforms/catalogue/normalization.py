@@ -107,14 +107,12 @@ class _RunningNorm(Transform):
     def make_constants(self, specs: FrameSpecs) -> _Functions:
         statistics, keys = self.statistics, self.in_keys
         of_transition = [key for key in keys if key in (REWARD, *specs.action_keys)]
+        functions = {key: statistics.standardiser(key, specs[key], self._centre) for key in keys}
         return _Functions(
             key=keys[0] if keys else REWARD,
             add=statistics.adder(keys[0], specs[keys[0]]) if len(keys) == 1 else None,
             not_first=of_transition if of_transition != keys else [],
-            each=[
-                (key, out, statistics.standardiser(key, specs[key], self._centre))
-                for key, out in self.key_pairs
-            ],
+            each=[(key, out, functions[key]) for key, out in self.key_pairs],
         )
 
     def render(self, frame: Frame, state: State) -> Frame:

@@ -141,10 +141,9 @@ class TargetReturn(Transform):
         return discounted_sums(self.key_pairs, frame, state, 1.0)
 
     def render(self, frame: Frame, state: EpisodeState) -> Frame:
-        sums: Frame = {out: state[key] for key, out in self.key_pairs}
-        zeros = zeros_like(frame[FIRST], torch.float64)
-        left = {key: self.target_return - sums.get(key, zeros) for key in self.out_keys}
-        return frame | {key: cast(value, torch.float32) for key, value in left.items()}
+        sums = dict.fromkeys(self.out_keys, zeros_like(frame[FIRST], torch.float64))
+        sums |= {out: state[key] for key, out in self.key_pairs}
+        return frame | {key: cast(self.target_return - x, torch.float32) for key, x in sums.items()}
 
 
 def discounted_sums(

@@ -141,7 +141,7 @@ class TargetReturn(Transform):
         return discounted_sums(self.key_pairs, frame, state, 1.0)
 
     def render(self, frame: Frame, state: EpisodeState) -> Frame:
-        sums = dict.fromkeys(self.out_keys, zeros_like(frame[FIRST], torch.float64))
+        sums: Frame = dict.fromkeys(self.out_keys, zeros_like(frame[FIRST], torch.float64))
         sums |= {out: state[key] for key, out in self.key_pairs}
         return frame | {key: cast(self.target_return - x, torch.float32) for key, x in sums.items()}
 

@@ -34,7 +34,7 @@ class _Section:
         self.noted: dict[int, tuple[Handler, float]] = {}
 
 
-class _StandIn:
+class _Delayer:
     """Stands in for a handler. Outside a section it passes signals on, so none is ever lost."""
 
     def __init__(self, handler: Handler) -> None:
@@ -51,8 +51,8 @@ class _StandIn:
 
 
 _section: _Section | None = None
-_installed: list[Any] = []  # Every signal's handler, when they were last looked at.
-_stand_ins: list[tuple[int, _StandIn]] = []
+_installed: list[object] = []  # Every signal's handler, when they were last looked at.
+_delayers: list[tuple[int, _Delayer]] = []
 
 
 def uninterrupted(function: F) -> F:
@@ -70,17 +70,17 @@ def uninterrupted(function: F) -> F:
                 return function(*args, **kwargs)
             finally:
                 outer.depth -= 1
-        section, stand_ins = _Section(), _current_stand_ins()
+        section, delayers = _Section(), _current_delayers()
         try:
-            for number, stand_in in stand_ins:
-                _signal.signal(number, stand_in)
+            for number, delayer in delayers:
+                _signal.signal(number, delayer)
             _section = section
             return function(*args, **kwargs)
         finally:
             _section = None
-            for number, stand_in in stand_ins:
-                if _signal.getsignal(number) is stand_in:
-                    _signal.signal(number, stand_in.handler)
+            for number, delayer in delayers:
+                if _signal.getsignal(number) is delayer:
+                    _signal.signal(number, delayer.handler)
             if section.noted:
                 _run_handlers(section)
 
@@ -94,17 +94,17 @@ def allow_interrupts() -> None:
         _run_handlers(_section)
 
 
-def _current_stand_ins() -> list[tuple[int, _StandIn]]:
-    global _installed, _stand_ins
+def _current_delayers() -> list[tuple[int, _Delayer]]:
+    global _installed, _delayers
     handlers = list(map(_signal.getsignal, _SIGNALS))
     if handlers != _installed:
-        stand_ins = [
-            (number, handler if isinstance(handler, _StandIn) else _StandIn(handler))
+        delayers = [
+            (number, handler if isinstance(handler, _Delayer) else _Delayer(handler))
             for number, handler in zip(_SIGNALS, handlers)
             if callable(handler)
         ]
-        _installed, _stand_ins = handlers, stand_ins
-    return _stand_ins
+        _installed, _delayers = handlers, delayers
+    return _delayers
 
 
 def _run_handlers(section: _Section) -> None:

@@ -129,7 +129,7 @@ def flatten(data: TensorDictBase | Mapping[Any, Any], prefix: tuple[str, ...] = 
     return frame
 
 
-def _is_branch(value: object) -> TypeGuard[TensorDictBase | dict[str, Any]]:
+def _is_branch(value: object) -> TypeGuard[TensorDictBase | dict[str, object]]:
     return isinstance(value, (TensorDictBase, dict)) and not isinstance(value, NonTensorStack)
 
 
@@ -151,7 +151,7 @@ def nest(
     names: Sequence[str | None] | None = None,
 ) -> TensorDict:
     """Build a nested TensorDict from leaves by key, without copying them."""
-    top: dict[str, Any] = {}
+    top: dict[str, object] = {}
     branches: dict[str, Frame] = {}
     for key, value in frame.items():
         if isinstance(key, str):

@@ -104,7 +104,7 @@ def _joined(batches: Sequence[Any], dim: int, stacking: bool, outer: list[Any]) 
     return TensorDict(columns, sizes, device, names)
 
 
-def _grouped(batch: Any, dim: int, groups: tuple[int, int], outer: list[Any]) -> TensorDict:
+def _grouped(batch: Any, dim: int, groups: tuple[int, int], outer: list[object]) -> TensorDict:
     """Return a view in which ``dim`` has become two dimensions of these sizes, or raise."""
     if type(batch) is not TensorDict or batch.is_locked:
         raise TypeError

@@ -46,7 +46,7 @@ class Generators:
         """All rows are about to begin their episodes together."""
         self._have_drawn: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_have_drawn": list(self._have_drawn)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -16,7 +16,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NOTHING_TO_DO = contextlib.nullcontext()
 
 
-def plain_torch(inference: bool | None = None) -> contextlib.AbstractContextManager[Any]:
+def plain_torch(inference: bool | None = None) -> contextlib.AbstractContextManager[object]:
     """Turn gradients and autocast off. ``inference``, if given, sets the inference mode too."""
     autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
     if autocasts or inference not in (None, torch.is_inference_mode_enabled()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from pipeline.engine.compiling.compiler import Compiler
 from pipeline.envs import stepper
 from pipeline.envs.core import Core, Episode
 from pipeline.envs.input_checks import check_container, read_actions, reset_mask
+from pipeline.envs.policies import Policy
 from pipeline.envs.random_actions import random_action
 from pipeline.envs.rollout import collect
 from pipeline.envs.source import Options
@@ -253,7 +254,7 @@ class EnvBase:
     def rollout(
         self,
         max_steps: int,
-        policy: Callable[[TensorDictBase], Any] | None = None,
+        policy: Policy | None = None,
         *,
         break_when_any_done: bool = True,
         auto_reset: bool = True,

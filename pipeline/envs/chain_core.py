@@ -299,7 +299,7 @@ class ChainCore(Core, ChainHolder):
     def close(self) -> None:
         self.base_env.close()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return super().__getstate__() | {"_parents": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -220,7 +220,7 @@ class Core(Watched):
             holder.check_state(groups[prefix])
         return [(holder, groups[prefix]) for prefix, holder in holders.items()]
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         self.simulation.raise_faults(wait=True)
         episode = self.episode and self.episode.at_depth(len(self.inner))
         if episode is not None and not self.source.copies_episodes():

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -111,7 +110,7 @@ class Layout:
         return self._composite(self.action_keys)
 
     @cached_property
-    def action_spec(self) -> Any:
+    def action_spec(self) -> object:
         tops = {path(key)[0] for key in self.action_keys}
         if len(tops) > 1:
             return self.full_action_spec

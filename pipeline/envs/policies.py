@@ -7,7 +7,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from tensordict import TensorDictBase
@@ -86,8 +86,8 @@ def _networks_in(policy: object) -> list[nn.Module]:
     return [each for each in found if isinstance(each, nn.Module)]
 
 
-def _inputs(network: Any, core: Core) -> dict[Key, torch.Size]:
-    specs, read = core.layout.specs, as_keys(network.in_keys)
+def _inputs(network: nn.Module, core: Core) -> dict[Key, torch.Size]:
+    specs, read = core.layout.specs, as_keys(cast(list[Key], network.in_keys))
     return {key: specs[key].shape for key in specs if any(is_under(key, each) for each in read)}
 
 

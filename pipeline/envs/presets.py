@@ -7,7 +7,8 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 
 from pipeline.arguments import as_count
-from pipeline.envs.backends.gym import GymEnv, GymWrapper, is_atari, make_simulator
+from pipeline.envs.backends.adapters.atari_ids import is_atari
+from pipeline.envs.backends.gym import GymEnv, GymWrapper, make_simulator
 from pipeline.envs.transformed import TransformedEnv
 from pipeline.errors import import_extra
 from pipeline.specs.spec import Device

@@ -39,7 +39,7 @@ class Watched:
             if (watcher := ref()) is not None:
                 watcher.note_edit()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_watchers": ()}
 
 

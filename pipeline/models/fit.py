@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import nn
+
 from pipeline.keys import NEXT, Key, as_keys, is_under
 from pipeline.models.encoder import Input
 from pipeline.specs import FrameSpecs, TensorSpec
@@ -15,7 +17,7 @@ _ADVICE = "Undo the edit, or start a new run with this chain."
 _REFIT = "Without refit=False, or --no-refit, the networks are carried over to new inputs."
 
 
-def keys_read(network: Any, specs: FrameSpecs) -> list[Key]:
+def keys_read(network: object, specs: FrameSpecs) -> list[Key]:
     """Return the entries of a root that a network reads: all observations, if it does not say."""
     if not hasattr(network, "in_keys"):
         return specs.observation_keys
@@ -24,7 +26,7 @@ def keys_read(network: Any, specs: FrameSpecs) -> list[Key]:
     return [key for key in present if any(is_under(key, branch) for branch in wanted)]
 
 
-def writes_memory(network: Any) -> bool:
+def writes_memory(network: nn.Module) -> bool:
     return any(is_under(key, NEXT) for key in as_keys(getattr(network, "out_keys", ())))
 
 

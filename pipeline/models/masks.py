@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDictBase
@@ -38,7 +38,7 @@ class Mask(NamedTuple):
     leaves: tuple[Key, ...]
 
     def read(self, data: TensorDictBase) -> Tensor:
-        parts: list[Any] = [data[key] for key in self.leaves]
+        parts: list[Tensor] = [data[key] for key in self.leaves]
         return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
     def faults(self, data: TensorDictBase) -> Tensor:
@@ -53,7 +53,7 @@ class Mask(NamedTuple):
             by_row = by_row & data[VALID]
         return by_row.reshape(-1, 2).any(0)
 
-    def raise_for(self, faults: list[Any]) -> None:
+    def raise_for(self, faults: list[object]) -> None:
         for found, fault in zip(faults, _FAULTS):
             if found:
                 raise ValueError(f"The action mask {self.key!r} {fault}.")

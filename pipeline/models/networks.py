@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from pipeline.engine.plan import Step
 from pipeline.envs import EnvBase, TransformedEnv
@@ -75,7 +74,8 @@ def make_actor_critic(
         keys[0], keys[1], hidden_sizes, initial_std, memory, memory_size, squash, activation
     )
     specs = env.specs if isinstance(env, EnvBase) else env
-    actor, critic = (each.to(specs[DONE].device) for each in build_networks(specs, options))
+    actor, critic = build_networks(specs, options)
+    actor, critic = actor.to(specs[DONE].device), critic.to(specs[DONE].device)
     _check_options_apply(options, actor, critic)
     # A chain whose default keys take the masks too is here for the weights that go with it.
     if isinstance(env, EnvBase) and not _steps_that_take_all(env):
@@ -129,7 +129,7 @@ def default_keys(specs: FrameSpecs) -> tuple[list[Key], list[Key]]:
     return [key for key in every if not is_privileged(specs, key)] or every, every
 
 
-def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Any, Any]:
+def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Actor, Critic]:
     measurable, every = default_keys(specs)
 
     def inputs(given: Sequence[Key] | None, default: list[Key]) -> dict[Key, Input]:
@@ -138,9 +138,9 @@ def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Any, Any
         ]
         if not leaves:
             raise ValueError("There is no observation for the networks to read.")
-        for leaf in (leaf for leaf in leaves if leaf in (REWARD, *specs.action_keys)):
+        if others := [leaf for leaf in leaves if leaf in (REWARD, *specs.action_keys)]:
             raise ValueError(
-                f"The networks read observations, which are {every}, and {leaf!r} is none. "
+                f"The networks read observations, which are {every}, and {others[0]!r} is none. "
                 "LastAction, or Rename with create_copy=True, makes one of it."
             )
         return {leaf: Input.of(specs[leaf], options.reads_stacked_images) for leaf in leaves}

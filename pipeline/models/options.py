@@ -62,7 +62,7 @@ class NetworkOptions:
         options["initial_std"] = as_number("initial_std", self.initial_std)
         if not self.initial_std:
             raise ValueError("initial_std must be above 0.")
-        allowed: dict[str, list[Any]] = {"memory": [None, *MEMORIES], "squash": [False, True]}
+        allowed: dict[str, list[object]] = {"memory": [None, *MEMORIES], "squash": [False, True]}
         for name, values in (allowed | {"activation": list(ACTIVATIONS)}).items():
             if options[name] not in values:
                 raise ValueError(f"{name} must be one of {values}, but got {options[name]!r}.")

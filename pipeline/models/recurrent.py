@@ -84,7 +84,7 @@ class Recurrent(TensorDictModuleBase):
         return outputs.reshape(*shape, self.hidden_size).movedim(data.ndim - 1, dim)
 
     def _read(self, data: TensorDictBase, key: Key) -> Tensor:
-        entry: Any = data.get(key, None)
+        entry: Tensor | None = data.get(key, None)
         if entry is None:
             raise KeyError(
                 f"The {type(self).__name__} needs {key!r}, which the data lacks. Call "
@@ -132,7 +132,7 @@ class Recurrent(TensorDictModuleBase):
         """Return the next state. It is written out so that it compiles and exports anywhere."""
         raise NotImplementedError
 
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Any]) -> Tensor:
+    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
         raise NotImplementedError
 
 
@@ -178,7 +178,7 @@ class GRUModule(Recurrent):
         candidate = (new[2] + reset * old[2]).tanh()
         return candidate + keep * (state - candidate)
 
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Any]) -> Tensor:
+    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
         return torch.gru(inputs, state, weights, **_one_layer())[0]
 
 
@@ -193,6 +193,6 @@ class LSTMModule(Recurrent):
         cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
         return torch.cat([show.sigmoid() * cell.tanh(), cell], -1)
 
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Any]) -> Tensor:
+    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
         parts = [part.contiguous() for part in state.chunk(2, -1)]
         return torch.lstm(inputs, parts, weights, **_one_layer())[0]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch
 from tensordict import TensorDictBase
-from torch import Tensor
+from tensordict.nn import TensorDictModuleBase
+from torch import Tensor, nn
 
-from pipeline.keys import Key
+from pipeline.arrays.values import can_read_freely
+from pipeline.envs.policies import check_carried
+from pipeline.keys import TIME, Key
 from pipeline.objectives.entries import missing_key, read_column
-from pipeline.objectives.sequence_mode import over_time
 
 __all__: list[str] = []
 
@@ -27,7 +31,10 @@ def check_critic(name: str, network: object) -> None:
 
 
 def run(
-    network: Any, call: Callable[[TensorDictBase], _Result], data: TensorDictBase, where: str = ""
+    network: TensorDictModuleBase,
+    call: Callable[[TensorDictBase], _Result],
+    data: TensorDictBase,
+    where: str = "",
 ) -> _Result:
     """Return ``call(data)``, and if that fails for want of one of ``network.in_keys``, name it."""
     mode = over_time(network, data)
@@ -43,7 +50,9 @@ def run(
         raise
 
 
-def predict_value(critic: Any, data: TensorDictBase, key: Key, where: str = "") -> Tensor:
+def predict_value(
+    critic: TensorDictModuleBase, data: TensorDictBase, key: Key, where: str = ""
+) -> Tensor:
     """Return the critic's values, ``[*batch, 1]``. The critic may write into ``data``."""
     # Otherwise the values stored at collection would pass for the critic's answer.
     if key not in critic.out_keys:
@@ -65,8 +74,44 @@ def overwrite_fillers(data: TensorDictBase, valid: Tensor) -> TensorDictBase:
 
     def overwrite(leaf: Tensor) -> Tensor:
         features = leaf.shape[len(batch) :]
-        stand_in = leaf.reshape(batch.numel(), *features).index_select(0, first)[0]
-        return torch.where(valid.reshape(*batch, *[1] * len(features)), leaf, stand_in)
+        first_valid = leaf.reshape(batch.numel(), *features).index_select(0, first)[0]
+        return torch.where(valid.reshape(*batch, *[1] * len(features)), leaf, first_valid)
 
     # A lazy stack would apply the function to each of its members, not to the whole batch.
     return cast(TensorDictBase, data.contiguous().apply(overwrite, filter_empty=False))
+
+
+def over_time(
+    network: nn.Module, data: TensorDictBase
+) -> contextlib.AbstractContextManager[object]:
+    """Make those in ``network`` run over the data's time, unless the caller has set a mode."""
+    if TIME not in data.names or not isinstance(network, nn.Module):
+        return contextlib.nullcontext()
+    found = [each for each in network.modules() if hasattr(type(each), "set_recurrent_mode")]
+    if not found:
+        return contextlib.nullcontext()
+    # Tracing sys.modules fails, since the compiler imports as it goes.
+    return torch.compiler.disable(_recurrent_mode)(found, data)
+
+
+def _recurrent_mode(
+    found: list[nn.Module], data: TensorDictBase
+) -> contextlib.AbstractContextManager[object]:
+    theirs = sys.modules.get("torchrl.modules")  # Whoever has such a module has imported this.
+    if theirs is None or theirs.recurrent_mode() is not None:
+        return contextlib.nullcontext()
+    for module in found:
+        if isinstance(module, (theirs.GRUModule, theirs.LSTMModule)):
+            _check_data(type(module).__name__, module.in_keys[1], data)
+    return theirs.set_recurrent_mode(True)
+
+
+def _check_data(name: str, state_key: str, data: TensorDictBase) -> None:
+    if data.names[-1] != TIME:
+        raise ValueError(
+            f'TorchRL\'s {name} runs over the last batch dimension, so permute "time" to there.'
+        )
+    if state_key in data and can_read_freely(data[state_key]):
+        firsts = data["is_init"].reshape(-1, data.shape[-1], 1)
+        starts = (torch.arange(data.shape[-1]) == 0).reshape(1, -1, 1)
+        check_carried(state_key, data[state_key], firsts, starts)

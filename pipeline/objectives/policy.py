@@ -6,7 +6,12 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
-from tensordict.nn import CompositeDistribution, ProbabilisticTensorDictModule, TensorDictSequential
+from tensordict.nn import (
+    CompositeDistribution,
+    ProbabilisticTensorDictModule,
+    TensorDictModuleBase,
+    TensorDictSequential,
+)
 from torch import Tensor
 from torch.distributions import (
     Bernoulli,
@@ -27,7 +32,7 @@ __all__: list[str] = []
 Heads = dict[Key, Distribution]
 
 
-def check_actor(actor: Any) -> None:
+def check_actor(actor: TensorDictModuleBase) -> None:
     if not (isinstance(actor, torch.nn.Module) and hasattr(actor, "get_dist")):
         raise TypeError(
             f"actor_network must be a module with get_dist, but got {type(actor).__name__}. Use a "

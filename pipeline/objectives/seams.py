@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pipeline.arrays import library_of
 from pipeline.arrays.values import Array, can_read_freely
+from pipeline.engine.recorded.replay import can_follow
 from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
 from pipeline.keys import NEXT, RAW, STEP_INDEX, Key, flatten, join, path
 
@@ -41,8 +42,7 @@ def seams(
         after = leaves.get(join(NEXT, key), ())
         if key in (STEP_INDEX, (RAW, STEP_INDEX)):
             index = by_time(root)
-            known = index >= 0
-            inner |= candidates & (index[1:] != index[:-1] + 1) & known[1:] & known[:-1]
+            inner |= candidates & ~can_follow(index[:-1], index[1:])
         elif _are_alike(root, after) and not (
             path(key)[0] in NOT_OBSERVATIONS or key in ignored or join(NEXT, key) in ignored
         ):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
 
 from pipeline.arrays.values import can_read_freely
@@ -28,7 +29,12 @@ class FrameSequence:
     """
 
     def __init__(
-        self, critic: Any, roots: TensorDictBase, nexts: TensorDictBase, linked: Tensor, dim: int
+        self,
+        critic: TensorDictModuleBase,
+        roots: TensorDictBase,
+        nexts: TensorDictBase,
+        linked: Tensor,
+        dim: int,
     ) -> None:
         before, after = flatten(roots), flatten(nexts)
         self._dim, steps = dim, roots.shape[dim]
@@ -61,7 +67,9 @@ class FrameSequence:
         return values[tuple(index)]
 
 
-def can_read_in_order(critic: Any, roots: TensorDictBase, nexts: TensorDictBase) -> bool:
+def can_read_in_order(
+    critic: TensorDictModuleBase, roots: TensorDictBase, nexts: TensorDictBase
+) -> bool:
     """Whether the critic has inputs, and each is a tensor of one kind on both sides."""
     before, after = flatten(roots), flatten(nexts)
     read = _read(critic, before | after)
@@ -72,11 +80,11 @@ def _range(length: int, like: Tensor) -> Tensor:
     return torch.arange(length, device=like.device)
 
 
-def _read(critic: Any, frame: Frame) -> list[Key]:
+def _read(critic: TensorDictModuleBase, frame: Frame) -> list[Key]:
     return [key for key in frame if any(is_under(key, each) for each in as_keys(critic.in_keys))]
 
 
-def _observations_read(critic: Any, frame: Frame) -> list[Key]:
+def _observations_read(critic: TensorDictModuleBase, frame: Frame) -> list[Key]:
     """Leave out the critic's own memory, which an earlier call of it may have overwritten."""
     written = as_keys(critic.out_keys)
     return [key for key in _read(critic, frame) if join(NEXT, key) not in written]

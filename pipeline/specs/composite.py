@@ -29,7 +29,12 @@ class Composite(Immutable):
     _entries: dict[str, TensorSpec | Composite]
 
     def __init__(
-        self, specs: Mapping[Any, Any] | None = None, /, *, shape: Shape | None = None, **named: Any
+        self,
+        specs: Mapping[Any, Any] | None = None,
+        /,
+        *,
+        shape: Shape | None = None,
+        **named: object,
     ) -> None:
         size = as_size(shape)
         groups: dict[str, Any] = {}

@@ -83,7 +83,7 @@ class MultiCategorical(_FromZero):
 
     def __init__(
         self,
-        nvec: Any,
+        nvec: object,
         shape: Shape | None = None,
         device: Device = None,
         dtype: torch.dtype = torch.int64,

@@ -53,7 +53,7 @@ class Immutable:
     def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:
         return reduced(type(self), "pipeline.specs", self.__getstate__() | {"version": _VERSION})
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return dict(vars(self))
 
     def __setstate__(self, state: dict[str, Any]) -> None:

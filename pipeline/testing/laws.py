@@ -271,8 +271,8 @@ def _state_round_trips(trial: _Trial) -> None:
         "deepcopy": copy.deepcopy(original),
     }
     expected = trial.run(original, 1)
-    for how, twin in copies.items():
-        expect_equal(expected, trial.run(twin, 1), f"before and after {how}")
+    for how, copied in copies.items():
+        expect_equal(expected, trial.run(copied, 1), f"before and after {how}")
 
 
 def _fast_equals_reference(trial: _Trial) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 from pipeline.engine.node import set_frozen
 from pipeline.pickles import is_built_in
 from pipeline.train.runs.saved_chains import GIVEN, entry_of
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config
 from pipeline.transforms.base import leaves_of
+from pipeline.transforms.saved.values import JsonObject
 
 
-def change_chain(chain: Compose, config: dict[str, Any]) -> str:
+def change_chain(chain: Compose, config: JsonObject) -> str:
     """Edit ``chain`` to match ``config``, and say how.
 
     A member stays, with its statistics and its episode state, if ``config`` has its equal at any
@@ -56,10 +56,10 @@ def _built(member: Transform, kept: dict[Transform, Transform]) -> Transform:
     return kept[member] if member in kept else member.clone()
 
 
-def _settings(transform: Transform) -> dict[str, Any]:
+def _settings(transform: Transform) -> dict[str, object]:
     """Return what is equal for equal settings, frozen or not, and with 1 written as 1.0 or not."""
 
-    def thawed(entry: dict[str, Any]) -> dict[str, Any]:
+    def thawed(entry: JsonObject) -> dict[str, object]:
         return {name: value for name, value in entry.items() if name != "frozen"}
 
     return json.loads(json.dumps(entry_of(transform)), parse_int=float, object_hook=thawed)
@@ -73,7 +73,7 @@ def _pairs(wanted: list[Transform], present: list[Transform]) -> dict[Transform,
             shelves[label].append(old)
     free = set(present)
 
-    def next_on(labels: list[Any]) -> Transform | None:
+    def next_on(labels: list[object]) -> Transform | None:
         for shelf in (shelves[label] for label in labels):
             while shelf and shelf[0] not in free:
                 shelf.popleft()

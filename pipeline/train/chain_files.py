@@ -30,7 +30,7 @@ def read_chain(file: Path) -> Compose:
     return chain
 
 
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, object]:
     for name, count in Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"An object has {name!r} twice. Remove one.")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from tensordict import TensorDict
@@ -61,7 +60,7 @@ class Collector:
         self._rewards = send_to_host(rewards)
         return rollout
 
-    def outcome(self) -> tuple[list[float], dict[str, Any]]:
+    def outcome(self) -> tuple[list[float], dict[str, object]]:
         """Return the returns of the episodes that ended in the last rollout, and its metrics.
 
         Both are over all ranks. Call it once for each rollout.

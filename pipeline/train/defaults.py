@@ -16,7 +16,7 @@ from pipeline.transforms import ActionClip, CatFrames, Compose, RewardClipping, 
 from pipeline.transforms.default_keys import measurements
 
 ENVS = 16
-_DISCRETE: dict[str, Any] = {
+_DISCRETE: dict[str, object] = {
     "steps": 100_000,
     "envs": ENVS,
     "rollout_steps": 64,

@@ -18,7 +18,7 @@ from pipeline.transforms import Compose
 class Edits:
     """Both are by step: ``planned`` has whole chains, and ``past`` the digest of each."""
 
-    planned: dict[int, dict[str, Any]]
+    planned: dict[int, dict[str, object]]
     past: list[list[Any]] = field(default_factory=list)
 
     def are_due(self, step: int) -> bool:

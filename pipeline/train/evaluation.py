@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
-from tensordict import TensorDictBase
 from tensordict.nn import InteractionType
 from torch import nn
 
@@ -15,6 +13,7 @@ from pipeline.arguments import as_count
 from pipeline.engine.modes import evaluating, interacting, restoring_modes
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import core_of
+from pipeline.envs.policies import Policy
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models import carry_memory
 from pipeline.train.live_runs import undisturbing, up_to_date
@@ -36,7 +35,7 @@ class EndlessEpisodeError(RuntimeError):
 @restoring_modes
 def evaluate(
     env: EnvBase,
-    policy: Callable[[TensorDictBase], Any],
+    policy: Policy,
     episodes: int = 10,
     *,
     seed: int | None = None,

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.func import functional_call, grad
 
@@ -23,7 +24,13 @@ Batch = tuple[int, ...]
 class _TotalLoss(nn.Module):
     """Gives the weighted sum of ``ClipPPOLoss``'s terms, and a report of ``REPORTED``."""
 
-    def __init__(self, actor: Any, critic: Any, config: ResolvedConfig, standardise: bool) -> None:
+    def __init__(
+        self,
+        actor: TensorDictModuleBase,
+        critic: TensorDictModuleBase,
+        config: ResolvedConfig,
+        standardise: bool,
+    ) -> None:
         super().__init__()
         self.critic_coeff = config.critic_coeff
         self.terms = ClipPPOLoss(
@@ -58,7 +65,13 @@ class Gradients:
     ``standardise``, the minibatch's advantages are taken as they are.
     """
 
-    def __init__(self, actor: Any, critic: Any, config: ResolvedConfig, standardise: bool) -> None:
+    def __init__(
+        self,
+        actor: TensorDictModuleBase,
+        critic: TensorDictModuleBase,
+        config: ResolvedConfig,
+        standardise: bool,
+    ) -> None:
         self._module = _TotalLoss(actor, critic, config, standardise)
         self._loss: Callable[[Frame, Batch], Frame] = self._module.forward
         self.of: Callable[[Frame, Batch], Frame] = self._by_autograd
@@ -73,7 +86,7 @@ class Gradients:
         """Catch up with parameters that have been replaced, frozen or unfrozen."""
         self._all = dict(self._module.named_parameters())
         self._trained = {name: each for name, each in self._all.items() if each.requires_grad}
-        # functional_call's own tie_weights leaves its stand-ins behind in a module that is shared.
+        # functional_call's own tie_weights leaves its tensors behind in a module that is shared.
         names = {each: name for name, each in self._trained.items()}
         self._names_by_place = {
             place: names[each]

@@ -8,6 +8,7 @@ from typing import Any
 from tensordict import TensorDictBase
 from torch import nn
 
+from pipeline.envs.policies import Policy
 from pipeline.keys import ACTION, Key
 from pipeline.models.actor_critic import Actor, actions_from
 from pipeline.objectives import policy
@@ -17,7 +18,7 @@ from pipeline.specs import FrameSpecs
 MakeNetworks = Callable[[FrameSpecs], Any]
 
 
-def given_networks(make: MakeNetworks, specs: FrameSpecs) -> tuple[Any, Any]:
+def given_networks(make: MakeNetworks, specs: FrameSpecs) -> tuple[nn.Module, nn.Module]:
     if isinstance(make, nn.Module) or not callable(make):
         raise TypeError(
             "networks must be a function that takes the env's specs and returns an actor and a "
@@ -31,12 +32,12 @@ def given_networks(make: MakeNetworks, specs: FrameSpecs) -> tuple[Any, Any]:
     return made[0], made[1]
 
 
-def action_key_of(actor: Any) -> Key:
+def action_key_of(actor: nn.Module) -> Key:
     """Return the key of an actor's action, if its distribution has a single head."""
     return (getattr(actor, "dist_sample_keys", None) or [ACTION])[0]
 
 
-def act(actor: Any, root: TensorDictBase) -> TensorDictBase:
+def act(actor: Policy, root: TensorDictBase) -> TensorDictBase:
     """Return ``root`` with the actions. The default actor leaves out their log-probability."""
     if type(actor) is Actor:
         heads = dict(zip(actor.action_keys, actor.distributions(root)))

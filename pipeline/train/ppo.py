@@ -44,7 +44,13 @@ class PPO:
         adapted_rate: The learning rate that ``target_kl`` has led to.
     """
 
-    def __init__(self, actor: Any, critic: Any, config: ResolvedConfig, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        actor: Any,
+        critic: Any,
+        config: ResolvedConfig,
+        ranks: Ranks,
+    ) -> None:
         self.actor, self.critic, self.config, self.ranks = actor, critic, config, ranks
         self.device = torch.empty(0, device=config.device).device
         self.networks = nn.ModuleDict({"actor": actor, "critic": critic}).to(self.device)
@@ -161,7 +167,10 @@ class PPO:
         """Return what the loss reads, by env if the networks have memory, and otherwise by step."""
         keys = [*self._keys_read(specs), OLD_LOG_PROB, "advantage", "value_target"]
         keys += chosen_actions(specs)
-        keys += [VALID] * (VALID in data) + ["state_value"] * bool(self.config.clip_value)
+        if VALID in data:
+            keys.append(VALID)
+        if self.config.clip_value:
+            keys.append("state_value")
         last = data.batch_dims - 1 - self._through_time
         return {key: data[key].flatten(0, last) for key in keys}
 
@@ -199,7 +208,7 @@ class PPO:
 
     # The state.
 
-    def _layers(self) -> list[Any]:
+    def _layers(self) -> list[object]:
         kinds = [(name, type(module)) for name, module in self.networks.named_modules()]
         return [*kinds, *((name, x.shape) for name, x in self.networks.named_parameters())]
 

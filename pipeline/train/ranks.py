@@ -91,7 +91,7 @@ class Ranks:
                 distributed.broadcast(sent, 0)
             tensor.copy_(sent)
 
-    def difference(self, describe: Callable[[], Mapping[str, Any]]) -> str | None:
+    def difference(self, describe: Callable[[], Mapping[str, object]]) -> str | None:
         """Tell all ranks the first way in which their descriptions differ, if there is one."""
         if self.size == 1:
             return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from typing import Any
 
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from pipeline.envs.backends.source import source_of
 from pipeline.envs.base import core_of
 from pipeline.envs.origin import Origin
 from pipeline.keys import path
+from pipeline.models.actor_critic import Actor, Critic
 from pipeline.models.options import STORED_SWITCHES
 from pipeline.seeds import global_states, set_global_states
 from pipeline.train.config import TrainConfig
@@ -26,7 +26,7 @@ from pipeline.transforms import Compose
 _PATHS = ("out", "chain", "chain_at")  # They mean nothing once the folder has moved.
 
 
-def saved_options(config: TrainConfig) -> dict[str, Any]:
+def saved_options(config: TrainConfig) -> dict[str, object]:
     try:
         json.dumps(config.env_kwargs)
     except TypeError as error:
@@ -69,7 +69,7 @@ def restore_learner(ppo: PPO, saved: Checkpoint) -> None:
     set_global_states(saved.under("random."), ppo.device)
 
 
-def _network_rules(actor: Any, critic: Any) -> dict[str, Any]:
+def _network_rules(actor: Actor, critic: Critic) -> dict[str, object]:
     """Return what the options do not say of the default networks."""
     return {
         "actor_keys": list(map(path, actor.encoder.inputs)),

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from pipeline import limits
@@ -81,13 +82,13 @@ def make_networks(
     return actor, critic
 
 
-def fill_lazy_layers(actor: Any, critic: Any, specs: FrameSpecs) -> None:
+def fill_lazy_layers(actor: nn.Module, critic: nn.Module, specs: FrameSpecs) -> None:
     """Give layers such as ``LazyLinear`` their sizes, for the specs after the chain."""
     if any(map(is_lazy, [*actor.parameters(), *critic.parameters()])):
         specs = Compose(*support_for(specs, (actor, critic)).values()).transform_specs(specs)
         blank = nest({key: spec.zero(2) for key, spec in specs.items()}, [2])
         with torch.no_grad():
-            actor.to(specs[DONE].device).get_dist(blank)
+            actor.to(specs[DONE].device).get_dist(blank)  # type: ignore[operator]
             critic.to(specs[DONE].device)(blank)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,12 +12,17 @@ from typing import Any
 import gymnasium as gym
 
 from pipeline import envs
+from pipeline.envs import EnvBase
+from pipeline.envs.backends.adapters.atari_ids import is_atari
 from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
-from pipeline.envs.backends.gym import is_atari, make_simulator
+from pipeline.envs.backends.gym import make_simulator
+from pipeline.envs.backends.pettingzoo import PettingZooWorld
 from pipeline.envs.batches.serial import as_env
 from pipeline.envs.transformed import layers_of
-from pipeline.train.agent_ids import pettingzoo_spec, pettingzoo_world, vmas_scenario
+from pipeline.errors import import_extra
 
+_VMAS = "vmas/"
+_FOR_THE_WORLD = ("state", "agent_id", "team_reward", "info_keys", "observation_keys")
 MakeBatch = Callable[..., Any]
 _FOR_THE_WRAPPER = ("info_keys", "observation_keys", "reward_vector_size")
 
@@ -106,7 +112,7 @@ class EnvMaker:
             )
         return env
 
-    def _new(self, made: Any) -> Any:
+    def _new(self, made: Any) -> object:
         if any(made is each for each in self._made):
             raise ValueError(
                 "The env factory gave the same env twice, so evaluating would disturb training. "
@@ -152,3 +158,38 @@ def _explained(env_id: str, make: Callable[[], Any]) -> Any:
 def without_module(env_id: str) -> str:
     """Drop the ``module:`` that Gymnasium would import, which no file may make us do."""
     return env_id.rpartition(":")[2]
+
+
+def vmas_scenario(name: str) -> str | None:
+    is_vmas = name.startswith(_VMAS) and name not in gym.registry
+    return name.removeprefix(_VMAS) if is_vmas else None
+
+
+def pettingzoo_spec(name: str) -> tuple[str, object] | None:
+    """Return the env's kind and its entry in PettingZoo's registry, which workers need not have."""
+    if name in gym.registry or importlib.util.find_spec("pettingzoo") is None:
+        return None
+    pettingzoo = importlib.import_module("pettingzoo")
+    known = {
+        id: (kind, spec)
+        for kind in ("aec", "parallel")  # An id of both kinds is taken as the second.
+        for id, spec in getattr(pettingzoo, f"{kind}_registry", {}).items()
+    }
+    if name in known:
+        return known[name]
+    unversioned = name.rpartition("-v")[0] or name
+    for other in known:
+        if other.rpartition("-v")[0] == unversioned:
+            raise ValueError(f"Unknown env id {name!r}. PettingZoo has {other!r}.")
+    return None
+
+
+def pettingzoo_world(entry: tuple[str, Any], kwargs: Mapping[str, Any]) -> EnvBase:
+    kind, spec = entry
+    own = {name: value for name, value in kwargs.items() if name not in _FOR_THE_WORLD}
+    others = {name: value for name, value in kwargs.items() if name in _FOR_THE_WORLD}
+    pettingzoo = import_extra("pettingzoo", "pettingzoo", f"The env {spec.id}")
+    try:
+        return PettingZooWorld(pettingzoo.make(kind, spec, **own), **others)
+    except pettingzoo.env_registry.exceptions.FailedToImport as error:
+        raise ImportError(str(error)) from error

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict.nn import TensorDictModuleBase
 
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
@@ -80,8 +81,8 @@ class Trainer:
 
     config: ResolvedConfig
     env: TransformedEnv
-    actor: Any
-    critic: Any
+    actor: TensorDictModuleBase
+    critic: TensorDictModuleBase
     step: int
     metrics: dict[str, Any]
     _ranks: Ranks

@@ -347,7 +347,7 @@ class Transform(Node):
 
     # What nn.Module and Python call.
 
-    def _load_from_state_dict(self, state: dict[str, object], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, object], prefix: str, *args: object) -> None:
         state_format.load_own(self, state, prefix)
         super()._load_from_state_dict(state, prefix, *args)
 

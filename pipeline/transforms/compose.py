@@ -279,7 +279,7 @@ class ChainView(Compose):
         )
 
     @property
-    def parent(self) -> Any:
+    def parent(self) -> object:
         return self._members[0].parent if self._members else None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Reduced:

@@ -68,7 +68,7 @@ class WatchedTensor(Tensor):
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
+    ) -> object:
         kwargs = kwargs or {}
         for target in _watched_in(_written_by(func, args, kwargs)):
             target.on_write()

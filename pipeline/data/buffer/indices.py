@@ -30,7 +30,7 @@ def as_positions(indices: Any, size: int) -> np.ndarray:
     return np.where(positions < 0, positions + size, positions)
 
 
-def as_updates(index: Any, priority: Any, count: int) -> tuple[np.ndarray, np.ndarray]:
+def as_updates(index: Any, priority: object, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return step numbers below ``count`` and their float64 priorities, as two vectors."""
     numbers = _integers(_as_array(index), 0, count, f"a buffer that has stored {count} steps")
     values = _as_array(priority)

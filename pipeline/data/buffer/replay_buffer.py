@@ -295,7 +295,7 @@ class ReplayBuffer:
             self._priorities = Priorities(self._capacity, self._priorities.alpha)
 
     @_writing
-    def update_priority(self, index: Any, priority: Any) -> None:
+    def update_priority(self, index: Any, priority: object) -> None:
         """Set the priorities of sampled steps. Those overwritten since are skipped.
 
         Args:

@@ -58,8 +58,11 @@ def walk(links: np.ndarray, slots: np.ndarray, length: int) -> np.ndarray:
 
 
 def refuse_to_sample(storage: Storage, behind: int, ahead: int) -> NoReturn:
-    needs = [f"{ahead + 1} consecutive steps of one episode"] * bool(ahead)
-    needs += [f"a step with the {behind} before it that the transform needs"] * bool(behind)
+    needs = []
+    if ahead:
+        needs.append(f"{ahead + 1} consecutive steps of one episode")
+    if behind:
+        needs.append(f"a step with the {behind} before it that the transform needs")
     raise ValueError(
         f"The buffer holds {len(storage)} steps, but nowhere {', beginning at '.join(needs)}. "
         'Write more steps, in order: consecutive steps in one batch need a dimension named "time". '

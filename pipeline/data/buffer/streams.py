@@ -10,6 +10,7 @@ import numpy as np
 from pipeline.data.buffer.fields import NEXT_FLAGS, UNMARKED
 from pipeline.data.buffer.open_episodes import OpenEpisodes
 from pipeline.data.buffer.storage import MISSING, START, Storage, differ
+from pipeline.engine.recorded.replay import can_follow
 from pipeline.keys import STEP_INDEX, UNKNOWN_INDEX, VALID, Frame
 
 __all__: list[str] = []
@@ -45,7 +46,7 @@ class Streams:
             index = step[STEP_INDEX].item() if STEP_INDEX in step else UNKNOWN_INDEX
             if index <= 0:
                 before = START if from_reset or index == 0 else before
-            elif before < 0 or not _follows(
+            elif before < 0 or not can_follow(
                 storage.columns[STEP_INDEX].item(before % storage.capacity), index
             ):
                 before = MISSING
@@ -130,7 +131,7 @@ class Streams:
             earlier[:width] = heads
         # Without time, a write that is no step of the same envs may be a flattened rollout.
         lag = width if goes_on or batch[0] > 1 else 1
-        follows = _follows(index[:-lag], index[lag:])
+        follows = can_follow(index[:-lag], index[lag:])
         earlier[lag:] = np.where(follows, numbers[:-lag], MISSING)
         earlier[earlier < 0] = MISSING
         return np.where(index > 0, earlier, np.where(index == 0, START, before))
@@ -148,7 +149,7 @@ class Streams:
             same = storage.continues(steps, rows, earlier)
             if STEP_INDEX in steps:
                 index = steps[STEP_INDEX][rows][:, 0]
-                same &= _follows(storage.indices(earlier % storage.capacity), index) | (index < 0)
+                same &= can_follow(storage.indices(earlier % storage.capacity), index)
             if not same.all():
                 return False
         return True
@@ -205,8 +206,3 @@ class Streams:
         heads, kept = np.full(width, MISSING, np.int64), self.heads[:width]
         heads[: len(kept)] = np.where(kept == START, MISSING, kept)
         return heads
-
-
-def _follows(earlier: Any, index: Any) -> Any:
-    """Whether a step of this index can come after one of the earlier. Both may be arrays."""
-    return (earlier == index - 1) | (earlier == UNKNOWN_INDEX)

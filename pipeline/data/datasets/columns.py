@@ -149,7 +149,7 @@ class Column:
         return f"Column {self.name!r} holds {shown!r} in row {row}, counting from 0. {advice}"
 
 
-def _where(test: Callable[[Any], bool], values: np.ndarray) -> np.ndarray:
+def _where(test: Callable[[object], bool], values: np.ndarray) -> np.ndarray:
     return np.fromiter(map(test, values), bool, len(values))
 
 

@@ -165,7 +165,7 @@ class InteractionWindows(Dataset[TensorDictBase]):
             {key: as_tensor(value) for key, value in frame.items()}, mask.shape, None, names
         )
 
-    def item_indices(self, ids: Any) -> torch.Tensor:
+    def item_indices(self, ids: object) -> torch.Tensor:
         """Return the int64 indices of item ids, in their shape: the inverse of ``item_ids``.
 
         >>> log = {"user": [1, 1], "item": ["tea", "jam"]}

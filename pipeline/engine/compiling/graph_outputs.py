@@ -38,7 +38,7 @@ def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tenso
     """Replace the tensors in the attributes of ``holders``, and in the containers there."""
     visited: set[int] = set()
 
-    def replaced(value: Any) -> Any:
+    def replaced(value: Any) -> object:
         if isinstance(value, Tensor):
             return replace(value)
         if isinstance(value, tuple):
@@ -47,7 +47,7 @@ def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tenso
                 return value
             return getattr(value, "_make", tuple)(entries)
         is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-        container: Any = getattr(value, "__dict__", None) if is_record else value
+        container: object = getattr(value, "__dict__", None) if is_record else value
         if isinstance(container, (list, dict, TensorDict)) and id(container) not in visited:
             visited.add(id(container))
             items: Any = enumerate(container) if isinstance(container, list) else container.items()

@@ -88,7 +88,9 @@ class Schedule:
 class _AllOnMeta(torch.overrides.TorchFunctionMode):
     """A graph names the devices that it makes tensors on, and moves them to."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> object:
         def on_meta(value: Any) -> Any:
             return torch.device("meta") if isinstance(value, torch.device) else value
 

@@ -207,15 +207,16 @@ class Replay:
         return jumps
 
 
+def can_follow(earlier: Array, index: Array) -> Array:
+    """Whether a step of this index can come after one of the earlier. Either may be unknown."""
+    return (index < 0) | ((index > 0) & ((earlier == index - 1) | (earlier < 0)))
+
+
 def index_breaks(data: Frame, batch: tuple[int, ...], axis: int) -> np.ndarray:
     """Return, with time first, the steps whose indices show that they follow on from no step."""
-    given = (
-        as_numpy(data[STEP_INDEX]) if STEP_INDEX in data else np.full((*batch, 1), UNKNOWN_INDEX)
-    )
-    index = np.moveaxis(given, axis, 0)
-    breaks: np.ndarray = index >= 0
-    breaks[1:] &= (index[1:] == 0) | ((index[:-1] >= 0) & (index[:-1] != index[1:] - 1))
-    return breaks
+    unknown = np.full((*batch, 1), UNKNOWN_INDEX)
+    index = np.moveaxis(as_numpy(data.get(STEP_INDEX, unknown)), axis, 0)
+    return np.concatenate([index[:1] >= 0, ~can_follow(index[:-1], index[1:])])
 
 
 def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:

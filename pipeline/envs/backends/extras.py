@@ -9,9 +9,10 @@ import numpy as np
 import torch
 
 from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES
+from pipeline.envs.backends.attributes import Simulator
 from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.backends.spaces import check_choices, checked_array
-from pipeline.envs.infos import as_numbers
+from pipeline.envs.infos import Info, as_numbers
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, path
 from pipeline.specs import Bounded, Categorical, Composite, MultiCategorical, TensorSpec, Unbounded
@@ -26,7 +27,9 @@ PIXELS = "pixels"
 class Extras:
     """Reads the chosen info entries and the rendered frame of one simulator or vector env."""
 
-    def __init__(self, env: Any, batch: tuple[int, ...], info_keys: InfoKeys, pixels: bool) -> None:
+    def __init__(
+        self, env: Simulator, batch: tuple[int, ...], info_keys: InfoKeys, pixels: bool
+    ) -> None:
         self._env, self._batch, self._pixels = env, batch, pixels
         wanted = wanted_specs(info_keys)
         if pixels and env.render_mode != "rgb_array":
@@ -42,7 +45,7 @@ class Extras:
             shape = np.shape(env.render())[len(batch) :]
             self.specs[PIXELS] = Bounded(0, 255, shape, None, torch.uint8)
 
-    def read(self, info: dict[str, Any]) -> Frame:
+    def read(self, info: Info) -> Frame:
         frame = {}
         for key, spec in self._info.items():
             value, present = lookup(info, key)
@@ -74,7 +77,7 @@ def wanted_specs(info_keys: InfoKeys) -> dict[Key, TensorSpec | None]:
     return dict.fromkeys(as_keys(info_keys or ()))
 
 
-def info_spec(key: Key, spec: Any, info: dict[str, Any], batch_dims: int) -> TensorSpec:
+def info_spec(key: Key, spec: Any, info: Info, batch_dims: int) -> TensorSpec:
     """Return the spec that was given for an entry, or else the one that a reset's info shows."""
     if spec is not None:
         if not isinstance(spec, TensorSpec) or spec.dtype not in NUMPY_DTYPES:

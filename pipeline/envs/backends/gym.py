@@ -14,6 +14,8 @@ from gymnasium.vector import AutoresetMode
 from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.envs.backends.adapters.array_simulators import USE_TENSOR_ENV, array_adapter_for
+from pipeline.envs.backends.adapters.atari_ids import is_atari, vector_defaults
+from pipeline.envs.backends.adapters.protocol import Value
 from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
 from pipeline.envs.backends.array_reading import Reading
 from pipeline.envs.backends.array_vector import ArrayVectorSource
@@ -24,13 +26,11 @@ from pipeline.envs.backends.single import SingleSource
 from pipeline.envs.backends.source import OneSimulator
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Core
-from pipeline.errors import import_extra, missing_extra
+from pipeline.errors import missing_extra
 from pipeline.keys import Key
 from pipeline.specs.spec import Device, as_device
 
 _EXTRAS = {"mujoco": "mujoco", "imageio": "mujoco", "pygame": "render"}  # By what they install.
-# By default, ALE's vector env plays another game than the same id does alone.
-_ALE_AS_IT_IS = {"reward_clipping": False, "noop_max": 0, "use_fire_reset": False}
 
 
 class GymWrapper(EnvBase):
@@ -157,8 +157,8 @@ class GymEnv(GymWrapper):
                     functools.partial(_FrameSkip, count=frame_skip),
                 ]
             frame_skip = None
-        if num_envs is not None and _is_ales_vector_env(id, make_kwargs):
-            make_kwargs = _ALE_AS_IT_IS | make_kwargs
+        if num_envs is not None:
+            make_kwargs = vector_defaults(id, make_kwargs.get("vectorization_mode")) | make_kwargs
         env = make_simulator(id, num_envs, **make_kwargs)
         try:
             super().__init__(
@@ -176,33 +176,12 @@ class GymEnv(GymWrapper):
             raise
 
 
-def is_atari(id: str) -> bool:
-    """Whether ``id`` names an env of ALE, which is registered here if it has to be."""
-    if not isinstance(id, str):
-        raise TypeError(f"Expected an env id, but got {id!r}. For an env object, use GymWrapper.")
-    id = id.rpartition(":")[2]
-    if id.startswith("ALE/") or "NoFrameskip-" in id:
-        import_extra("ale_py", "atari", f"The env {id}")
-        return True
-    if id not in gym.registry and id.endswith(("-v0", "-v4")):  # As in "Pong-v4".
-        with contextlib.suppress(ImportError):
-            import_extra("ale_py", "atari", f"The env {id}")
-    return id in gym.registry and str(gym.registry[id].entry_point).startswith("ale_py")
-
-
 def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
     is_atari(id)
     if num_envs is not None:
         as_count("num_envs", num_envs, limit=limits.ROWS)
     with _naming_extras(f"The env {id}"):
         return gym.make(id, **kwargs) if num_envs is None else gym.make_vec(id, num_envs, **kwargs)
-
-
-def _is_ales_vector_env(id: str, make_kwargs: dict[str, Any]) -> bool:
-    if not is_atari(id) or gym.spec(id.rpartition(":")[2]).vector_entry_point is None:
-        return False
-    mode = make_kwargs.get("vectorization_mode")
-    return mode is None or gym.VectorizeMode(mode) is gym.VectorizeMode.VECTOR_ENTRY_POINT
 
 
 @contextlib.contextmanager
@@ -223,7 +202,7 @@ class _FrameSkip(gym.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self._count = count
 
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         total: Any = 0.0
         for _ in range(self._count):
             results = self.env.step(action)

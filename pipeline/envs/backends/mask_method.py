@@ -11,6 +11,8 @@ import torch
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
+from pipeline.envs.backends.adapters.protocol import Space, Value
+from pipeline.envs.backends.attributes import Simulator
 from pipeline.envs.backends.extras import end_to_end
 from pipeline.envs.backends.normalisers import layers_around
 from pipeline.envs.backends.spaces import checked_array, leaves_of
@@ -21,12 +23,12 @@ from pipeline.specs.masks import has_mask_name
 METHOD = "action_masks"
 
 
-def method_of(env: Any) -> Any:
+def method_of(env: Simulator) -> Any:
     """Return the method of the outermost wrapper that has it, or ``None``."""
     return next(filter(callable, (getattr(x, METHOD, None) for x in layers_around(env))), None)
 
 
-def rows_have_method(env: Any) -> bool:
+def rows_have_method(env: Simulator) -> bool:
     """Whether this is a vector env of single envs that each have the method."""
     if isinstance(env, AsyncVectorEnv):
         return all(env.call("has_wrapper_attr", METHOD))
@@ -40,14 +42,14 @@ class MaskMethod:
         specs: Empty if no action is discrete, or if one of the ``observed`` entries is a mask.
     """
 
-    def __init__(self, action_space: spaces.Space[Any], observed: Iterable[Key]) -> None:
+    def __init__(self, action_space: Space, observed: Iterable[Key]) -> None:
         leaves = [] if any(map(has_mask_name, observed)) else leaves_of(action_space, DEFAULT_MASK)
         self.leaves = [leaf for leaf in leaves if _count_flags(leaf.space)]
         self.specs: dict[Key, TensorSpec] = {
             leaf.key: Binary(_count_flags(leaf.space), dtype=torch.bool) for leaf in self.leaves
         }
 
-    def read(self, result: Any) -> Frame:
+    def read(self, result: Value) -> Frame:
         """Return the mask of one env. ``None`` allows everything."""
         frame = {}
         for leaf in self.leaves:
@@ -62,7 +64,7 @@ class MaskMethod:
         return frame
 
 
-def _count_flags(space: spaces.Space[Any]) -> int:
+def _count_flags(space: Space) -> int:
     if isinstance(space, spaces.MultiBinary):
         return 2 * math.prod(space.shape)
     if isinstance(space, spaces.MultiDiscrete):

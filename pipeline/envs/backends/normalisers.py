@@ -10,6 +10,8 @@ import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from pipeline.envs.backends.attributes import Simulator
+
 _NAMES = ("obs_rms", "return_rms")
 _FIELDS = ("mean", "var", "count")
 
@@ -30,7 +32,7 @@ class WrapperStatistics(NamedTuple):
         return self.rows[index % len(self.rows)] if self.rows else WrapperStatistics()
 
 
-def layers_around(env: Any) -> Iterator[Any]:
+def layers_around(env: Simulator) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and then the simulator."""
     while isinstance(env, (gym.Wrapper, gym.vector.VectorWrapper)):
         yield env
@@ -38,7 +40,7 @@ def layers_around(env: Any) -> Iterator[Any]:
     yield env
 
 
-def read_statistics(env: Any) -> WrapperStatistics:
+def read_statistics(env: Simulator) -> WrapperStatistics:
     def values(moments: list[RunningMeanStd]) -> list[tuple[Any, ...]]:
         return [tuple(copy.copy(getattr(each, name)) for name in _FIELDS) for each in moments]
 
@@ -46,7 +48,7 @@ def read_statistics(env: Any) -> WrapperStatistics:
     return WrapperStatistics.of(values(_of_layers(env)), rows)
 
 
-def write_statistics(env: Any, statistics: WrapperStatistics) -> None:
+def write_statistics(env: Simulator, statistics: WrapperStatistics) -> None:
     rows, write_back = _of_rows(env)
     pairs = [(_of_layers(env), statistics.own)]
     pairs += [(row, statistics.row(index).own) for index, row in enumerate(rows)]
@@ -62,7 +64,7 @@ def write_statistics(env: Any, statistics: WrapperStatistics) -> None:
     write_back()
 
 
-def set_learning(env: Any, learning: bool) -> None:
+def set_learning(env: Simulator, learning: bool) -> None:
     """Stop the wrappers from learning, or let them go on.
 
     Their own switch will not do: of an ``AsyncVectorEnv``'s, only the outermost can be reached.
@@ -76,12 +78,12 @@ def set_learning(env: Any, learning: bool) -> None:
     write_back()
 
 
-def _of_layers(env: Any) -> list[RunningMeanStd]:
+def _of_layers(env: Simulator) -> list[RunningMeanStd]:
     found = (getattr(x, "__dict__", {}).get(name) for x in layers_around(env) for name in _NAMES)
     return [each for each in found if isinstance(each, RunningMeanStd)]
 
 
-def _of_rows(env: Any) -> tuple[list[list[RunningMeanStd]], Callable[[], None]]:
+def _of_rows(env: Simulator) -> tuple[list[list[RunningMeanStd]], Callable[[], None]]:
     """Return the moments inside a vector env by row, and what makes changes to them count."""
     *_, inner = layers_around(env)
     if isinstance(inner, SyncVectorEnv):

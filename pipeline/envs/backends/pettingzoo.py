@@ -9,6 +9,7 @@ import numpy as np
 
 from pipeline.arrays.rows import Rows
 from pipeline.arrays.values import put, stack_frames
+from pipeline.envs.backends.adapters.protocol import Value
 from pipeline.envs.backends.agents import AgentOptions, common_space
 from pipeline.envs.backends.array_reading import ArrayReader, Reading, column, flags_of
 from pipeline.envs.backends.attributes import Simulator, is_from, reach
@@ -20,6 +21,7 @@ from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Core
 from pipeline.envs.source import Options
 from pipeline.keys import AGENT_ID, FIRST, REWARD, STATE, Frame, Key
+from pipeline.specs import TensorSpec
 from pipeline.specs.frame import with_agents
 from pipeline.specs.masks import MASK_NAMES, has_mask_name
 from pipeline.specs.spec import host_zeros
@@ -83,7 +85,7 @@ class _World(OneSimulator):
         self.reader.specs = with_agents(self.reader.specs, [str(agent) for agent in agents])
         self._acting: list[Any] = []
 
-    def _info_specs(self, seen: Any, info_keys: InfoKeys) -> dict[Key, Any]:
+    def _info_specs(self, seen: Any, info_keys: InfoKeys) -> dict[Key, TensorSpec]:
         """Learn them from a reset. A mask in the info is read without being asked for."""
         observations, infos = self._start(None)
         # In a game of turns, only the agent that is to move may have a mask.
@@ -97,8 +99,8 @@ class _World(OneSimulator):
 
     def _for_all(self, key: Key, values: np.ndarray, rows: list[int]) -> np.ndarray:
         """Absent agents get a real observation and may do anything, so that any code runs."""
-        stand_in = np.ones_like(values[0]) if has_mask_name(key) else values[0]
-        return put(np.repeat(stand_in[None], len(self._agents), 0), rows, values)
+        filler = np.ones_like(values[0]) if has_mask_name(key) else values[0]
+        return put(np.repeat(filler[None], len(self._agents), 0), rows, values)
 
     def _start(self, options: Options) -> tuple[Any, Any]:
         result = self.simulator.reset(seed=self.next_seed, options=options)
@@ -161,7 +163,7 @@ class _World(OneSimulator):
             flags[rows] = True
         return flags
 
-    def _observed(self, present: list[Any], observations: Any, infos: Any) -> Frame:
+    def _observed(self, present: list[Any], observations: Value, infos: Any) -> Frame:
         for agent in present:
             if agent not in self._row_of:
                 raise ValueError(f"The agent {agent!r} is not in the env's possible_agents.")

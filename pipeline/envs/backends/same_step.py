@@ -13,15 +13,17 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv
 
+from pipeline.envs.backends.adapters.protocol import Value
+
 _TRIAL_STEPS = 100
 
 
-def final_observations(info: Mapping[str, Any] | None) -> Any:
+def final_observations(info: Mapping[str, Any] | None) -> object:
     return info.get("final_obs", info.get("final_observation")) if info else None
 
 
 class _CopyingEnds(gym.Wrapper[Any, Any, Any, Any]):
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             observation, info = _copied(observation), _copied(info)
@@ -53,15 +55,15 @@ def reset_overwrites(make_env: Callable[[], gym.Env[Any, Any]], with_info: bool)
         return any(_changes(kept, last))
 
 
-def share_memory(one: Any, other: Any) -> bool:
+def share_memory(one: Value, other: object) -> bool:
     return any(np.shares_memory(a, b) for a in _arrays(one) for b in _arrays(other))
 
 
-def _changes(old: Any, new: Any) -> list[bool]:
+def _changes(old: Value, new: Value) -> list[bool]:
     return [a.tobytes() != b.tobytes() for a, b in zip(_arrays(old), _arrays(new))]
 
 
-def _arrays(value: Any) -> list[np.ndarray]:
+def _arrays(value: Value) -> list[np.ndarray]:
     if isinstance(value, (int, float, np.generic)):
         return [np.array(value)]
     if isinstance(value, np.ndarray) and value.dtype != object:
@@ -72,7 +74,7 @@ def _arrays(value: Any) -> list[np.ndarray]:
     return [array for part in value for array in _arrays(part)] if is_branch else []
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: Value) -> Any:
     if isinstance(value, dict):
         return {name: _copied(part) for name, part in value.items()}
     if type(value) in (tuple, list):

@@ -71,7 +71,7 @@ class SimulatorSource(Source):
             self.attributes = earlier | {name: _copied(argument)}
         return result
 
-    def reach_simulators(self, verb: str, name: str, argument: object) -> Any:
+    def reach_simulators(self, verb: str, name: str, argument: object) -> object:
         raise NotImplementedError
 
     def log_rewards(self, logging: bool) -> None:

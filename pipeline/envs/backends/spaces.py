@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from pipeline.arrays import between
 from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, all_true
+from pipeline.envs.backends.adapters.protocol import Space, Value
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Frame, Key, as_key, as_keys, join, path
 from pipeline.specs import (
@@ -31,24 +32,24 @@ class Codec:
 
     specs: dict[Key, TensorSpec]
 
-    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+    def read(self, value: Value, batch: tuple[int, ...]) -> Frame:
         """Return copies of a simulator's value, which has these batch dimensions."""
         raise NotImplementedError
 
-    def read_each(self, values: Sequence[Any]) -> Frame:
+    def read_each(self, values: Sequence[Value]) -> Frame:
         """Return the values of several simulators, stacked."""
         return self.read(values, (len(values),))
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> Value:
         """Return a value within the space for a simulator, which it is free to change."""
         raise NotImplementedError
 
-    def write_each(self, frame: Frame) -> Sequence[Any]:
+    def write_each(self, frame: Frame) -> Sequence[Value]:
         """Return one value for each row of a frame with one batch dimension."""
         return self.write(frame)
 
 
-def codec_for(space: spaces.Space[Any], key: Key | tuple[()], one_hot: bool) -> Codec:
+def codec_for(space: Space, key: Key | tuple[()], one_hot: bool) -> Codec:
     if isinstance(space, (spaces.Dict, spaces.Tuple)) and len(space.spaces):
         return _Branch(space, key, one_hot)
     if isinstance(space, (spaces.Box, spaces.MultiBinary)) and space.dtype in TORCH_DTYPES:
@@ -83,7 +84,7 @@ def check_not_observed(added: Iterable[Key], observed: Container[Key]) -> None:
             raise ValueError(f"{key!r} is an observation already, so it cannot be added again.")
 
 
-def observation_key(space: spaces.Space[Any]) -> Key | tuple[()]:
+def observation_key(space: Space) -> Key | tuple[()]:
     """Return the key under which an observation goes. The entries of a Dict go at the top."""
     return () if isinstance(space, spaces.Dict) else "observation"
 
@@ -92,15 +93,15 @@ class Leaf(NamedTuple):
     """A part of a space that is one entry of a frame. ``steps`` are the indices that lead to it."""
 
     key: Key
-    steps: tuple[Any, ...]
-    space: spaces.Space[Any]
+    steps: tuple[str | int, ...]
+    space: Space
 
     @property
     def start(self) -> ndarray:
         """What the simulator counts its choices from."""
         return np.array(getattr(self.space, "start", 0), np.int64)
 
-    def within(self, value: Any) -> Any:
+    def within(self, value: Value) -> Value:
         """Return this part of a value of the whole space."""
         for step in self.steps:
             names = range(len(value)) if isinstance(value, (tuple, list)) else ()
@@ -110,13 +111,13 @@ class Leaf(NamedTuple):
         return value
 
 
-def parts_of(space: spaces.Space[Any]) -> list[tuple[Any, spaces.Space[Any]]]:
+def parts_of(space: Space) -> list[tuple[str | int, Space]]:
     if isinstance(space, spaces.Dict):
         return list(space.spaces.items())
     return list(enumerate(space.spaces)) if isinstance(space, spaces.Tuple) else []
 
 
-def leaves_of(space: spaces.Space[Any], key: Any, steps: tuple[Any, ...] = ()) -> list[Leaf]:
+def leaves_of(space: Space, key: Key, steps: tuple[str | int, ...] = ()) -> list[Leaf]:
     return [
         leaf
         for name, part in parts_of(space)
@@ -124,7 +125,7 @@ def leaves_of(space: spaces.Space[Any], key: Any, steps: tuple[Any, ...] = ()) -
     ] or [Leaf(key, steps, space)]
 
 
-def chosen_entries(space: Any, keys: Key | Iterable[Key] | None) -> spaces.Space[Any]:
+def chosen_entries(space: Space, keys: Key | Iterable[Key] | None) -> Space:
     """Return a Dict space with only these entries and branches. ``None`` keeps any space whole."""
     if keys is None:
         return space
@@ -139,7 +140,9 @@ def chosen_entries(space: Any, keys: Key | Iterable[Key] | None) -> spaces.Space
     for name in names:
         rests = [steps[1:] for steps in paths if steps[0] == name]
         if rests:
-            chosen.append((name, chosen_entries(space[name], rests if all(rests) else None)))
+            chosen.append(
+                (name, chosen_entries(dict(parts_of(space))[name], rests if all(rests) else None))
+            )
     return spaces.Dict(chosen)
 
 
@@ -153,7 +156,7 @@ def check_choices(key: Key, choices: ndarray, counts: ndarray) -> None:
         )
 
 
-def checked_array(key: Key, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> ndarray:
+def checked_array(key: Key, value: Value, shape: tuple[int, ...], dtype: np.dtype) -> ndarray:
     """Return a copy of a simulator's value in the given dtype, unless that would change it."""
     try:
         array = np.array(value, order="C")
@@ -187,7 +190,7 @@ class _Array(Codec):
             spec = Bounded(np.array(space.low), np.array(space.high), space.shape, None, dtype)
         self.specs = {key: spec}
 
-    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+    def read(self, value: Value, batch: tuple[int, ...]) -> Frame:
         shape, dtype = batch + self._shape, self._dtype
         if type(value) is ndarray and value.dtype is dtype and value.shape == shape:
             return {self._key: value.copy()}
@@ -197,13 +200,13 @@ class _Array(Codec):
     def _bounds(self) -> list[ndarray]:
         return [side.numpy() for side in limits_of(self.specs[self._key])]
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> Value:
         if not self._bounds:
             return frame[self._key].copy()
         low, high = self._bounds
         return between(frame[self._key], low, high)
 
-    def write_each(self, frame: Frame) -> Sequence[Any]:
+    def write_each(self, frame: Frame) -> Sequence[Value]:
         rows = self.write(frame)
         return rows if self._shape else [np.array(row) for row in rows]
 
@@ -224,7 +227,7 @@ class _Choice(Codec):
         self.specs = {key: spec}
         self._counts = np.array(space.n if self._single else space.nvec, np.uint64)
 
-    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+    def read(self, value: Value, batch: tuple[int, ...]) -> Frame:
         choice = checked_array(self._key, value, batch + self._shape, np.dtype(np.int64))
         if self._start is not None:
             choice -= self._start
@@ -233,7 +236,7 @@ class _Choice(Codec):
             choice = (choice[..., None] == self._classes).astype(np.int64)
         return {self._key: choice}
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> Value:
         choice = frame[self._key]
         if self._classes is not None:
             choice = choice.argmax(-1)
@@ -241,7 +244,7 @@ class _Choice(Codec):
             choice = choice + self._start
         return choice.item() if self._single and not choice.ndim else np.array(choice, self._dtype)
 
-    def write_each(self, frame: Frame) -> Sequence[Any]:
+    def write_each(self, frame: Frame) -> Sequence[Value]:
         choices = self.write(frame)
         return choices.tolist() if self._single else choices
 
@@ -255,19 +258,19 @@ class _Branch(Codec):
         self._parts = {name: codec_for(part, join(key, str(name)), one_hot) for name, part in parts}
         self.specs = {k: spec for part in self._parts.values() for k, spec in part.specs.items()}
 
-    def read(self, value: Any, batch: tuple[int, ...]) -> Frame:
+    def read(self, value: Value, batch: tuple[int, ...]) -> Frame:
         frame: Frame = {}
         for name, part in self._parts.items():
             frame.update(part.read(self._entry(value, name), batch))
         return frame
 
-    def read_each(self, values: Sequence[Any]) -> Frame:
+    def read_each(self, values: Sequence[Value]) -> Frame:
         frame: Frame = {}
         for name, part in self._parts.items():
             frame.update(part.read_each([self._entry(value, name) for value in values]))
         return frame
 
-    def _entry(self, value: Any, name: Any) -> Any:
+    def _entry(self, value: Value, name: str | int) -> object:
         try:
             return value[name]
         except (IndexError, KeyError, TypeError):
@@ -275,12 +278,12 @@ class _Branch(Codec):
                 f"The simulator gave {value!r}, which lacks the entry {name!r} of its space."
             ) from None
 
-    def write(self, frame: Frame) -> Any:
+    def write(self, frame: Frame) -> Value:
         return self._joined([part.write(frame) for part in self._parts.values()])
 
-    def write_each(self, frame: Frame) -> Sequence[Any]:
+    def write_each(self, frame: Frame) -> Sequence[object]:
         columns = [part.write_each(frame) for part in self._parts.values()]
         return [self._joined(row) for row in zip(*columns)]
 
-    def _joined(self, values: Sequence[Any]) -> Any:
+    def _joined(self, values: Sequence[Value]) -> object:
         return tuple(values) if self._is_tuple else dict(zip(self._parts, values))

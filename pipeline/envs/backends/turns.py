@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from pipeline.envs.backends.adapters.protocol import Space
+from pipeline.envs.backends.attributes import Simulator
 from pipeline.errors import import_extra
 from pipeline.keys import DEFAULT_MASK, Frame, Key
 from pipeline.specs import Binary, TensorSpec
 from pipeline.specs.masks import has_mask_name
 
 
-def as_parallel(game: Any) -> Any:
+def as_parallel(game: Simulator) -> object:
     """Convert an AEC env. If it changes only once in a round, all its agents act at once."""
     conversions = import_extra("pettingzoo.utils.conversions", "pettingzoo", f"The env {game}")
     if game.metadata.get("is_parallelizable"):
@@ -28,7 +30,7 @@ def as_parallel(game: Any) -> Any:
     return conversions.turn_based_aec_to_parallel(game)
 
 
-def game_inside(env: Any) -> Any:
+def game_inside(env: Simulator) -> object:
     """Return the AEC env under ``turn_based_aec_to_parallel`` and any wrappers, or ``None``."""
     while env is not None and type(env).__name__ != "turn_based_aec_to_parallel_wrapper":
         env = vars(env).get("env")
@@ -42,7 +44,7 @@ class Turns:
         added: The spec of a mask, if the game has none among its ``observed`` entries.
     """
 
-    def __init__(self, game: Any, action_space: spaces.Space[Any], observed: Sequence[Key]) -> None:
+    def __init__(self, game: Simulator, action_space: Space, observed: Sequence[Key]) -> None:
         if not isinstance(action_space, spaces.Discrete):
             raise TypeError(
                 f"In {game} the agents take turns, which needs a Discrete action space, but it has "
@@ -55,7 +57,7 @@ class Turns:
             {} if self._keys else {DEFAULT_MASK: Binary(self._choices, dtype=torch.bool)}
         )
 
-    def seen_by_next(self, env: Any) -> dict[Any, Any]:
+    def seen_by_next(self, env: Simulator) -> dict[Any, object]:
         """The conversion observes while an agent that has left is selected, so look again."""
         agent = self.game.agent_selection
         is_unwrapped = vars(env).get("aec_env") is self.game

@@ -25,12 +25,12 @@ Totals = dict[str, tuple[PackedMoments, bool | None]]
 Learned = dict[str, tuple[bool, PackedMoments]]
 
 
-def _dumps(value: Any, persistent_id: Callable[[Any], Any]) -> bytes:
+def _dumps(value: Any, persistent_id: Callable[[object], object]) -> bytes:
     class Pickler(cloudpickle.Pickler):
-        def persistent_id(self, item: Any) -> Any:
+        def persistent_id(self, item: object) -> object:
             return persistent_id(item)
 
-        def reducer_override(self, item: Any) -> Any:
+        def reducer_override(self, item: object) -> object:
             if isinstance(item, FunctionType) and _names_statistics(item, set()):
                 item = _nameless(item)
             return super().reducer_override(item)
@@ -64,12 +64,12 @@ def _names_in(code: CodeType) -> list[str]:
 def _nameless(function: FunctionType) -> FunctionType:
     """Return a copy, which is pickled with its globals. By name, each worker would make its own."""
     parts = function.__globals__, None, function.__defaults__, function.__closure__
-    twin = FunctionType(function.__code__, *parts)
-    twin.__kwdefaults__ = function.__kwdefaults__
-    return twin
+    copied = FunctionType(function.__code__, *parts)
+    copied.__kwdefaults__ = function.__kwdefaults__
+    return copied
 
 
-def _loads(data: bytes, linked: Mapping[str, Statistics]) -> Any:
+def _loads(data: bytes, linked: Mapping[str, Statistics]) -> object:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, link: tuple[str, float]) -> Statistics:
             name, decay = link
@@ -100,7 +100,7 @@ class ParentLinks:
                 self._statistics[name] = statistics
             return known[id(statistics)]
 
-        def persistent_id(item: Any) -> Any:
+        def persistent_id(item: object) -> object:
             if isinstance(item, Transform) and item.statistics is not None:
                 self._captured.setdefault(name_of(item.statistics), weakref.WeakSet()).add(item)
             if not isinstance(item, Statistics):
@@ -157,7 +157,7 @@ class WorkerLinks:
         """Pickle ``value`` for the parent. For a successor, all statistics in it are linked."""
         names = {id(known): name for name, known in self._statistics.items()}
 
-        def persistent_id(item: Any) -> Any:
+        def persistent_id(item: Any) -> object:
             if isinstance(item, Statistics) and links_all and id(item) not in names:
                 name = names[id(item)] = _new_name()
                 self._statistics[name], self._resets[name] = item, -1

@@ -135,7 +135,7 @@ class Pool:
         self.links.keep({name for slot in self.slots for name in (*slot.captured, *slot.links)})
         return list(descriptions.values())
 
-    def to_all(self, *arguments: Any) -> dict[int, tuple[Any, ...]]:
+    def to_all(self, *arguments: object) -> dict[int, tuple[object, ...]]:
         """Return requests for ``ask`` that give every worker the same arguments."""
         return dict.fromkeys(range(len(self.slots)), arguments)
 

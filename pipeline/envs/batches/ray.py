@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from pipeline.envs.batches.actors import Actors
 from pipeline.envs.batches.pool import Transport
@@ -34,7 +33,7 @@ class RayEnv(RemoteBatch):
         *,
         timeout: float = 60.0,
         restart: bool = False,
-        actor_options: Mapping[str, Any] | None = None,
+        actor_options: Mapping[str, object] | None = None,
     ) -> None:
         def connect() -> tuple[Transport, int]:
             actors = Actors(actor_options or {})

@@ -13,6 +13,7 @@ import torch
 from tensordict import TensorDictBase
 
 from pipeline.envs import EnvBase
+from pipeline.envs.policies import Policy
 from pipeline.errors import import_extra, missing_extra
 from pipeline.files import write_atomically
 from pipeline.train.networks import act
@@ -69,7 +70,7 @@ class Recorder:
         files: By suffix, ``".gif"`` or ``".mp4"``.
     """
 
-    def __init__(self, env: EnvBase, actor: Any, files: dict[str, Path]) -> None:
+    def __init__(self, env: EnvBase, actor: Policy, files: dict[str, Path]) -> None:
         for suffix, file in files.items():
             if file.suffix != suffix:
                 raise ValueError(f"The file's name must end in {suffix}, but is {file.name!r}.")
@@ -80,7 +81,7 @@ class Recorder:
             file: (_Gif if suffix == ".gif" else _Mp4)(rate or 30) for suffix, file in files.items()
         }
 
-    def __call__(self, root: TensorDictBase) -> Any:
+    def __call__(self, root: TensorDictBase) -> object:
         if films := [film for film in self._films.values() if self._count < film.most_frames]:
             pixels = self._render()
             for film in films:

@@ -99,7 +99,7 @@ class _Train(Parts, TrainConfig):
 def _train_and_report(trainer: Trainer) -> int:
     config, ranks = trainer.config, Ranks().size
     assert config.out is not None
-    on_ranks = f" on {ranks} ranks" * (ranks > 1)
+    on_ranks = f" on {ranks} ranks" if ranks > 1 else ""
     print(f"Training on {config.env_id} from step {trainer.step:,}{on_ranks}, in {config.out}")
     print(trainer.env, flush=True)
     try:

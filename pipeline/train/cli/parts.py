@@ -42,7 +42,7 @@ class Parts:
         }
 
 
-def _made(function: Any) -> Any:
+def _made(function: Any) -> object:
     try:
         inspect.signature(function).bind()
     except TypeError:
@@ -53,7 +53,7 @@ def _made(function: Any) -> Any:
     return function()
 
 
-def _import(option: str, module: str) -> Any:
+def _import(option: str, module: str) -> object:
     if module.endswith(".py") or not all(part.isidentifier() for part in module.split(".")):
         raise ValueError(f"{option} takes a module's name as for import, but got {module!r}.")
     if os.getcwd() not in sys.path:  # As "python -m" does.
@@ -64,7 +64,7 @@ def _import(option: str, module: str) -> Any:
         raise ImportError(f"{option} cannot import {module!r}: {error}.") from error
 
 
-def _find(option: str, text: str | None) -> Any:
+def _find(option: str, text: str | None) -> object:
     if text is None:
         return None
     module, _, name = text.partition(":")

@@ -7,7 +7,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from pipeline.arrays import where
 from pipeline.engine.modes import interacting
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.spaces import Leaf, leaves_of
+from pipeline.envs.policies import Policy
 from pipeline.errors import NumpyOnlyError, import_extra
 from pipeline.files import write_atomically
 from pipeline.keys import ACTION, Frame, nest, path
@@ -32,6 +33,7 @@ from pipeline.train.live_runs import up_to_date
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.transforms import Transform
+from pipeline.transforms.saved.values import JsonObject
 
 VERSION = 2
 MANIFEST = "policy.json"
@@ -43,8 +45,8 @@ def export_policy(
     *,
     networks: MakeNetworks | None = None,
     transform: Transform | None = None,
-    policy: Callable[..., Any] | None = None,
-) -> dict[str, Any]:
+    policy: Policy | None = None,
+) -> JsonObject:
     """Write a policy and its chain, as they are now, to a ``.pt2`` or ``.onnx`` file.
 
     Returns the manifest, which the file holds as well: the name, shape and dtype of each input
@@ -98,7 +100,7 @@ def export_policy(
     return manifest
 
 
-def _as_pt2(program: ExportedProgram, manifest: dict[str, Any]) -> tuple[bytes, Step]:
+def _as_pt2(program: ExportedProgram, manifest: JsonObject) -> tuple[bytes, Step]:
     """Return the file's content, and a function that runs that content."""
     file = io.BytesIO()
     torch.export.save(program, file, extra_files={MANIFEST: json.dumps(manifest)})
@@ -106,7 +108,7 @@ def _as_pt2(program: ExportedProgram, manifest: dict[str, Any]) -> tuple[bytes, 
     return content, torch.export.load(io.BytesIO(content)).module()
 
 
-def _as_onnx(program: ExportedProgram, manifest: dict[str, Any]) -> tuple[bytes, Step]:
+def _as_onnx(program: ExportedProgram, manifest: JsonObject) -> tuple[bytes, Step]:
     import onnxruntime
     from onnxscript import optimizer
 
@@ -206,7 +208,7 @@ def _shifted(value: Tensor, offset: np.ndarray) -> Tensor:
     return value + torch.tensor(offset.tolist()) if offset.any() else value
 
 
-def _described(tensors: Named) -> dict[str, Any]:
+def _described(tensors: Named) -> dict[str, object]:
     return {
         name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
         for name, value in tensors.items()

@@ -13,6 +13,7 @@ from tensordict.nn import InteractionType
 from pipeline.engine.modes import interacting, plain_torch, restoring_modes
 from pipeline.envs.backends.extras import Extras, lookup
 from pipeline.envs.backends.spaces import codec_for
+from pipeline.envs.infos import Info
 from pipeline.errors import NonFiniteError
 from pipeline.keys import ACTION, Frame
 from pipeline.train.deploy.deployment import Deployment
@@ -78,7 +79,7 @@ class Policy:
         self._is_first, self._state = True, self._program.blank_state
 
     @restoring_modes
-    def act(self, observation: Any, info: dict[str, Any] | None = None) -> Any:
+    def act(self, observation: Any, info: Info | None = None) -> Any:
         """Return the action for the episode's next observation. Call it once for each.
 
         Args:
@@ -103,7 +104,7 @@ class Policy:
         self._is_first, self._state = False, state
         return self._actions.write({key: value.numpy() for key, value in actions.items()})
 
-    def _read(self, observation: Any, info: dict[str, Any] | None) -> Frame:
+    def _read(self, observation: Any, info: Info | None) -> Frame:
         if self._info.specs and not isinstance(info, Mapping):
             raise TypeError(
                 f"The policy reads {list(self._info.specs)} from the env's info. Call "

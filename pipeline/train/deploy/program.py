@@ -16,6 +16,7 @@ from pipeline.engine.plan import Step, resolve
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Operation, Work
 from pipeline.envs.backends.spaces import limits_of
+from pipeline.envs.policies import Policy
 from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, as_key, flatten, is_under, nest
 from pipeline.models.fit import keys_read
 from pipeline.models.support import support_for
@@ -61,7 +62,9 @@ class Program(nn.Module):
         mask_keys: Those that become masks of the actor.
     """
 
-    def __init__(self, chain: Compose, specs: FrameSpecs, actor: Any, batch_dims: int = 1) -> None:
+    def __init__(
+        self, chain: Compose, specs: FrameSpecs, actor: Policy, batch_dims: int = 1
+    ) -> None:
         super().__init__()
         self.chain, self.actor, self._batch = chain.freeze().eval(), actor, (1,) * batch_dims
         plan = resolve(chain, specs)

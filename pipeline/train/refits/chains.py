@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any, TypeGuard
 
 from tensordict import TensorDict
-from torch import nn
+from torch import Tensor, nn
 
 from pipeline.engine.node import moments_in, set_frozen
 from pipeline.engine.plan import Plan, resolve
@@ -236,7 +236,7 @@ def _still_fits(leaf: Transform, seen: Any, seen_before: Any) -> bool:
     )
 
 
-def _are_alike(mean: Any, variance: Any, other_mean: Any, other_variance: Any) -> bool:
+def _are_alike(mean: Tensor, variance: Tensor, other_mean: Tensor, other_variance: Tensor) -> bool:
     if mean.shape != other_mean.shape:
         return False
     least, greatest = variance.minimum(other_variance) + 1e-12, variance.maximum(other_variance)

@@ -9,11 +9,11 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+from torch import nn
 
 from pipeline.arrays.values import CPU
 from pipeline.envs import EnvBase
@@ -33,7 +33,14 @@ from pipeline.train.runs.space_config import origin_to_config
 from pipeline.train.simulators import without_module
 from pipeline.transforms import Compose
 from pipeline.transforms.compose import Member
-from pipeline.transforms.saved.values import STORED, StoredTensor, decode, encode, stored_in
+from pipeline.transforms.saved.values import (
+    STORED,
+    JsonObject,
+    StoredTensor,
+    decode,
+    encode,
+    stored_in,
+)
 
 VERSION = 5
 FILE_NAME = "checkpoint.safetensors"
@@ -46,7 +53,7 @@ Folder = str | os.PathLike[str]
 class Checkpoint:
     """The JSON part of a run's state, its tensors by dotted name, and if loaded their checksum."""
 
-    run: dict[str, Any]
+    run: JsonObject
     tensors: dict[str, torch.Tensor]
     digest: str | None = None
 
@@ -81,7 +88,7 @@ class Checkpoint:
             if _digest(header["run"], tensors) != header["sha256"]:
                 raise ValueError("its checksum does not match")
 
-            def with_tensor(entry: dict[str, Any]) -> dict[str, Any]:
+            def with_tensor(entry: JsonObject) -> JsonObject:
                 is_stored = version > 3 and entry.keys() == {STORED}
                 return StoredTensor(tensors[f"{_SETTINGS}{entry[STORED]}"]) if is_stored else entry
 
@@ -145,7 +152,7 @@ class Checkpoint:
             state = simulators_from_config(simulators, self.tensors)
             source_of(core_of(env)).load_simulator_state(state)
 
-    def networks(self, specs: FrameSpecs, make: MakeNetworks | None) -> tuple[Any, Any]:
+    def networks(self, specs: FrameSpecs, make: MakeNetworks | None) -> tuple[nn.Module, nn.Module]:
         """Return the actor and the critic with their weights, given the specs after the chain."""
         saved = self.run["networks"]
         if saved is None and make is None:
@@ -156,6 +163,7 @@ class Checkpoint:
         if saved is not None and make is not None:
             raise ValueError("The run has the default networks, so leave out networks.")
         # The first weights are thrown away, so drawing them must not move the caller's generator.
+        networks: tuple[nn.Module, nn.Module]
         with keeping_globals(CPU):
             if make is None:
                 keys = {n: [tuple(key) for key in saved[n]] for n in ("actor_keys", "critic_keys")}

@@ -101,10 +101,10 @@ class MetricsLog:
             _append(self._events, record.getvalue())
 
 
-def as_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
+def as_json(metrics: Mapping[str, Any]) -> dict[str, object]:
     """Return plain values: numbers for tensors and arrays, and ``None`` for what is not finite."""
 
-    def plain(value: Any) -> Any:
+    def plain(value: Any) -> object:
         if not hasattr(value, "tolist"):
             return str(value)
         return value.item() if math.prod(value.shape) == 1 else value.tolist()

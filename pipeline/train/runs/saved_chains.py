@@ -16,14 +16,14 @@ from pipeline.train.runs.marks import marks_of, matched
 from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
 from pipeline.transforms.compose import ChainView, Member, as_transform
 from pipeline.transforms.saved.config import VERSION
-from pipeline.transforms.saved.values import by_reference
+from pipeline.transforms.saved.values import JsonObject, by_reference
 
 GIVEN = "$given"
 Entry = dict[str, Any]
 
 
 @by_reference()
-def chain_to_config(chain: Compose) -> dict[str, Any]:
+def chain_to_config(chain: Compose) -> dict[str, object]:
     try:
         return to_config(chain)
     except TypeError:
@@ -33,7 +33,7 @@ def chain_to_config(chain: Compose) -> dict[str, Any]:
         return {"version": VERSION, "transforms": entries, "marks": marks}
 
 
-def chain_digest(config: dict[str, Any]) -> str:
+def chain_digest(config: JsonObject) -> str:
     """Return a short name for a chain's settings, which is the same in every release."""
     text = json.dumps(config["transforms"], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16]
@@ -44,7 +44,7 @@ def chains_in(env: EnvBase) -> Compose:
     return Compose(*core_of(env).origin().chains)
 
 
-def take_over_chains(env: EnvBase, config: dict[str, Any], state: Mapping[str, Any]) -> bool:
+def take_over_chains(env: EnvBase, config: JsonObject, state: Mapping[str, Any]) -> bool:
     """Load the state of a like env that may have more rows. Say whether its chains are the same."""
 
     def is_in_batch(name: str) -> bool:
@@ -85,7 +85,7 @@ def _name(member: Transform) -> str:
     return f"{type(member).__name__}({', '.join(f'{n}={v!r}' for n, v in settings.items())})"
 
 
-def chains_from_configs(configs: list[dict[str, Any]], given: Member | None) -> list[Compose]:
+def chains_from_configs(configs: list[JsonObject], given: Member | None) -> list[Compose]:
     """Build the chains, with copies of the members of ``given`` where they have only a name."""
     offered = [] if given is None else _given_members(as_transform(given))
     members = _in_saved_order(configs, offered)
@@ -113,7 +113,7 @@ def _given_members(chain: Transform) -> list[Transform]:
     return [chain] if entry_of(chain)["type"] == GIVEN else []
 
 
-def _in_saved_order(configs: list[dict[str, Any]], offered: list[Transform]) -> list[Transform]:
+def _in_saved_order(configs: list[JsonObject], offered: list[Transform]) -> list[Transform]:
     """Return one of the ``offered`` members for each entry that has only a name."""
     names = [entry["name"] for entry in _entries_in(configs) if entry["type"] == GIVEN]
     marks = [each for config in configs for each in config.get("marks", ())]

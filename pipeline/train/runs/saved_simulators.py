@@ -12,12 +12,12 @@ from torch import Tensor
 from pipeline.arrays.values import TORCH_DTYPES
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.source import NotSaved, SimulatorState
-from pipeline.transforms.saved.values import decode, encode
+from pipeline.transforms.saved.values import JsonObject, decode, encode
 
 _PREFIX = "simulators."
 
 
-def simulators_to_config(state: SimulatorState) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def simulators_to_config(state: SimulatorState) -> tuple[dict[str, object], dict[str, Tensor]]:
     """Return JSON, and the tensors that it names. Each value keeps its type."""
     tensors: dict[str, Tensor] = {}
 
@@ -42,7 +42,7 @@ def simulators_to_config(state: SimulatorState) -> tuple[dict[str, Any], dict[st
         except TypeError as error:
             return {"not_saved": str(error)}
 
-    def statistics(node: WrapperStatistics) -> dict[str, Any]:
+    def statistics(node: WrapperStatistics) -> JsonObject:
         return {"own": written(node.own), "rows": [statistics(row) for row in node.rows]}
 
     attributes = [[name, attribute(value)] for name, value in state.attributes.items()]
@@ -50,8 +50,8 @@ def simulators_to_config(state: SimulatorState) -> tuple[dict[str, Any], dict[st
     return config | {"statistics": statistics(state.statistics)}, tensors
 
 
-def simulators_from_config(config: dict[str, Any], tensors: Mapping[str, Tensor]) -> SimulatorState:
-    readers: dict[str, Any] = {
+def simulators_from_config(config: JsonObject, tensors: Mapping[str, Tensor]) -> SimulatorState:
+    readers: JsonObject = {
         "tensor": lambda name: tensors[name].clone(),
         "array": lambda body: read(body).numpy(),
         "number": lambda body: read(body).numpy()[()],
@@ -62,11 +62,11 @@ def simulators_from_config(config: dict[str, Any], tensors: Mapping[str, Tensor]
         "not_saved": NotSaved,
     }
 
-    def read(entry: dict[str, Any]) -> Any:
+    def read(entry: JsonObject) -> Any:
         ((kind, body),) = entry.items()
         return readers[kind](body)
 
-    def statistics(node: dict[str, Any]) -> WrapperStatistics:
+    def statistics(node: JsonObject) -> WrapperStatistics:
         return WrapperStatistics(read(node["own"]), tuple(map(statistics, node["rows"])))
 
     attributes = {name: read(entry) for name, entry in config["attributes"]}

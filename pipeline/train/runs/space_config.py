@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from pipeline.envs.backends.adapters.protocol import Space
 from pipeline.envs.backends.spaces import codec_for, leaves_of, observation_key
 from pipeline.envs.origin import Origin
 from pipeline.keys import ACTION, as_key, path
 from pipeline.specs import Bounded, FrameSpecs, OneHot, TensorSpec
-from pipeline.transforms.saved.values import decode, encode
+from pipeline.transforms.saved.values import JsonObject, decode, encode
 
 
-def space_to_config(space: Any) -> dict[str, Any]:
+def space_to_config(space: Any) -> dict[str, object]:
     if isinstance(space, spaces.Dict):
         return {"type": "Dict", "spaces": [[n, space_to_config(s)] for n, s in space.items()]}
     if isinstance(space, spaces.Tuple):
@@ -35,7 +36,7 @@ def _bound(values: np.ndarray) -> Any:
     return encode(distinct[0] if len(distinct) == 1 else values.tolist())
 
 
-def space_from_config(config: dict[str, Any]) -> spaces.Space[Any]:
+def space_from_config(config: JsonObject) -> Space:
     kind = config["type"]
     if kind == "Dict":
         return spaces.Dict([(name, space_from_config(part)) for name, part in config["spaces"]])
@@ -52,7 +53,7 @@ def space_from_config(config: dict[str, Any]) -> spaces.Space[Any]:
     return spaces.Box(low, high, shape, dtype)
 
 
-def origin_to_config(origin: Origin) -> dict[str, Any]:
+def origin_to_config(origin: Origin) -> dict[str, object]:
     """Return the spaces, and what else it takes to work out the specs before any chain."""
     specs, space = origin.specs, origin.observation_space
     in_space = [leaf.key for leaf in leaves_of(space, observation_key(space))]
@@ -65,7 +66,7 @@ def origin_to_config(origin: Origin) -> dict[str, Any]:
     }
 
 
-def _spec_to_config(spec: TensorSpec) -> Any:
+def _spec_to_config(spec: TensorSpec) -> object:
     if not isinstance(spec, Bounded):
         return encode(spec)
     low, high = (_bound(side.numpy()) for side in (spec.low, spec.high))  # Pixels have millions.
@@ -74,7 +75,7 @@ def _spec_to_config(spec: TensorSpec) -> Any:
     return {"$spec": {"type": "Bounded", **fields}}
 
 
-def origin_from_config(config: dict[str, Any]) -> Origin:
+def origin_from_config(config: JsonObject) -> Origin:
     seen, taken = (space_from_config(config[f"{side}_space"]) for side in ("observation", "action"))
     observations = codec_for(seen, observation_key(seen), config["one_hot"]).specs
     from_info = {as_key(tuple(key)): decode(spec) for key, spec in config["info_specs"] or ()}

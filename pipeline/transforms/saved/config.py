@@ -18,7 +18,7 @@ from pipeline.transforms.catalogue.training_only import TrainingOnly
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.default_keys import set_takes_all, takes_all
 from pipeline.transforms.saved.old_releases import OWN, idle_settings
-from pipeline.transforms.saved.values import conformed, decode, encode
+from pipeline.transforms.saved.values import JsonObject, conformed, decode, encode
 
 __all__ = ["from_config", "register_transform", "to_config"]
 
@@ -61,7 +61,7 @@ def register_transform(cls: C) -> C:
     return cls
 
 
-def to_config(chain: Transform) -> dict[str, Any]:
+def to_config(chain: Transform) -> JsonObject:
     """Return a chain's transforms and their arguments, for ``json.dump``.
 
     Learned statistics are not part of it; ``state_dict`` has those.
@@ -105,13 +105,13 @@ def _known() -> dict[str, type[Transform]]:
     return _built_in | _registered
 
 
-def _entry(transform: Transform, position: Position) -> dict[str, Any]:
+def _entry(transform: Transform, position: Position) -> JsonObject:
     if isinstance(transform, Compose):
         members = [_entry(m, (*position, i)) for i, m in enumerate(transform)]
         return {"type": "Compose", "transforms": members}
     if type(transform) is TrainingOnly:
         inner = _entry(transform.transform, (*position, 0))
-        entry: dict[str, Any] = {"type": "TrainingOnly", "transform": inner}
+        entry: JsonObject = {"type": "TrainingOnly", "transform": inner}
         return entry | {"frozen": True} if transform.frozen else entry
     name = type(transform).__name__
     try:
@@ -132,7 +132,7 @@ def _entry(transform: Transform, position: Position) -> dict[str, Any]:
     return entry | {"frozen": True} if transform.frozen else entry
 
 
-def _arguments(transform: Transform) -> dict[str, Any]:
+def _arguments(transform: Transform) -> JsonObject:
     arguments, declared = {}, transform.declared_keys
     for name, parameter in parameters_of(type(transform)).items():
         # Keys as declared, so that defaults bind again wherever the chain is loaded.

@@ -17,6 +17,7 @@ from pipeline.files import check_version
 from pipeline.keys import Key, as_key, path
 from pipeline.transforms.default_keys import actor_measurements, set_takes_all, takes_all
 from pipeline.transforms.saved.old_releases import upgraded_header
+from pipeline.transforms.saved.values import JsonObject
 
 V = TypeVar("V")
 
@@ -133,7 +134,7 @@ def _saved_takes_all(transform: Node, state: Mapping[str, Any], prefix: str) -> 
     return bool(header.get("takes_all"))
 
 
-def _header(transform: Node, state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def _header(transform: Node, state: Mapping[str, Any], prefix: str) -> JsonObject:
     """Check one transform's header, and return it."""
     ours, place = _identity(transform), _place(prefix)
     if prefix + HEADER not in state:

@@ -18,6 +18,7 @@ import torch
 from pipeline import specs
 
 Json = Any  # What json.load gives. Its shape is known only once it has been checked.
+JsonObject = dict[str, Json]
 
 _DTYPES = {str(v)[len("torch.") :]: v for v in vars(torch).values() if isinstance(v, torch.dtype)}
 _SPEC_FIELDS = {
@@ -111,7 +112,7 @@ def decode(value: Any) -> Any:
     raise ValueError(f"{tag!r} must be the only entry of its object")
 
 
-def _decode_tagged(tag: str, body: Any) -> Any:
+def _decode_tagged(tag: str, body: Any) -> object:
     if tag == "$float":
         return float(body)
     if tag == "$dtype":
@@ -128,11 +129,11 @@ def _decode_tagged(tag: str, body: Any) -> Any:
     raise ValueError("the tags are $float, $dtype, $tensor, $dict, $tuple and $spec")
 
 
-def _hashable(key: Any) -> Any:
+def _hashable(key: Any) -> object:
     return tuple(map(_hashable, key)) if isinstance(key, list) else key
 
 
-def conformed(value: Any, hint: Any) -> Any:
+def conformed(value: Any, hint: object) -> object:
     """Return ``value`` as the annotated type, or raise: Python would take ``"false"`` as true."""
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin in (typing.Union, types.UnionType):

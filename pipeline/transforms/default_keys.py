@@ -73,5 +73,5 @@ def takes_all(transform: object) -> bool | None:
 
 
 def set_takes_all(transform: object, value: bool) -> None:
-    if isinstance(transform, ChoosesMeasurements):
-        transform.takes_all = value and transform.declared_keys.in_keys is None
+    if isinstance(transform, ChoosesMeasurements) and takes_all(transform) not in (None, value):
+        transform.takes_all = value

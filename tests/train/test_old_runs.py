@@ -12,6 +12,7 @@ from safetensors import safe_open
 import pipeline.transforms as T
 from pipeline.train import Trainer, export_policy, load_policy
 from pipeline.train.runs.old_checkpoints import UPGRADES
+from pipeline.train.runs.saved_chains import entry_of
 from pipeline.transforms.saved import config as chain_config
 from tests.train import worlds  # noqa: F401 - registers the envs
 
@@ -84,3 +85,9 @@ def test_a_class_of_ones_own_that_had_a_built_ins_name_is_found_once_it_is_renam
     loaded = T.from_config(chain)
     assert type(loaded[0]) is renamed
     loaded.load_state_dict(T.Compose(earlier(2)).state_dict())
+
+
+def test_a_member_that_no_file_can_hold_has_the_name_that_version_3_gave_it():
+    members = type("Mine", (T.VecNorm,), {})(eps=0.5), T.UnaryTransform(["reward"], fn=torch.tanh)
+    names = ["Mine(eps=0.5)", "UnaryTransform(in_keys=('reward',), fn='tanh')"]
+    assert [entry_of(member)["name"] for member in members] == names

@@ -78,6 +78,8 @@ def _name(member: Transform) -> str:
     """Return what can be checked of a member: its class, keys, plain settings and functions."""
     settings = {name: keys for name, keys in member.declared_keys._asdict().items() if keys}
     for name, value in settings_of(member).items():
+        if name in member.settings_that_keep_meaning:  # Any value will do for the networks.
+            continue
         if isinstance(value, (bool, int, float, str)):
             settings[name] = value
         elif callable(value) and hasattr(value, "__name__"):

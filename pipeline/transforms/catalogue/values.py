@@ -344,8 +344,10 @@ class UnaryTransform(TensorTransform):
         super().__init__(in_keys, out_keys, in_keys_inv, out_keys_inv)
         if not callable(fn) or not (inv_fn is None or callable(inv_fn)):
             raise TypeError(f"fn and inv_fn must be callable, but got {fn!r} and {inv_fn!r}.")
-        self.fn, self.inv_fn, self.arrays = fn, inv_fn, arrays
         check_bool("arrays", arrays)
+        self.fn, self.inv_fn = fn, inv_fn
+        if arrays != self.arrays:  # A checkpoint knows it by the settings that it has of its own.
+            self.arrays = arrays
 
     def check_settings(self) -> None:
         super().check_settings()

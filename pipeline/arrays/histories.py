@@ -54,15 +54,18 @@ def add_discounted(total: Array, gamma: float, x: Array) -> Array:
     """Return ``total * gamma + x``, for a float64 total."""
     if type(total) is not ndarray:
         return total * gamma + x
-    if x.itemsize == HALF or x.shape != total.shape:
-        return np.asarray(total * gamma + x)
-    out = np.empty(x.shape)
-    _add_discounted.run(total, float(gamma), x, out)
-    return out
+    out = total.copy()
+    if x.itemsize != HALF and _add_discounted.run(out, gamma, x):
+        return out
+    return np.asarray(total * gamma + x)
 
 
 @Kernel
-def _add_discounted(total: ndarray, gamma: float, added: ndarray, out: ndarray) -> None:
-    old, x, new = total.ravel(), added.ravel(), out.ravel()
-    for i in range(new.size):
-        new[i] = old[i] * gamma + x[i]
+def _add_discounted(total: ndarray, gamma: float, added: ndarray) -> bool:
+    """Return false, and do nothing, unless both have one shape."""
+    if total.shape != added.shape:
+        return False
+    sums, x = total.ravel(), added.ravel()
+    for i in range(sums.size):
+        sums[i] = sums[i] * gamma + x[i]
+    return True

@@ -78,9 +78,9 @@ class Statistics:
         moments, tables = self._moments, self._for_kernels(spec)
 
         def add(x: Array, mask: Array, decay: float) -> None:
-            if mask is not None or type(x) is not ndarray or key not in tables:
+            if mask is not None or type(x) is not ndarray or (table := tables.get(key)) is None:
                 self.update({key: x}, mask, decay)
-            elif not add_samples.run(tables[key], x, decay):
+            elif not add_samples.run(table, x, decay):
                 moments.refuse(key, x)
 
         return add
@@ -97,10 +97,10 @@ class Statistics:
         tables = self._for_kernels(spec)
 
         def standardised(x: Array, eps: float, clip: float | None) -> Array:
-            if type(x) is not ndarray or key not in tables:
+            if type(x) is not ndarray or (table := tables.get(key)) is None:
                 return in_torch(functools.partial(on_tensors, eps, clip), x)
             out = np.empty(x.shape, _FLOAT32)
-            standardise.run(tables[key], x, out, centre, eps, clip or inf)
+            standardise.run(table, x, out, centre, eps, clip or inf)
             return out
 
         def on_tensors(eps: float, clip: float | None, x: torch.Tensor) -> torch.Tensor:

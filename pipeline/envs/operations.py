@@ -243,11 +243,10 @@ def _choosing_ended(layout: Layout) -> Operation:
     has_agents = bool(layout.agents)
 
     def run(work: StepWork) -> None:
-        if work.then_reset is not False:
-            ended = layout.ended(work.frame[DONE]) if has_agents else work.frame[DONE]
-            work.resetting = rows_where(
-                ended if work.then_reset is True else ended & work.then_reset
-            )
+        wanted, done = work.then_reset, work.frame[DONE]
+        if wanted is not False:
+            ended = layout.ended(done) if has_agents else done
+            work.resetting = rows_where(ended if wanted is True else ended & wanted)
 
     return Operation("choosing the rows", run)
 

@@ -19,6 +19,7 @@ from pipeline.envs.source import Options
 from pipeline.keys import DONE, FIRST, FLAGS, REWARD, TERMINATED, TRUNCATED, Frame
 
 _NO, _YES = np.array([False]), np.array([True])
+_FLOAT32 = np.dtype(np.float32)
 _GOING_ON: Frame = dict.fromkeys((*FLAGS, FIRST), _NO)
 
 
@@ -43,7 +44,8 @@ class SingleSource(OneSimulator):
             frame |= reader.rewards(reward)
         else:
             if reward != self._reward:  # Many envs give the same one again and again.
-                self._reward_array, self._reward = np.array([reward], np.float32), reward
+                self._reward_array = np.empty(1, _FLOAT32)  # Quicker than from a list.
+                self._reward = self._reward_array[0] = reward
             frame[REWARD] = self._reward_array
         if terminated or truncated:
             frame[TERMINATED] = _YES if terminated else _NO

@@ -13,7 +13,15 @@ from pipeline.engine.settings import settings_of
 from pipeline.envs import EnvBase
 from pipeline.envs.base import core_of
 from pipeline.train.runs.marks import marks_of, matched
-from pipeline.transforms import Compose, TrainingOnly, Transform, from_config, to_config
+from pipeline.transforms import (
+    Compose,
+    RewardNorm,
+    TrainingOnly,
+    Transform,
+    VecNorm,
+    from_config,
+    to_config,
+)
 from pipeline.transforms.compose import ChainView, Member, as_transform
 from pipeline.transforms.saved.config import VERSION
 from pipeline.transforms.saved.values import JsonObject, by_reference
@@ -78,7 +86,7 @@ def _name(member: Transform) -> str:
     """Return what can be checked of a member: its class, keys, plain settings and functions."""
     settings = {name: keys for name, keys in member.declared_keys._asdict().items() if keys}
     for name, value in settings_of(member).items():
-        if name in member.settings_that_keep_meaning:  # Any value will do for the networks.
+        if name == "decay" and isinstance(member, (VecNorm, RewardNorm)):  # Any value will do.
             continue
         if isinstance(value, (bool, int, float, str)):
             settings[name] = value

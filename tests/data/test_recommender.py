@@ -60,6 +60,7 @@ def test_the_last_events_of_each_user_are_held_out_and_scored():
         (PLAIN.replace(",", ";").replace(".", ","), "utf-8"),
         (PLAIN.replace("user,", " User , ") + "\n,,,\n", "utf-8"),
         (PLAIN.replace("12", "12.0", 1), "utf-8"),
+        (PLAIN.replace("4.5", "4.5E+00"), "utf-8"),
     ],
 )
 def test_the_usual_ways_to_save_a_table_read_alike(read, text, encoding):

@@ -201,3 +201,26 @@ def test_a_subclass_that_overrides_a_hook_is_obeyed_and_gets_tensors_unless_it_s
     data, plain = (rollout(TransformedEnv(pendulum(), cls())) for cls in (negated, base))
     torch.testing.assert_close(data[KEY], -plain[KEY])
     assert kinds == {np.ndarray if says_so else torch.Tensor}
+
+
+@pytest.mark.parametrize("has_its_own", [False, True])
+def test_a_buffer_takes_a_window_at_once_only_by_a_state_after_that_knows_the_update(has_its_own):
+    windows = []
+
+    def doubled(frame):
+        return frame | {KEY: 2 * frame[KEY]}
+
+    def update(self, frame, state):
+        return T.CatFrames.update(self, doubled(frame), state)
+
+    def state_after(self, state, frames):
+        windows.append(len(frames))
+        return T.CatFrames.state_after(self, state, [doubled(frame) for frame in frames])
+
+    hooks = {"update": update} | ({"state_after": state_after} if has_its_own else {})
+    doubling = type("Doubling", (T.CatFrames,), {"arrays": True, **hooks})(3, -1)
+    env = TransformedEnv(Counting(4), doubling, keep_raw=True)
+    buffer = ReplayBuffer(4, env.transform)
+    buffer.extend(env.rollout(4)["raw"])
+    assert buffer[:][KEY].tolist() == [[2, 2, 2], [2, 2, 4], [2, 4, 6], [4, 6, 8]]
+    assert set(windows) == ({3} if has_its_own else set())

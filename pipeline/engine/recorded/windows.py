@@ -10,7 +10,8 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from pipeline.arrays.rows import rows_where
-from pipeline.engine.node import State
+from pipeline.engine.guard import read_only
+from pipeline.engine.node import State, author_of
 from pipeline.engine.plan import Step
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Run, Work
@@ -29,19 +30,35 @@ class RemembersFrames(Protocol):
 def skipping_ahead(stage: Stage) -> Stage:
     """Return a stage whose output is true only from ``history`` frames after a start on."""
     step = stage.step
-    if (step.history or 0) >= 2 and not stage.guard and isinstance(step.transform, RemembersFrames):
+    if (step.history or 0) >= 2 and _can_skip(stage):
         stage.outward = [
-            each._replace(run=_skipping(each.run, step, stage.index)) if each.owner else each
+            each._replace(run=_skipping(each.run, stage)) if each.owner else each
             for each in stage.outward
         ]
     return stage
 
 
-def _skipping(every_frame: Run, step: Step, index: int) -> Run:
+def _can_skip(stage: Stage) -> bool:
+    """An inherited ``state_after`` does not hold for a subclass that has changed ``update``."""
+    transform, cls = stage.step.transform, type(stage.step.transform)
+    if not (stage.takes_arrays and isinstance(transform, RemembersFrames)):
+        return False
+    is_replaced = "update" in vars(transform)
+    return not is_replaced and issubclass(author_of(cls, "state_after"), author_of(cls, "update"))
+
+
+def _skipping(every_frame: Run, stage: Stage) -> Run:
+    step, index, guard = stage.step, stage.index, stage.guard
     transform, history = step.transform, step.history
     assert isinstance(transform, RemembersFrames) and history is not None
     noted: list[Frame] = []
     written: Frame = {}
+
+    def state_after(state: State, frames: list[Frame]) -> State:
+        if guard is None:
+            return transform.state_after(state, frames)
+        lent = [{key: read_only(value) for key, value in frame.items()} for frame in frames]
+        return guard.keep_state(transform.state_after(state, lent), frames[0][FIRST].shape[:-1])
 
     def run(work: Work) -> None:
         if work.first is not None and work.first.is_all:
@@ -55,7 +72,7 @@ def _skipping(every_frame: Run, step: Step, index: int) -> Run:
             work.frame = work.frame | written
         else:
             frames = _padded([*noted, work.frame], step)
-            work.states[index] = transform.state_after(work.states[index], frames)
+            work.states[index] = state_after(work.states[index], frames)
             noted.clear()
             written.clear()
             work.is_new = False

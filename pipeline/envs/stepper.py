@@ -84,6 +84,7 @@ def _store(core: Core, prepared: Prepared, work: StepWork, earlier_states: Seque
         inner.episode = episode
 
 
+@restoring_modes
 def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
     """Reset some rows of a running env, or all of any env. Return those rows' first frames."""
     prepared = core.prepare()
@@ -97,15 +98,10 @@ def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
         for chain in operations.chains if core.batch else ():
             chain.generators.note_start()
     work.resetting, work.options = rows, options
-    had_gradients = torch.is_grad_enabled()
-    try:
-        if operations.on_tensors:
-            _on_tensors(core, operations, work, _only_reset)
-        else:
-            _only_reset(operations, work)
-    finally:
-        if torch.is_grad_enabled() != had_gradients:
-            torch.set_grad_enabled(had_gradients)
+    if operations.on_tensors:
+        _on_tensors(core, operations, work, _only_reset)
+    else:
+        _only_reset(operations, work)
     _store(core, prepared, work, () if rows.is_all else before.earlier_states)
     if not rows.is_all and core.episode is not None:  # The caller may still hold older roots.
         core.episode.earlier_layouts = before.earlier_layouts

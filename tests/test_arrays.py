@@ -72,3 +72,20 @@ def test_checks_name_the_row_or_the_value(kind):
     assert (error.value.key, error.value.row) == ("x", (1,))
     with pytest.raises(IndexError, match="from 0 to 2, but got 3"):
         arrays.checked_indices(kind([0, 3]), 3, "It")
+
+
+def test_what_does_not_fit_a_kernel_is_treated_as_torch_treats_it():
+    ones, image = np.ones(2, np.float32), numbers((2, 2, 3), np.uint8)
+    check(arrays.push_frame, (ones[:0], ones, -1), ones)
+    assert arrays.push_frame(np.zeros(2, np.int32), ones[:1] / 2, -1).tolist() == [0, 0.5]
+    assert arrays.add_discounted(np.array(1.0), 0.5, np.float32(2)) == 2.5
+    assert arrays.zeros_like(ones, ones.dtype).tolist() == [0, 0]
+    halves = image.transpose(2, 0, 1).astype(np.float32) / 2
+    check(arrays.channels_first, (image, torch.uint8, 2), halves)
+    flipped = image.astype(np.float64)[::-1]
+    assert arrays.channels_first(flipped, torch.float64).tolist() == (2 * halves[:, ::-1]).tolist()
+    with pytest.raises(ValueError, match="unpack"):
+        arrays.gray(np.zeros((1, 4, 4), np.uint8))
+    resample = arrays.Resampler(np.eye(2), np.eye(2), (0, 1), torch.float32, torch.device("cpu"))
+    with pytest.raises(RuntimeError, match="shapes|size"):
+        resample(np.zeros((3, 3), np.float32))

@@ -25,7 +25,7 @@ class Constant:
     def __init__(self, value: Array, device: torch.device = CPU) -> None:
         # Detached, so that compiled code takes it as an input, and holds for other numbers.
         self._tensor = torch.as_tensor(value).detach().contiguous().to(device)
-        self._array = as_array(self._tensor)
+        self._array = self._tensor if torch.compiler.is_compiling() else as_array(self._tensor)
 
     def like(self, x: Array) -> Array:
         """Return it as the kind of value that ``x`` is."""
@@ -49,11 +49,11 @@ def moved(x: Array, device: torch.device) -> Array:
     return x if device == CPU and isinstance(x, NUMPY) else as_tensor(x, device)
 
 
-def zeros_like(x: Array, dtype: torch.dtype | None = None) -> Array:
+def zeros_like(x: Array, dtype: DType | None = None) -> Array:
     """Return zeros of the shape and the kind of ``x``."""
     if not isinstance(x, NUMPY):
-        return torch.zeros_like(x, dtype=dtype)
-    return np.zeros(x.shape, x.dtype if dtype is None else NUMPY_DTYPES[dtype])
+        return torch.zeros_like(x, dtype=dtype)  # type: ignore[arg-type]
+    return np.zeros(x.shape, x.dtype if dtype is None else NUMPY_DTYPES.get(dtype, dtype))  # type: ignore[arg-type]
 
 
 def full_like(x: Array, value: float | Tensor) -> Array:

@@ -18,7 +18,7 @@ def push_frame(stack: Array, newest: Array, dim: int) -> Array:
     >>> push_frame(np.array([1, 2, 3]), np.array([4]), -1)
     array([2, 3, 4])
     """
-    if type(stack) is ndarray and stack.itemsize == newest.itemsize != HALF:
+    if type(stack) is ndarray and stack.dtype is newest.dtype and stack.itemsize != HALF:
         out = np.empty(stack.shape, stack.dtype)
         if _push.run(stack, newest, out, dim):
             return out
@@ -37,7 +37,7 @@ def _push(stack: ndarray, newest: ndarray, out: ndarray, dim: int) -> bool:
             return False
         size *= frame_shape[axis] if axis >= dim else 1
     count = stack.size // newest.size
-    if count * newest.size != stack.size:
+    if count == 0 or count * newest.size != stack.size:
         return False
     old, x, new = stack.ravel(), newest.ravel(), out.ravel()
     moved, kept = new[: new.size - size], old[size:]
@@ -55,7 +55,7 @@ def add_discounted(total: Array, gamma: float, x: Array) -> Array:
     if type(total) is not ndarray:
         return total * gamma + x
     out = total.copy()
-    if x.itemsize != HALF and _add_discounted.run(out, gamma, x):
+    if type(x) is ndarray and x.itemsize != HALF and _add_discounted.run(out, gamma, x):
         return out
     return np.asarray(total * gamma + x)
 

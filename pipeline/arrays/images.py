@@ -27,7 +27,7 @@ def channels_first(x: Array, dtype: torch.dtype, divisor: int = 1) -> Array:
         image = x.movedim(-1, -3).to(dtype)
         return image if divisor == 1 else image / divisor
 
-    if not _has_kernel(x) or NUMPY_DTYPES.get(dtype) not in _KERNEL_DTYPES:
+    if not (_has_kernel(x) and (dtype == torch.float32 or (dtype, divisor) == (torch.uint8, 1))):
         return in_torch(on_tensors, x)
     *batch, height, width, channels = x.shape
     out = np.empty((*batch, channels, height, width), NUMPY_DTYPES[dtype])
@@ -42,7 +42,7 @@ def gray(x: Array) -> Array:
         red, green, blue = (x if x.dtype == torch.float64 else x.float()).split(1, -3)
         return (RED * red + GREEN * green + BLUE * blue).to(x.dtype)
 
-    if not _has_kernel(x):
+    if not _has_kernel(x) or x.shape[-3] != 3:
         return in_torch(on_tensors, x)
     *batch, _, height, width = x.shape
     out = np.empty((*batch, 1, height, width), x.dtype)
@@ -68,14 +68,14 @@ class Resampler:
         device: torch.device,
     ) -> None:
         self._weights, self._limits = (rows, columns), tuple(map(np.float32, limits))
-        self._shape = len(rows), len(columns)
+        self._shape, self._given_shape = zip(rows.shape, columns.shape)
         exact = torch.float64 if dtype == torch.float64 else torch.float32
         self._tensors = [
             torch.tensor(each, dtype=exact, device=device) for each in (rows, columns.T, *limits)
         ]
 
     def __call__(self, x: Array) -> Array:
-        if not _has_kernel(x):
+        if not _has_kernel(x) or x.shape[-2:] != self._given_shape:
             return in_torch(self._on_tensors, x)
         shape = x.shape
         out = np.empty(shape[:-2] + self._shape, x.dtype)

@@ -46,7 +46,9 @@ def as_tensor(value: Array, device: torch.device | None = None) -> torch.Tensor:
 
 def in_torch(function: Callable[[torch.Tensor], torch.Tensor], value: Array) -> Array:
     """Apply a function of tensors to either kind of value."""
-    return function(value) if torch.is_tensor(value) else as_array(function(as_tensor(value)))
+    if torch.is_tensor(value):
+        return function(value)
+    return as_array(function(as_tensor(np.asarray(value, order="C"))))
 
 
 def as_numpy(value: Array) -> ndarray:

@@ -85,7 +85,7 @@ def leave_out_absent(work: Work) -> None:
 def _store_constants(step: Step) -> None:
     if overrides(type(step.transform), "make_constants"):
         with torch.inference_mode(False), torch.no_grad():  # They outlive the caller's mode.
-            vars(step.transform)["constants"] = step.transform.make_constants(step.before)
+            vars(step.transform)["bound_constants"] = step.transform.make_constants(step.before)
 
 
 def _move_statistics(step: Step) -> None:

@@ -89,9 +89,7 @@ class Guard:
             if not isinstance(value, (np.ndarray, np.generic)):
                 raise self._wrong_kind(key, value)
             dtype = NUMPY_DTYPES[spec.dtype]
-            # NumPy gives float64 in many cases in which torch keeps a shorter float.
-            fits = value.dtype == dtype or (value.dtype == np.float64 and dtype.kind == "f")
-            if fits and value.shape == batch + spec.shape:
+            if stands_for(value.dtype, dtype) and value.shape == batch + spec.shape:
                 return np.array(value, dtype, order="C")
         elif not isinstance(value, Tensor):
             raise self._wrong_kind(key, value)
@@ -182,6 +180,12 @@ class Guard:
             message = f"The {self.name} changed {name!r}. Add it to its out_keys."
             require(flag(frame, name) == flag(given, name), Fault(HookError, message, name))
         frame.update({name: flag(given, name) for name in FLAGS})
+
+
+def stands_for(given: np.dtype, wanted: np.dtype) -> bool:
+    """Whether NumPy may give this dtype where torch gives the wanted one for the same operation."""
+    is_a_sum_of_bytes = given == np.uint64 and wanted == np.int64
+    return given == wanted or given.kind == wanted.kind == "f" or is_a_sum_of_bytes
 
 
 def read_only(value: Array) -> np.ndarray:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from inspect import getmro
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -20,6 +21,8 @@ Position = tuple[int, ...]  # In a chain, and in the chains nested in it.
 EpisodeState = dict[Any, Array]  # Under names that its transform chooses.
 State = EpisodeState | None
 HOOKS = ("update", "learn", "render", "inverse")  # Those that run on frames.
+ON_ENTRIES = ("transform_tensor", "inverse_tensor", "function_for", "inverse_for")
+_ON_VALUES = frozenset([*HOOKS, *ON_ENTRIES, "state_after"])  # What ``arrays`` speaks of.
 
 _ORIGINAL = "_original"
 
@@ -129,11 +132,24 @@ def active_hooks(node: Node, specs: FrameSpecs) -> frozenset[str]:
     return defined_hooks(cls).difference(idle)
 
 
-def is_trusted(node: Node) -> bool:
-    """Whether its hooks are the library's, which take arrays and keep to their specs."""
-    authors = (author_of(type(node), name) for name in defined_hooks(type(node)))
-    are_replaced = not vars(node).keys().isdisjoint(HOOKS)
-    return not are_replaced and all(is_built_in(cls) and vars(cls)["arrays"] for cls in authors)
+def takes_arrays(transform: Node | type[Node]) -> bool:
+    """Whether it says ``arrays = True``, and no method on values has been put in since."""
+    is_class = isinstance(transform, type)
+    lookup = getmro(transform) if is_class else (transform, *getmro(type(transform)))  # type: ignore[arg-type]
+    for attributes in map(vars, lookup):
+        if "arrays" in attributes:
+            return attributes["arrays"] is True
+        if not _ON_VALUES.isdisjoint(attributes):
+            return False
+    return False
+
+
+def is_trusted(node: Node, methods: Collection[str] | None = None) -> bool:
+    """Whether its hooks, or these methods, are the library's and take both kinds of value."""
+    cls = type(node)
+    authors = (author_of(cls, name) for name in methods or defined_hooks(cls))
+    are_replaced = not vars(node).keys().isdisjoint(methods or HOOKS)
+    return not are_replaced and all(is_built_in(each) and takes_arrays(each) for each in authors)
 
 
 # Notes. They go past ``__setattr__``, which would count them as edits.

@@ -14,7 +14,7 @@ from pipeline.arrays.rows import ALL, rows_where
 from pipeline.arrays.values import Array, as_array, as_numpy, as_tensor, is_unshared
 from pipeline.engine.draws import Draw
 from pipeline.engine.guard import Guard, check_hooks
-from pipeline.engine.node import State, is_trusted, moments_in
+from pipeline.engine.node import State, is_trusted, moments_in, takes_arrays
 from pipeline.engine.plan import Step
 from pipeline.engine.work import Operation, Run, Work
 from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
@@ -46,7 +46,7 @@ class Stage:
         check_hooks(step)
         specs = (*step.before.values(), *step.after.values())
         has_arrays = self.allows_arrays and not self.on_tensors and all(map(fits_numpy, specs))
-        is_ours, takes_both = is_trusted(transform), transform.arrays is True
+        is_ours, takes_both = is_trusted(transform), takes_arrays(transform)
         self.takes_arrays = has_arrays and (is_ours or takes_both)
         self.guard = None
         if not (is_ours and (has_arrays or self.on_tensors)):
@@ -180,14 +180,14 @@ class Stage:
 
     def _update_any(self, update: Callable[..., State] | None) -> Callable[[Work], State]:
         """Return what gives the new state for any frame: also a first one in some of its rows."""
-        step, index, draw, takes_arrays = self.step, self.index, self.draw, self.takes_arrays
+        step, index, draw, as_arrays = self.step, self.index, self.draw, self.takes_arrays
         is_random, inputs = bool(step.draws), None if self.guard else (*step.reads, FIRST)
 
         def draws_for(work: Work) -> Array:
             if index in work.draws:
                 return work.draws[index]
             draws = draw(step, work.frame[FIRST].shape[:-1])
-            return draws.numpy() if takes_arrays else draws
+            return draws.numpy() if as_arrays else draws
 
         def update_any(work: Work) -> State:
             assert update is not None

@@ -220,6 +220,13 @@ class Core(Watched):
             holder.check_state(groups[prefix])
         return [(holder, groups[prefix]) for prefix, holder in holders.items()]
 
+    def __del__(self) -> None:
+        # The envs inside may share this one's episode, which would keep its chain alive.
+        if (episode := getattr(self, "episode", None)) is not None:
+            for depth, core in enumerate(self.inner):
+                if core.episode is not None and core.episode.moment is episode.moment:
+                    core.episode = core.episode.at_depth(depth)
+
     def __getstate__(self) -> dict[str, object]:
         self.simulation.raise_faults(wait=True)
         episode = self.episode and self.episode.at_depth(len(self.inner))

@@ -13,7 +13,9 @@ from tensordict import TensorDict, TensorDictBase
 from pipeline.arguments import as_count
 from pipeline.arrays.rows import ALL
 from pipeline.arrays.values import as_array, as_tensor, stack_frames
+from pipeline.data import ReplayBuffer
 from pipeline.engine.executor import Executor
+from pipeline.engine.node import is_trusted
 from pipeline.engine.plan import resolve
 from pipeline.engine.stage import with_tensors
 from pipeline.envs import EnvBase, TransformedEnv
@@ -107,9 +109,7 @@ def _breaches(
         try:
             if law != 9 or others_hold:
                 check(trial)
-        except (
-            NumpyOnlyError
-        ) as error:  # It breaks no law on the host, which is all that it can do.
+        except NumpyOnlyError as error:  # It can run only on the host, and breaks no law there.
             warnings.warn(f"Laws 8 and 9 are left out. {error}", stacklevel=3)
             return
         except Exception as error:
@@ -135,6 +135,9 @@ class _Trial:
         self.generator = torch.Generator().manual_seed(seed)
         plan = resolve(transform, specs)
         self.outer, self.is_random = plan.after, any(step.draws for step in plan.steps)
+        windowed = [s.transform for s in plan.steps if hasattr(s.transform, "state_after")]
+        has_own = not all(is_trusted(each, ["state_after"]) for each in windowed)
+        self.takes_windows = has_own and all(step.history is not None for step in plan.steps)
         self._actions = {key: self._draw(key) for key in self.outer.action_keys}
         self.learned = self.after_learning()
 
@@ -189,6 +192,11 @@ def _offline_equals_online(trial: _Trial) -> None:
         recorded = trial.learned.frozen_copy()(live[RAW], specs=trial.specs)
         carried = [k for k in trial.outer.action_keys if k not in flatten(live)]
         expect_equal(live.exclude(RAW), recorded.exclude(*carried), "live and on recorded data")
+    if trial.takes_windows and not trial.is_random:
+        env = trial.env(trial.learned.frozen_copy(), 0)
+        live, buffer = trial.play(env, 0), ReplayBuffer(trial.steps, env.transform)
+        buffer.extend(live[RAW])
+        expect_equal(live[NEXT], buffer[:][NEXT], "live and through state_after in a buffer")
 
 
 def _a_batch_equals_its_rows(trial: _Trial) -> None:

@@ -12,7 +12,6 @@ from torch.distributed import ProcessGroup
 
 from pipeline.engine import ownership
 from pipeline.engine.node import (
-    HOOKS,
     Node,
     State,
     all_leaves,
@@ -21,6 +20,7 @@ from pipeline.engine.node import (
     moments_in,
     original_of,
     set_frozen,
+    takes_arrays,
 )
 from pipeline.engine.recorded.actions import run_inverse
 from pipeline.engine.recorded.transitions import run_recorded
@@ -37,9 +37,6 @@ from pipeline.transforms.saved import state_dict as state_format
 
 T = TypeVar("T", bound="Transform")
 KeyList = Key | Iterable[Key] | None
-
-# The methods that get a frame's values, and so are what ``arrays`` speaks of.
-ON_VALUES = {*HOOKS, "transform_tensor", "inverse_tensor", "function_for", "inverse_for"}
 
 _TORCHRL_HOOKS = {
     "_apply_transform": "TensorTransform.transform_tensor",
@@ -88,7 +85,7 @@ class Transform(Node):
         bound_keys: The ``Keys`` with their defaults, once its chain has resolved.
         key_pairs: Each of ``in_keys`` with its output key, for a hook to loop over.
         input_specs: The specs that reach this transform, once its chain has resolved.
-        constants: The result of ``make_constants``, for a subclass that has it.
+        bound_constants: The result of ``make_constants``, for a subclass that has it.
     """
 
     arrays = False
@@ -123,8 +120,7 @@ class Transform(Node):
             )
         if "update" in vars(cls) and "history" not in vars(cls) and cls.history == 0:
             cls.history = None
-        later_classes = cls.__mro__[: cls.__mro__.index(author_of(cls, "arrays"))]
-        if any(ON_VALUES.intersection(vars(each)) for each in later_classes):
+        if cls.arrays is True and not takes_arrays(cls):
             cls.arrays = False
 
     # The five hooks.
@@ -182,7 +178,7 @@ class Transform(Node):
         return ()
 
     def make_constants(self, specs: FrameSpecs) -> object:
-        """Return what the hooks need of the specs and the settings. It becomes ``constants``."""
+        """Return what the hooks need of the specs and the settings, as ``bound_constants``."""
         return None
 
     # Use on recorded data.

@@ -12,14 +12,14 @@ import torch
 from numpy import ndarray
 
 from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, Array
-from pipeline.engine.guard import Guard, read_only
-from pipeline.engine.node import HOOKS, State, author_of, is_trusted
+from pipeline.engine.guard import Guard, read_only, stands_for
+from pipeline.engine.node import ON_ENTRIES, State, author_of, is_trusted, takes_arrays
 from pipeline.keys import Frame, Key, Keys
 from pipeline.pickles import is_built_in
 from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.frame import action_spec
 from pipeline.specs.spec import clipped_to, effective, fits_numpy
-from pipeline.transforms.base import ON_VALUES, KeyList, Transform
+from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.default_keys import one_observation
 from pipeline.transforms.probe import probe
 
@@ -54,7 +54,7 @@ class TensorTransform(Transform):
 
     arrays = is_pairwise = True
     takes = "observation"
-    constants: Functions
+    bound_constants: Functions
 
     def __init__(
         self,
@@ -68,6 +68,8 @@ class TensorTransform(Transform):
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
+        if "make_constants" in vars(cls):
+            raise TypeError(f"{cls.__name__} defines make_constants. Use function_for instead.")
         for name, caller in ("transform_tensor", "function_for"), ("inverse_tensor", "inverse_for"):
             author = author_of(cls, caller)
             if name in vars(cls) and is_built_in(author) and name not in vars(author):
@@ -99,7 +101,7 @@ class TensorTransform(Transform):
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         """Return the spec of a transformed value."""
-        takes_both = self.arrays is True
+        takes_both = takes_arrays(self)
         guard = Guard(type(self).__name__, takes_both and fits_numpy(spec), True, takes_both)
         return probe(lambda *trial: _inferred(self.function_for(spec), guard, spec, *trial))
 
@@ -149,10 +151,9 @@ class TensorTransform(Transform):
         return [hook for hook, work in has_work.items() if not work]
 
     def make_constants(self, specs: FrameSpecs) -> Functions:
-        authors = [author_of(type(self), name) for name in ON_VALUES.difference(HOOKS)]
-        are_ours = all(is_built_in(cls) and vars(cls)["arrays"] for cls in authors)
         # Around a user's own hooks there is a guard already.
-        after = self.transform_specs(specs) if is_trusted(self) and not are_ours else None
+        needs_guard = is_trusted(self) and not is_trusted(self, ON_ENTRIES)
+        after = self.transform_specs(specs) if needs_guard else None
 
         functions = Functions([], [])
         for key, out in self.key_pairs:
@@ -169,13 +170,13 @@ class TensorTransform(Transform):
 
     def render(self, frame: Frame, state: State) -> Frame:
         result = frame.copy()
-        for key, out, function in self.constants.forward:
+        for key, out, function in self.bound_constants.forward:
             result[out] = function(frame[key])
         return result
 
     def inverse(self, frame: Frame) -> Frame:
         others, mapped = frame.copy(), {}
-        for out, key, function in self.constants.backward:
+        for out, key, function in self.bound_constants.backward:
             mapped[key] = function(others.pop(out))
         return others | mapped
 
@@ -191,7 +192,7 @@ def _guarded(
     transform: TensorTransform, function: Function, given: TensorSpec, key: Key, made: TensorSpec
 ) -> Function:
     """Guarding a user's function costs far less than guarding the whole frame."""
-    name, takes_both = type(transform).__name__, transform.arrays is True
+    name, takes_both = type(transform).__name__, takes_arrays(transform)
     on_host = Guard(name, lends_arrays=takes_both, on_host=True, takes_both=takes_both)
     on_tensors = Guard(name, lends_arrays=False, on_host=False, takes_both=takes_both)
     dims, device = given.ndim, given.device
@@ -229,12 +230,10 @@ def _inferred(
         advice = "" if guard.takes_both else " For a function of NumPy arrays, set arrays=True."
         raise TypeError(f"Its function must return {wanted}, but gave {out!r}.{advice}")
     dtype = TORCH_DTYPES[out.dtype]
-    if dtype == torch.float64 != spec.dtype:  # Torch's dtype counts, so that both kinds agree.
+    if dtype != spec.dtype:  # Torch's dtype counts, so that both kinds agree.
         with contextlib.suppress(Exception), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            if (
-                isinstance(on_tensors := function(x), torch.Tensor)
-                and on_tensors.is_floating_point()
-            ):
+            on_tensors = function(x)
+            if stands_for(out.dtype, NUMPY_DTYPES[on_tensors.dtype]):
                 dtype = on_tensors.dtype
     return Unbounded(out.shape[len(batch) :], spec.device, dtype)

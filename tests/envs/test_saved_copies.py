@@ -1,6 +1,8 @@
 """Where a step saves a copy, the caller still shares memory with nothing."""
 
 import functools
+import gc
+import weakref
 
 import gymnasium as gym
 import numpy as np
@@ -61,3 +63,15 @@ def test_a_policy_that_writes_into_the_flags_of_a_root_spoils_no_later_root():
 
     data = TransformedEnv(Counting(9), T.VecNorm()).rollout(3, policy)
     assert seen == data["done"].flatten().tolist() == [False] * 3
+
+
+def test_an_inner_env_goes_on_where_a_dropped_one_stood_and_lets_its_chain_go():
+    inner = TransformedEnv(Counting(9), T.CatFrames(2, -1))
+    outer = TransformedEnv(inner, T.VecNorm())
+    outer.rollout(2)
+    norm = weakref.ref(outer.transform[0])
+    del outer
+    gc.collect()
+    gc.collect()
+    assert norm() is None
+    assert inner.observe()["observation"].tolist() == [2, 3]

@@ -13,9 +13,9 @@ from pipeline.data import ReplayBuffer
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv
 from pipeline.errors import NumpyOnlyError
 from pipeline.specs import Bounded, Unbounded
-from pipeline.testing import check_transform
+from pipeline.testing import BrokenLawError, check_transform
 from pipeline.train import export_policy
-from tests.toys import Counting
+from tests.toys import Counting, Sampling
 
 KEY = "observation"
 
@@ -224,3 +224,57 @@ def test_a_buffer_takes_a_window_at_once_only_by_a_state_after_that_knows_the_up
     buffer.extend(env.rollout(4)["raw"])
     assert buffer[:][KEY].tolist() == [[2, 2, 2], [2, 2, 4], [2, 4, 6], [4, 6, 8]]
     assert set(windows) == ({3} if has_its_own else set())
+
+
+def test_check_transform_finds_a_wrong_state_after():
+    def state_after(self, state, frames):
+        return T.CatFrames.state_after(self, state, frames[::-1])
+
+    wrong = type("Backward", (T.CatFrames,), {"arrays": True, "state_after": state_after})
+    with pytest.raises(BrokenLawError, match="through state_after"):
+        check_transform(wrong(3, -1), pendulum())
+    right = type("Same", (wrong,), {"arrays": True, "state_after": T.CatFrames.state_after})
+    check_transform(right(3, -1), pendulum())
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("base", "name", "hook"),
+    [
+        (T.TensorTransform, "transform_tensor", lambda x: x.neg()),
+        (T.VecNorm, "render", lambda frame, state: frame | {KEY: frame[KEY].neg()}),
+    ],
+)
+def test_a_hook_that_is_put_in_later_gets_tensors(base, name, hook, on_class):
+    # Cloudpickle builds a class in this way.
+    transform = type("Mine", (base,), {})()
+    setattr(*((type(transform), name, staticmethod(hook)) if on_class else (transform, name, hook)))
+    assert TransformedEnv(Counting(), transform).reset()[KEY].tolist() == [-1]
+
+
+def test_a_subclass_of_unary_transform_can_say_that_it_takes_arrays():
+    mine = type("Mine", (T.UnaryTransform,), {"arrays": True})(fn=lambda x: x.astype(np.int8))
+    assert TransformedEnv(Counting(), mine).reset()[KEY].dtype == torch.int8
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype"),
+    [(lambda x: x.sum(-1), torch.int64), (lambda x: arrays.library_of(x).sqrt(x), torch.float32)],
+)
+def test_a_function_of_bytes_gets_the_dtype_that_torch_gives(fn, dtype):
+    env = TransformedEnv(Sampling(Box(0, 255, (2, 3), np.uint8)), unary(fn))
+    assert rollout(env)[KEY].dtype == rollout(env.compile(backend="eager"))[KEY].dtype == dtype
+
+
+def test_a_subclass_that_calls_a_built_ins_function_keeps_its_attributes_and_is_exported(tmp_path):
+    class Shifted(T.ObservationNorm):
+        def transform_tensor(self, x):
+            return super().transform_tensor(x) + self.constants
+
+    shifted = Shifted(0.0, 2.0)
+    shifted.constants = 10
+    env = TransformedEnv(Counting(action_space=Box(-20, 20, (1,))), shifted)
+    assert env.reset()[KEY].tolist() == [12]
+    export_policy(env, tmp_path / "policy.pt2", policy=echo)
+    step = torch.export.load(tmp_path / "policy.pt2").module()
+    assert step({KEY: torch.ones(1), "is_first": torch.tensor(True)})["action"].tolist() == [12]

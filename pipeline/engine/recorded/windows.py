@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
 from pipeline.arrays.rows import rows_where
-from pipeline.engine.guard import read_only
-from pipeline.engine.node import State, author_of
+from pipeline.engine.guard import Guard, read_only
+from pipeline.engine.node import State, author_of, is_trusted, takes_arrays
 from pipeline.engine.plan import Step
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Run, Work
@@ -43,22 +43,26 @@ def _can_skip(stage: Stage) -> bool:
     transform, cls = stage.step.transform, type(stage.step.transform)
     if not (stage.takes_arrays and isinstance(transform, RemembersFrames)):
         return False
-    is_replaced = "update" in vars(transform)
-    return not is_replaced and issubclass(author_of(cls, "state_after"), author_of(cls, "update"))
+    gets_arrays = takes_arrays(transform) or is_trusted(transform, ["state_after"])
+    knows_update = issubclass(author_of(cls, "state_after"), author_of(cls, "update"))
+    return gets_arrays and knows_update and "update" not in vars(transform)
 
 
 def _skipping(every_frame: Run, stage: Stage) -> Run:
-    step, index, guard = stage.step, stage.index, stage.guard
+    step, index = stage.step, stage.index
     transform, history = step.transform, step.history
     assert isinstance(transform, RemembersFrames) and history is not None
+    is_ours = stage.guard is None and is_trusted(transform, ["state_after"])
+    guard = Guard(step.name, lends_arrays=True, on_host=True, takes_both=True)
     noted: list[Frame] = []
     written: Frame = {}
 
     def state_after(state: State, frames: list[Frame]) -> State:
-        if guard is None:
+        if is_ours:
             return transform.state_after(state, frames)
         lent = [{key: read_only(value) for key, value in frame.items()} for frame in frames]
-        return guard.keep_state(transform.state_after(state, lent), frames[0][FIRST].shape[:-1])
+        state = transform.state_after(guard.lend_state(state), lent)
+        return guard.keep_state(state, frames[0][FIRST].shape[:-1])
 
     def run(work: Work) -> None:
         if work.first is not None and work.first.is_all:

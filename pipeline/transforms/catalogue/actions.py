@@ -256,7 +256,7 @@ class ActionDiscretizer(TensorTransform):
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         if not state:
             return super().inverse(frame)
-        ((chosen, key, to_env),) = self.constants.backward
+        ((chosen, key, to_env),) = self.bound_constants.backward
         others = {name: value for name, value in frame.items() if name != chosen}
         return others | {key: to_env(frame[chosen], state[key])}  # type: ignore[call-arg]
 

@@ -135,7 +135,7 @@ class DeviceCastTransform(Transform):
     """Moves whole frames to ``device`` and actions back, or only the observations ``in_keys``."""
 
     arrays = is_pairwise = True
-    constants: torch.device
+    bound_constants: torch.device
 
     def __init__(
         self, device: Device, *, in_keys: KeyList = None, out_keys: KeyList = None
@@ -160,8 +160,8 @@ class DeviceCastTransform(Transform):
 
     def render(self, frame: Frame, state: State) -> Frame:
         if self.declared_keys.in_keys is None:
-            frame = {key: moved(value, self.constants) for key, value in frame.items()}
-        return frame | {out: moved(frame[key], self.constants) for key, out in self.key_pairs}
+            frame = {key: moved(value, self.bound_constants) for key, value in frame.items()}
+        return frame | {out: moved(frame[key], self.bound_constants) for key, out in self.key_pairs}
 
     def inverse(self, frame: Frame) -> Frame:
         assert self.input_specs is not None

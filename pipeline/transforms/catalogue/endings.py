@@ -146,7 +146,7 @@ class ReplaceNonFinite(Transform):
 
     arrays = is_pairwise = True
     replaced: torch.Tensor
-    constants: dict[Key, Constant]
+    bound_constants: dict[Key, Constant]
 
     def __init__(self, in_keys: KeyList = None) -> None:
         super().__init__(in_keys)
@@ -189,11 +189,11 @@ class ReplaceNonFinite(Transform):
     def update(self, frame: Frame, state: State) -> State:
         """The state has the last finite observations, and under the reward the rows to replace."""
         library, broken = library_of(frame[FIRST]), zeros_like(frame[FIRST])
-        for key in self.constants:
+        for key in self.bound_constants:
             broken = broken | ~library.isfinite(by_row(frame[key], frame)).all(-1)[..., None]
         new: Frame = {REWARD: broken}
         for key in self._observations():
-            last = self.constants[key].like(broken) if state is None else state[key]
+            last = self.bound_constants[key].like(broken) if state is None else state[key]
             new[key] = where(broken, last, frame[key])
         return new
 
@@ -208,5 +208,5 @@ class ReplaceNonFinite(Transform):
     def render(self, frame: Frame, state: EpisodeState) -> Frame:
         broken = state[REWARD]
         frame = frame | {key: state[key] for key in self._observations()}
-        frame[REWARD] = where(broken, self.constants[REWARD].like(broken), frame[REWARD])
+        frame[REWARD] = where(broken, self.bound_constants[REWARD].like(broken), frame[REWARD])
         return _ended(frame, TRUNCATED, broken & ~frame[FIRST]) if self._ends_episodes() else frame

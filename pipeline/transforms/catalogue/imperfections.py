@@ -85,7 +85,7 @@ class _Imperfection(Transform):
 class _Inert(_Imperfection):
     """Remembers actions. Its constants are those at rest, by which an episode starts."""
 
-    constants: dict[Key, Constant]
+    bound_constants: dict[Key, Constant]
 
     def make_constants(self, specs: FrameSpecs) -> dict[Key, Constant]:
         return {key: nearest_to_zero(specs[key]) for key in self._actions(specs)}
@@ -94,7 +94,7 @@ class _Inert(_Imperfection):
         """Return the last action if an edit starts this in mid-episode, and else one at rest."""
         last = frame[key]
         is_none = (by_row(last, frame) == 0).all(-1)[..., None]
-        return where(is_none, self.constants[key].like(last), last)
+        return where(is_none, self.bound_constants[key].like(last), last)
 
 
 class _Noise(NamedTuple):
@@ -125,7 +125,7 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
 
     history = 0
     arrays = _takes_only_floats = True
-    constants: dict[Key, _Noise]
+    bound_constants: dict[Key, _Noise]
     settings_that_keep_state = settings_that_keep_meaning = ("std", "bias_std")
 
     def __init__(
@@ -182,7 +182,7 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
         new: EpisodeState = {}
         used = 0
         unit = None if draws is None else self._unit_noise(draws)
-        for key, noise in self.constants.items():
+        for key, noise in self.bound_constants.items():
             x = frame[key]
             for name in noise.deviations:
                 drawn = x if unit is None else unit[..., used : used + noise.size].reshape(x.shape)
@@ -199,7 +199,7 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
         return radius * library.cos(math.tau * draws[..., half:])
 
     def _noisy(self, key: Key, x: Array, state: EpisodeState) -> Array:
-        noise, library = self.constants[key], library_of(x)
+        noise, library = self.bound_constants[key], library_of(x)
         added = sum(each.like(x) * state[key, name] for name, each in noise.deviations.items())
         noisy = cast(x + added, x.dtype)
         if not noise.bounds:
@@ -212,7 +212,7 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {
-            k: self._noisy(k, x, state) for k, x in frame.items() if k in self.constants
+            k: self._noisy(k, x, state) for k, x in frame.items() if k in self.bound_constants
         }
 
 
@@ -289,7 +289,7 @@ class Delay(_Inert, ChoosesMeasurements):
         for key in self.in_keys:
             for age in range(longest + 1):
                 new[key, age] = frame[key] if state is None or age == 0 else state[key, age - 1]
-        for key in self.constants:  # The action of age 0 is the one still to come.
+        for key in self.bound_constants:  # The action of age 0 is the one still to come.
             newest = self._starting_action(frame, key) if state is None else frame[key]
             for age in range(1, longest + 1):
                 new[key, age] = newest if state is None or age == 1 else state[key, age - 1]
@@ -300,7 +300,7 @@ class Delay(_Inert, ChoosesMeasurements):
         new, longest = dict(state), self._lags()[-1]
         for age, frame in enumerate(reversed(frames)):
             new.update({(key, age): frame[key] for key in self.in_keys})
-            for key in self.constants if age < longest else ():
+            for key in self.bound_constants if age < longest else ():
                 new[key, age + 1] = where(frame[FIRST], state[key, age + 1], frame[key])
         return new
 
@@ -315,8 +315,8 @@ class Delay(_Inert, ChoosesMeasurements):
         return frame | {out: self._delayed(key, state) for key, out in self.key_pairs}
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
-        with_new = state | {(key, 0): frame[key] for key in self.constants}
-        return frame | {key: self._delayed(key, with_new) for key in self.constants}
+        with_new = state | {(key, 0): frame[key] for key in self.bound_constants}
+        return frame | {key: self._delayed(key, with_new) for key in self.bound_constants}
 
 
 class ActionSmoothing(_Inert):
@@ -343,8 +343,8 @@ class ActionSmoothing(_Inert):
 
     def update(self, frame: Frame, state: State) -> State:
         if state is None:
-            return {key: self._starting_action(frame, key) for key in self.constants}
-        return {key: self._smoothed(frame[key], state[key]) for key in self.constants}
+            return {key: self._starting_action(frame, key) for key in self.bound_constants}
+        return {key: self._smoothed(frame[key], state[key]) for key in self.bound_constants}
 
     def _smoothed(self, action: Array, last: Array) -> Array:
         mixed = cast(self.alpha * action + (1 - self.alpha) * last, last.dtype)
@@ -353,7 +353,7 @@ class ActionSmoothing(_Inert):
         return between(mixed, library.minimum(action, last), library.maximum(action, last))
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
-        return frame | {key: self._smoothed(frame[key], state[key]) for key in self.constants}
+        return frame | {key: self._smoothed(frame[key], state[key]) for key in self.bound_constants}
 
 
 class StickyAction(_Inert):
@@ -384,11 +384,16 @@ class StickyAction(_Inert):
         """The state has what the env got last, and under ``None`` whether it gets that again."""
         sticks = (draws < self.probability) & ~frame[FIRST]
         if state is None:
-            return {None: sticks, **{k: self._starting_action(frame, k) for k in self.constants}}
+            return {
+                None: sticks,
+                **{k: self._starting_action(frame, k) for k in self.bound_constants},
+            }
         return {
             None: sticks,
-            **{k: where(state[None], state[k], frame[k]) for k in self.constants},
+            **{k: where(state[None], state[k], frame[k]) for k in self.bound_constants},
         }
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
-        return frame | {key: where(state[None], state[key], frame[key]) for key in self.constants}
+        return frame | {
+            key: where(state[None], state[key], frame[key]) for key in self.bound_constants
+        }

@@ -54,7 +54,7 @@ class _RunningNorm(Transform):
     settings_that_keep_state: tuple[str, ...] = ("decay",)
     settings_that_keep_meaning = ("decay",)
     statistics: Statistics
-    constants: _Functions
+    bound_constants: _Functions
 
     def __init__(
         self, in_keys: KeyList, out_keys: KeyList, decay: float, eps: float, clip: float | None
@@ -117,7 +117,7 @@ class _RunningNorm(Transform):
 
     def render(self, frame: Frame, state: State) -> Frame:
         result = frame.copy()
-        for key, out, standardised in self.constants.each:
+        for key, out, standardised in self.bound_constants.each:
             result[out] = standardised(frame[key], self.eps, self.clip)
         return result
 
@@ -188,7 +188,7 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
         return self.declared_keys._replace(in_keys=keys)
 
     def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
-        key, add, not_first, _ = self.constants
+        key, add, not_first, _ = self.bound_constants
         if add is not None:
             return add(frame[key], mask, self.decay)
         masks = dict.fromkeys(self.in_keys, mask)
@@ -238,7 +238,7 @@ class RewardNorm(_RunningNorm):
         return discounted_sums(self.key_pairs, frame, state, self.gamma)
 
     def learn(self, frame: Frame, state: EpisodeState, mask: Array = None) -> None:
-        key, add, _, _ = self.constants
+        key, add, _, _ = self.bound_constants
         if add is not None:
             return add(state[key], mask, self.decay)
         self.statistics.update(state, mask, self.decay)

@@ -39,7 +39,7 @@ class LineariseRewards(Transform):
 
     arrays = True
     settings_that_keep_meaning = ("weights",)
-    constants: tuple[dict[Key, Constant], list[Key]]
+    bound_constants: tuple[dict[Key, Constant], list[Key]]
 
     def __init__(
         self, weights: Any = None, in_keys: KeyList = None, *, del_keys: bool = False
@@ -101,7 +101,7 @@ class LineariseRewards(Transform):
         return {k: Constant(x, specs[k].device) for k, x in weights.items()}, self._removed(specs)
 
     def render(self, frame: Frame, state: State) -> Frame:
-        reward, (weights, removed) = frame[REWARD], self.constants
+        reward, (weights, removed) = frame[REWARD], self.bound_constants
         terms = [by_row(frame[key], frame) * each.like(reward) for key, each in weights.items()]
         total = cast(sum(term.sum(-1)[..., None] for term in terms), reward.dtype)
         return {key: x for key, x in frame.items() if key not in removed} | {REWARD: total}

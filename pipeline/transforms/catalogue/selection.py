@@ -158,7 +158,7 @@ class CatTensors(Transform, ChoosesMeasurements):
     """
 
     arrays = True
-    constants: _Join
+    bound_constants: _Join
 
     def __init__(
         self,
@@ -221,8 +221,8 @@ class CatTensors(Transform, ChoosesMeasurements):
 
     def render(self, frame: Frame, state: State) -> Frame:
         keys, (out,) = self.bound_keys.in_keys or (), self.bound_keys.out_keys or ()
-        joined = self.constants.of([frame[key] for key in keys])
-        return _without(frame, self.constants.removed) | {out: joined}
+        joined = self.bound_constants.of([frame[key] for key in keys])
+        return _without(frame, self.bound_constants.removed) | {out: joined}
 
 
 class _Join(NamedTuple):

@@ -346,7 +346,7 @@ class UnaryTransform(TensorTransform):
             raise TypeError(f"fn and inv_fn must be callable, but got {fn!r} and {inv_fn!r}.")
         check_bool("arrays", arrays)
         self.fn, self.inv_fn = fn, inv_fn
-        if arrays != self.arrays:  # A checkpoint knows it by the settings that it has of its own.
+        if arrays:  # A checkpoint knows it by the settings that it has of its own.
             self.arrays = arrays
 
     def check_settings(self) -> None:
@@ -434,7 +434,7 @@ class FiniteTensorDictCheck(Transform):
     """Raises a ``ValueError`` that names the key and the row if a frame holds NaN or infinity."""
 
     arrays = True
-    constants: dict[Key, int]
+    bound_constants: dict[Key, int]
 
     def __init__(self) -> None:
         super().__init__(None, ())
@@ -445,7 +445,7 @@ class FiniteTensorDictCheck(Transform):
         }
 
     def render(self, frame: Frame, state: State) -> Frame:
-        for key, dims in self.constants.items():
+        for key, dims in self.bound_constants.items():
             check_finite(key, frame[key], dims, "Found by FiniteTensorDictCheck.")
         return frame
 

@@ -21,7 +21,7 @@ def state_of(transform: Node, attributes: Attributes) -> Attributes:
     """Leave out its owners, and what is worked out again before it runs."""
     left_out = [OWNERS, "key_pairs"]
     if overrides(type(transform), "make_constants"):
-        left_out.append("constants")
+        left_out.append("bound_constants")
     state = {name: value for name, value in attributes.items() if name not in left_out}
     return (
         state

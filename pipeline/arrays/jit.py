@@ -12,8 +12,7 @@ from pipeline.arrays.values import Array
 HALF = 2  # The item size of float16, which Numba lacks. It is quicker to compare than a dtype.
 
 
-@functools.cache
-def compiled(
+def _compiled(
     function: Callable[..., object], *callees: Callable[..., object]
 ) -> Callable[..., Array]:
     """Return ``function`` compiled by Numba, cached on disk where there is somewhere to write.
@@ -40,7 +39,7 @@ class Kernel:
 
     def __init__(self, function: Callable[..., object], *callees: Callable[..., object]) -> None:
         def compile_and_run(*arguments: object) -> Array:
-            self.run = compiled(function, *callees)
+            self.run = _compiled(function, *callees)
             return self.run(*arguments)
 
         self.run = compile_and_run

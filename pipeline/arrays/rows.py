@@ -13,7 +13,7 @@ import torch
 from numpy import ndarray
 
 from pipeline.arrays.functions import where, zeros_like
-from pipeline.arrays.values import Array, Indices, put
+from pipeline.arrays.values import Array, Indices, any_true, put
 from pipeline.errors import HookError, NonFiniteError
 from pipeline.keys import Frame
 
@@ -153,6 +153,6 @@ def rows_where(flags: Array) -> Rows | None:
     """Return the rows in which a flag of shape ``[*batch, 1]`` is set. A tensor is not read."""
     if type(flags) is not ndarray:
         return Mask(flags)
-    if 1 not in flags.tobytes():  # As any_true, without its call.
+    if not any_true(flags):
         return None
     return Index(flags) if flags.ndim > 1 else ALL

@@ -95,11 +95,6 @@ def all_true(flags: ndarray) -> bool:
 
 
 def take(frame: Frame, rows: tuple[object, ...]) -> Frame:
-    if len(rows) == 1 and type(rows[0]) is ndarray:  # take is several times faster than [].
-        return {
-            key: value.take(rows[0], 0) if type(value) is ndarray else value[rows]
-            for key, value in frame.items()
-        }
     return {key: value[rows] for key, value in frame.items()}
 
 

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from pipeline.arrays.checks import Fault, require
-from pipeline.arrays.values import CPU, NUMPY_DTYPES, Array, as_array, as_numpy, as_tensor
+from pipeline.arrays.values import (
+    CPU,
+    NUMPY,
+    NUMPY_DTYPES,
+    Array,
+    as_array,
+    as_numpy,
+    as_tensor,
+    copy,
+)
 from pipeline.engine.modes import plain_torch
 from pipeline.engine.node import State
 from pipeline.engine.plan import Step
@@ -86,7 +95,7 @@ class Guard:
     def keep(self, key: Key, value: Array, spec: TensorSpec, batch: tuple[int, ...]) -> Array:
         """Return a checked copy of a result, since the code may hold on to it."""
         if self.lends_arrays:
-            if not isinstance(value, (np.ndarray, np.generic)):
+            if not isinstance(value, NUMPY):
                 raise self._wrong_kind(key, value)
             dtype = NUMPY_DTYPES[spec.dtype]
             if stands_for(value.dtype, dtype) and value.shape == batch + spec.shape:
@@ -94,7 +103,7 @@ class Guard:
         elif not isinstance(value, Tensor):
             raise self._wrong_kind(key, value)
         elif value.dtype is spec.dtype and value.shape == (*batch, *spec.shape):
-            return _host_copy(value) if self.on_host else value.clone()
+            return copy(as_array(value)) if self.on_host else value.clone()
         raise HookError(
             f"The {self.name} gave {key!r} shape {tuple(value.shape)} and dtype {value.dtype}, but "
             f"its spec is {spec} and the batch shape is {tuple(batch)}. Count dimensions from the "
@@ -103,7 +112,7 @@ class Guard:
         )
 
     def _wrong_kind(self, key: Key, value: object) -> HookError:
-        if self.takes_both and isinstance(value, (np.ndarray, np.generic)):
+        if self.takes_both and isinstance(value, NUMPY):
             return self._numpy_only(f"It gave an array for {key!r}.")
         wanted = "an array" if self.lends_arrays else "a tensor"
         return HookError(
@@ -146,7 +155,7 @@ class Guard:
         return bool(value.dtype == dtype and value.shape == (*batch, *spec.shape))
 
     def keep_state(self, state: State, batch: tuple[int, ...]) -> State:
-        kinds = (np.ndarray, np.generic) if self.lends_arrays else Tensor
+        kinds = NUMPY if self.lends_arrays else Tensor
         for name, value in state.items() if isinstance(state, dict) and self.takes_both else ():
             if not isinstance(value, kinds):
                 raise self._wrong_kind(name, value)
@@ -192,11 +201,6 @@ def read_only(value: Array) -> np.ndarray:
     view = (value if type(value) is np.ndarray else np.asarray(value)).view()
     view.setflags(False)  # type: ignore[call-arg]  # By keyword it takes twice as long.
     return view
-
-
-def _host_copy(tensor: Tensor) -> Array:
-    value = as_array(tensor)
-    return value.copy() if type(value) is np.ndarray else value.clone()
 
 
 def check_hooks(step: Step) -> None:

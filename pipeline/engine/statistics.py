@@ -19,7 +19,7 @@ from pipeline.arrays.moments import (
     mean_and_variance,
     standardise,
 )
-from pipeline.arrays.values import Array, as_numpy, in_torch
+from pipeline.arrays.values import NUMPY, Array, as_numpy, in_torch
 from pipeline.engine.moments import Moments
 from pipeline.errors import MissingKeyError
 from pipeline.keys import Key, as_key
@@ -148,7 +148,7 @@ class Statistics:
 
     def _shaped(self, key: Key, values: torch.Tensor, like: Array) -> Array:
         values = values.reshape(self._moments.shapes[key])
-        return as_numpy(values) if isinstance(like, (ndarray, np.generic)) else values
+        return as_numpy(values) if isinstance(like, NUMPY) else values
 
     def _known(self, name: Key) -> Key:
         key = as_key(name)

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-import numpy as np
 import torch
 
 from pipeline.arrays import library_of
-from pipeline.arrays.values import Array, as_numpy, as_tensor
+from pipeline.arrays.values import NUMPY, Array, as_numpy, as_tensor
 from pipeline.envs.infos import Infos, as_numbers
 from pipeline.keys import DONE, FIRST, Frame
 
@@ -94,7 +93,7 @@ class InfoSums:
 
 
 def _is_numeric(value: object) -> bool:
-    if isinstance(value, (np.ndarray, np.generic)):
+    if isinstance(value, NUMPY):
         return value.dtype.kind in "biuf"
     return isinstance(value, (int, float, torch.Tensor))
 

@@ -14,14 +14,13 @@ from torch import Tensor
 from pipeline.arrays.checks import Fault, require
 from pipeline.arrays.functions import moved
 from pipeline.arrays.rows import ALL, Rows, rows_where
-from pipeline.arrays.values import CPU, as_array, as_tensor
 from pipeline.engine.compiling.compiler import Program
 from pipeline.engine.draws import Generators
 from pipeline.engine.executor import Executor, leave_out_absent
 from pipeline.engine.node import State
 from pipeline.engine.work import NO_DRAWS, Operation, Work, runs_of
 from pipeline.envs.action_readers import screening
-from pipeline.envs.conversions import in_kind_of
+from pipeline.envs.conversions import as_arrays, in_kind_of
 from pipeline.envs.layout import Layout, ending_worlds
 from pipeline.envs.source import Options, Source
 from pipeline.errors import EnvStateError
@@ -166,7 +165,7 @@ def _noting_actions(number: int) -> Operation:
 
 
 def _fetch_actions(work: StepWork) -> None:
-    work.actions = {key: as_array(as_tensor(x, CPU)) for key, x in work.actions.items()}
+    work.actions = as_arrays(work.actions)
 
 
 # Step.

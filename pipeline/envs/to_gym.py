@@ -18,7 +18,7 @@ from tensordict import TensorDictBase
 from pipeline.arrays.values import NUMPY_DTYPES, Array, any_true, as_numpy
 from pipeline.envs import stepper
 from pipeline.envs.action_readers import ActionReader, array_reader
-from pipeline.envs.backends.adapters.protocol import Space, Value
+from pipeline.envs.backends.adapters.protocol import Space, Value, split_mask
 from pipeline.envs.backends.mask_method import METHOD
 from pipeline.envs.backends.source import source_of
 from pipeline.envs.backends.spaces import widest_box
@@ -299,11 +299,11 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
         return self._sides()[1].space
 
     def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Info]:
-        rest = dict(options or {})
-        mask: Any = {"_reset": rest.pop("reset_mask", None)}
-        root = self._env.reset(mask, seed=seed, options=rest or None)
+        mask, others = split_mask(options)
+        given: Any = {"_reset": mask}
+        root = self._env.reset(given, seed=seed, options=others)
         gym.vector.VectorEnv.reset(self, seed=seed)
-        chosen = np.ravel(mask["_reset"]) if mask["_reset"] is not None else [True] * self.num_envs
+        chosen = [True] * self.num_envs if mask is None else np.ravel(mask)
         rows = [row if is_reset else {} for row, is_reset in zip(self._infos(), chosen)]
         return self._observe(root), passed_on(rows, self.num_envs)
 

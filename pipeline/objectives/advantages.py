@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pipeline.arguments import as_number, check_flags, check_same_shape
-from pipeline.arrays.jit import compiled
+from pipeline.arrays.jit import Kernel
 from pipeline.objectives.reductions import centred, magnitude, widened
 
 __all__ = ["generalized_advantage_estimate", "standardize_advantage"]
@@ -135,10 +135,11 @@ def _estimate_with_kernel(
     advantage, target = np.empty(shape, dtype), np.empty(shape, dtype)
     # Flat contiguous arrays, so that Numba compiles once per dtype and not once per layout.
     flat = [array.ravel() for array in (*arrays, advantage, target)]
-    compiled(_kernel)(gamma, lmbda, max(shape[-1], 1), *flat)
+    _kernel.run(gamma, lmbda, max(shape[-1], 1), *flat)
     return torch.from_numpy(advantage.swapaxes(dim, -1)), torch.from_numpy(target.swapaxes(dim, -1))
 
 
+@Kernel
 def _kernel(
     gamma: float,
     lmbda: float,

@@ -45,14 +45,21 @@ def actor_measurements(specs: FrameSpecs) -> list[Key]:
     return [key for key in keys if not is_privileged(specs, key)] or keys
 
 
-def one_observation(specs: FrameSpecs, fits: Callable[[TensorSpec], bool], takes: str) -> Key:
-    """Return the one measurement that fits, or if none does the one other observation."""
+def or_one_observation(
+    declared: Keys,
+    specs: FrameSpecs,
+    fits: Callable[[TensorSpec], bool] = bool,
+    takes: str = "observation",
+) -> Keys:
+    """Default to the one measurement that fits, or if none does the one other observation."""
+    if declared.in_keys is not None:
+        return declared
     fitting = [key for key in specs.observation_keys if fits(specs[key])]
     keys = [key for key in measurements(specs) if key in fitting] or fitting
     if len(keys) != 1:
         found = f"{keys} all fit" if keys else "none fits"
         raise ValueError(f"Without in_keys it takes the one {takes}, but {found}. Pass in_keys.")
-    return keys[0]
+    return declared._replace(in_keys=(keys[0],))
 
 
 class ChoosesMeasurements:

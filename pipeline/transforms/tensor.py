@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy import ndarray
 
-from pipeline.arrays.values import NUMPY_DTYPES, TORCH_DTYPES, Array
+from pipeline.arrays.values import NUMPY, NUMPY_DTYPES, TORCH_DTYPES, Array
 from pipeline.engine.guard import Guard, read_only, stands_for
 from pipeline.engine.node import ON_ENTRIES, State, author_of, is_trusted, takes_arrays
 from pipeline.keys import Frame, Key, Keys
@@ -20,7 +20,7 @@ from pipeline.specs import FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.frame import action_spec
 from pipeline.specs.spec import clipped_to, effective, fits_numpy
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.default_keys import one_observation
+from pipeline.transforms.default_keys import or_one_observation
 from pipeline.transforms.probe import probe
 
 Function = Callable[[Array], Array]
@@ -113,10 +113,9 @@ class TensorTransform(Transform):
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
         keys = self.declared_keys
-        if keys.in_keys is not None:
-            return keys
-        chosen = () if keys.in_keys_inv else (one_observation(specs, self.accepts, self.takes),)
-        return keys._replace(in_keys=chosen)
+        if keys.in_keys is None and keys.in_keys_inv:
+            return keys._replace(in_keys=())
+        return or_one_observation(keys, specs, self.accepts, self.takes)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
@@ -225,7 +224,7 @@ def _inferred(
         out = guard.call(function, guard.lend(x.numpy() if guard.lends_arrays else x, spec.device))
     if isinstance(out, torch.Tensor) and not guard.lends_arrays:
         return Unbounded(out.shape[len(batch) :], out.device, out.dtype)
-    if not (isinstance(out, (ndarray, np.generic)) and guard.lends_arrays):
+    if not (isinstance(out, NUMPY) and guard.lends_arrays):
         wanted = "an array" if guard.lends_arrays else "a tensor"
         advice = "" if guard.takes_both else " For a function of NumPy arrays, set arrays=True."
         raise TypeError(f"Its function must return {wanted}, but gave {out!r}.{advice}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from pipeline.arrays.jit import compiled
+from pipeline.arrays.jit import Kernel
 from pipeline.data.buffer.sampling import REDRAWS, refuse_to_sample, usable
 from pipeline.data.buffer.storage import Storage
 
@@ -38,13 +38,13 @@ class Priorities:
 
     def set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         """Set float64 priorities. Of several for one slot, the last counts."""
-        self.highest = compiled(_set)(
+        self.highest = _set.run(
             self._sums, self._least, self.values, slots, priorities, self.alpha, self.highest, False
         )
 
     def park(self, slots: np.ndarray) -> None:
         same = self.values[slots]
-        compiled(_set)(self._sums, self._least, self.values, slots, same, self.alpha, 0.0, True)
+        _set.run(self._sums, self._least, self.values, slots, same, self.alpha, 0.0, True)
 
     def parked(self, size: int) -> np.ndarray:
         return np.flatnonzero(self._sums[len(self.values) :][:size] == 0)
@@ -62,7 +62,7 @@ class Priorities:
             if not self._sums[1]:
                 refuse_to_sample(storage, behind, 0)
             drawn = np.empty(len(open_rows), np.int64)
-            compiled(_descend)(self._sums, generator.random(len(drawn)), drawn)
+            _descend.run(self._sums, generator.random(len(drawn)), drawn)
             if not behind:
                 return drawn
             slots[open_rows] = drawn
@@ -80,6 +80,7 @@ class Priorities:
         return np.asarray(ratios**beta, np.float32)
 
 
+@Kernel
 def _set(
     sums: np.ndarray,
     least: np.ndarray,
@@ -103,6 +104,7 @@ def _set(
     return highest
 
 
+@Kernel
 def _descend(sums: np.ndarray, draws: np.ndarray, out: np.ndarray) -> None:
     """Kernel: turn numbers from [0, 1) into slots."""
     capacity = sums.size // 2

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from pipeline.arrays.jit import compiled
+from pipeline.arrays.jit import Kernel
 from pipeline.data.buffer.storage import MISSING, Storage
 
 __all__: list[str] = []
@@ -22,7 +22,7 @@ def usable(storage: Storage, slots: np.ndarray, behind: int, ahead: int = 0) -> 
     The history is the ``behind`` steps before, or as many as the episode had.
     """
     out = np.empty(len(slots), bool)
-    compiled(_reaches)(storage.previous, storage.following, slots, behind, ahead, out)
+    _reaches.run(storage.previous, storage.following, slots, behind, ahead, out)
     return out
 
 
@@ -53,7 +53,7 @@ def uniform(
 def walk(links: np.ndarray, slots: np.ndarray, length: int) -> np.ndarray:
     """Return ``[length, n]`` slots along ``links``. A walk that ends early repeats its last."""
     out = np.empty((length, len(slots)), np.int64)
-    compiled(_walk)(links, slots, out)
+    _walk.run(links, slots, out)
     return out
 
 
@@ -77,6 +77,7 @@ def _below(size: int, generator: np.random.Generator, count: int) -> np.ndarray:
     return draws.astype(np.int64)
 
 
+@Kernel
 def _reaches(
     previous: np.ndarray,
     following: np.ndarray,
@@ -99,6 +100,7 @@ def _reaches(
         out[i] = back != MISSING and front >= 0
 
 
+@Kernel
 def _walk(links: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
     """Kernel of ``walk``."""
     for i in range(slots.size):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from pipeline.arrays.jit import compiled
+from pipeline.arrays.jit import Kernel
 from pipeline.data.buffer.allocation import allocate, chunks
 from pipeline.data.buffer.fields import HELD_AS, UNMARKED, Fields
 from pipeline.keys import (
@@ -200,7 +200,7 @@ class Storage:
         return len(last)
 
     def _place(self, before: np.ndarray) -> None:
-        self._free_count = compiled(_link)(
+        self._free_count = _link.run(
             self.previous, self.following, self._free, self._free_count, self.count, before
         )
         self.count += len(before)
@@ -250,7 +250,7 @@ class Storage:
         out = np.empty((len(slots), *roots.shape[1:]), roots.dtype)
         # Plain words, so that two compiled versions serve every dtype and shape.
         word = np.uint8 if roots.strides[0] % 4 else np.uint32
-        compiled(_copy_following)(
+        _copy_following.run(
             np.frombuffer(roots, word),
             np.frombuffer(tails, word),
             self.following,
@@ -268,6 +268,7 @@ def differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.asarray((a != b).any(1))
 
 
+@Kernel
 def _link(
     previous: np.ndarray,
     following: np.ndarray,
@@ -306,6 +307,7 @@ def _link(
     return free_count
 
 
+@Kernel
 def _copy_following(
     roots: np.ndarray, tails: np.ndarray, following: np.ndarray, slots: np.ndarray, out: np.ndarray
 ) -> None:

@@ -95,7 +95,7 @@ class ArrayReader:
         """Complete observations, by default with one batch dimension, to a first frame."""
         batch = next(iter(frame.values())).shape[:1] if batch is None else batch
         if batch not in self._first_entries:
-            unset = np.zeros((*batch, 1), bool)
+            unset = _unset(batch)
             keys = (*self.actions.specs, REWARD, *reward_vector(self.reward_vector_size))
             entries = {key: host_zeros(self.specs[key], batch) for key in keys}
             self._first_entries[batch] = entries | dict.fromkeys(FLAGS, unset) | {FIRST: ~unset}

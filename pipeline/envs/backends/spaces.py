@@ -130,19 +130,17 @@ def chosen_entries(space: Space, keys: Key | Iterable[Key] | None) -> Space:
     if keys is None:
         return space
     paths = [path(key) for key in as_keys(keys)]
-    names = list(space.spaces) if isinstance(space, spaces.Dict) else []
-    unknown = [steps[0] for steps in paths if steps[0] not in names]
+    parts = space.spaces if isinstance(space, spaces.Dict) else {}
+    unknown = [steps[0] for steps in paths if steps[0] not in parts]
     if unknown or not paths:
         raise MissingKeyError(
             f"observation_keys must name entries of a Dict space, but got {unknown} for {space}."
         )
     chosen = []
-    for name in names:
+    for name, part in parts.items():
         rests = [steps[1:] for steps in paths if steps[0] == name]
         if rests:
-            chosen.append(
-                (name, chosen_entries(dict(parts_of(space))[name], rests if all(rests) else None))
-            )
+            chosen.append((name, chosen_entries(part, rests if all(rests) else None)))
     return spaces.Dict(chosen)
 
 

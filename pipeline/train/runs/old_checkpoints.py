@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from pipeline.train.config import TrainConfig
 from pipeline.train.runs.saved_chains import chain_digest
 from pipeline.transforms.saved.old_releases import OWN
-from pipeline.transforms.saved.values import Json, by_reference, decode, encode
+from pipeline.transforms.saved.values import Json, JsonObject, by_reference, decode, encode
 
-Run = dict[str, Any]
+Run = JsonObject
 
 # The library had none of these when it wrote version 2, so there they are classes of a user's.
 _ADDED_IN_VERSION_3 = "ActionSmoothing AddNoise Delay LineariseRewards RandomTruncationTransform"

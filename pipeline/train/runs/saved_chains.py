@@ -27,7 +27,7 @@ from pipeline.transforms.saved.config import VERSION
 from pipeline.transforms.saved.values import JsonObject, by_reference
 
 GIVEN = "$given"
-Entry = dict[str, Any]
+Entry = JsonObject
 
 
 @by_reference()

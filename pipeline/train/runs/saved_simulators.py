@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pipeline.arrays.values import TORCH_DTYPES
+from pipeline.arrays.values import NUMPY, TORCH_DTYPES
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.backends.source import NotSaved, SimulatorState
-from pipeline.transforms.saved.values import JsonObject, decode, encode
+from pipeline.transforms.saved.values import Json, JsonObject, decode, encode
 
 _PREFIX = "simulators."
 
@@ -25,7 +25,7 @@ def simulators_to_config(state: SimulatorState) -> tuple[dict[str, object], dict
         if isinstance(value, Tensor):
             tensors[name := f"{_PREFIX}{len(tensors)}"] = value.detach().cpu().clone()
             return {"tensor": name}
-        if isinstance(value, (np.ndarray, np.generic)) and value.dtype in TORCH_DTYPES:
+        if isinstance(value, NUMPY) and value.dtype in TORCH_DTYPES:
             kind = "array" if isinstance(value, np.ndarray) else "number"
             return {kind: written(torch.from_numpy(np.array(value)))}
         if type(value) in (list, tuple):
@@ -51,7 +51,7 @@ def simulators_to_config(state: SimulatorState) -> tuple[dict[str, object], dict
 
 
 def simulators_from_config(config: JsonObject, tensors: Mapping[str, Tensor]) -> SimulatorState:
-    readers: JsonObject = {
+    readers: dict[str, Callable[[Json], object]] = {
         "tensor": lambda name: tensors[name].clone(),
         "array": lambda body: read(body).numpy(),
         "number": lambda body: read(body).numpy()[()],

@@ -18,7 +18,7 @@ from pipeline.specs.frame import action_spec, check_size, chosen_actions
 from pipeline.specs.spec import bounds_of, compact, including, reshaped, within
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.catalogue.entries import check_fill
-from pipeline.transforms.default_keys import one_observation
+from pipeline.transforms.default_keys import or_one_observation
 from pipeline.transforms.settings import check_dim
 
 
@@ -66,11 +66,8 @@ class CatFrames(Transform):
             raise ValueError('padding_value has no effect without padding="constant".')
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
-        if self.declared_keys.in_keys is not None:
-            return self.declared_keys
         takes = f"observation that has a dim {self.dim}"
-        key = one_observation(specs, lambda spec: spec.ndim >= -self.dim, takes)
-        return self.declared_keys._replace(in_keys=(key,))
+        return or_one_observation(self.declared_keys, specs, lambda x: x.ndim >= -self.dim, takes)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
@@ -153,9 +150,7 @@ class TimeMaxPool(Transform):
         as_count("T", self.T, limit=limits.FRAMES)
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
-        if self.declared_keys.in_keys is not None:
-            return self.declared_keys
-        return self.declared_keys._replace(in_keys=(one_observation(specs, bool, "observation"),))
+        return or_one_observation(self.declared_keys, specs)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs

@@ -119,10 +119,7 @@ class _Removal(Transform):
         return specs.without(*self.in_keys)
 
     def render(self, frame: Frame, state: State) -> Frame:
-        result = frame.copy()
-        for key in self.bound_keys.in_keys or ():
-            del result[key]
-        return result
+        return _without(frame, self.bound_keys.in_keys or ())
 
 
 class ExcludeTransform(_Removal):

@@ -24,7 +24,7 @@ from pipeline.pickles import is_built_in
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import allows, bounds_of, compact, within
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.default_keys import one_observation
+from pipeline.transforms.default_keys import or_one_observation
 from pipeline.transforms.guarded_values import plain, watched
 from pipeline.transforms.probe import probe
 from pipeline.transforms.tensor import Function, TensorTransform
@@ -394,9 +394,7 @@ class ModuleTransform(Transform):
         return self
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
-        if self.declared_keys.in_keys is not None:
-            return self.declared_keys
-        return self.declared_keys._replace(in_keys=(one_observation(specs, bool, "observation"),))
+        return or_one_observation(self.declared_keys, specs)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         def trial(_: tuple[int, ...], generator: torch.Generator) -> list[torch.Tensor]:

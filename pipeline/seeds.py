@@ -48,16 +48,16 @@ def global_states(device: torch.device) -> dict[str, Tensor]:
     }
     states = {name: torch.tensor(values, dtype=torch.float64) for name, values in numbers.items()}
     states["cpu"] = torch.get_rng_state()
-    if device.type == "cuda":
-        states["cuda"] = torch.cuda.get_rng_state(device)
+    if _has_generator(device):
+        states[device.type] = torch.get_device_module(device).get_rng_state(device)
     return states
 
 
 def set_global_states(states: Mapping[str, Tensor], device: torch.device) -> None:
     """Restore those of ``global_states`` that are given."""
     torch.set_rng_state(states["cpu"])
-    if device.type == "cuda" and "cuda" in states:
-        torch.cuda.set_rng_state(states["cuda"], device)
+    if _has_generator(device) and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
     if "python" in states:
         *words, has_spare, spare = states["python"].tolist()
         random.setstate((3, tuple(map(int, words)), spare if has_spare else None))
@@ -65,6 +65,10 @@ def set_global_states(states: Mapping[str, Tensor], device: torch.device) -> Non
         *words, position, has_spare, spare = states["numpy"].tolist()
         key = np.array(words, np.uint32)
         np.random.set_state(("MT19937", key, int(position), int(has_spare), spare))
+
+
+def _has_generator(device: torch.device) -> bool:
+    return device.type not in ("cpu", "meta")
 
 
 @contextlib.contextmanager

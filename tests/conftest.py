@@ -8,7 +8,12 @@ import torch._dynamo
 import torch._inductor.config
 from hypothesis import settings
 
-collect_ignore = ["simulators"]  # They need simulators that only "make test-simulators" installs.
+from tests import devices
+
+collect_ignore = [
+    "simulators",  # They need simulators that only "make test-simulators" installs.
+    "devices/stand_in.py",  # Importing it registers a device.
+]
 
 # Tracing makes many objects and describes each side effect for a log, and both take time.
 gc.set_threshold(100_000)
@@ -27,6 +32,20 @@ def pytest_collection_finish():
     gc.freeze()  # Each later collection would go through all that has been imported.
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", action="store_true", help="run gpu tests on a stand-in device")
+
+
+def pytest_configure(config):
+    if config.getoption("--stand-in"):
+        devices.use_stand_in()
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    stands_in = item.config.getoption("--stand-in")
+    if item.get_closest_marker("gpu") and not (stands_in or torch.cuda.is_available()):
+        pytest.skip("needs a CUDA device, or --stand-in")
+    if item.get_closest_marker("cuda") and stands_in:
+        pytest.skip("tests CUDA itself")
+    if item.get_closest_marker("stand_in") and not stands_in:
+        pytest.skip("needs --stand-in")

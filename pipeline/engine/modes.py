@@ -14,11 +14,12 @@ from torch import nn
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOTHING_TO_DO = contextlib.nullcontext()
+_ACCELERATOR = (torch.accelerator.current_accelerator() or torch.device("cuda")).type
 
 
 def plain_torch(inference: bool | None = None) -> contextlib.AbstractContextManager[object]:
     """Turn gradients and autocast off. ``inference``, if given, sets the inference mode too."""
-    autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    autocasts = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled(_ACCELERATOR)
     if autocasts or inference not in (None, torch.is_inference_mode_enabled()):
         return _switching_modes(inference)
     # Both cost less than torch.no_grad(), and a chain enters this for each of a user's functions.
@@ -28,7 +29,7 @@ def plain_torch(inference: bool | None = None) -> contextlib.AbstractContextMana
 @contextlib.contextmanager
 def _switching_modes(inference: bool | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+        for device_type in filter(torch.is_autocast_enabled, ("cpu", _ACCELERATOR)):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         if inference is not None:
             stack.enter_context(torch.inference_mode(inference))

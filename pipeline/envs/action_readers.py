@@ -14,7 +14,7 @@ from pipeline.arrays.checks import Checks, Fault
 from pipeline.arrays.values import NUMPY_DTYPES, Array, all_true, as_array
 from pipeline.keys import Key
 from pipeline.specs import Binary, Categorical, OneHot, TensorSpec
-from pipeline.specs.spec import allows, bounds_of
+from pipeline.specs.spec import allows, bounds_of, fits_numpy
 
 ActionReader = Callable[[object], Array]
 
@@ -60,6 +60,8 @@ def action_reader(key: Key, spec: TensorSpec) -> ActionReader:
                 return array
         return read_any(value)
 
+    if not fits_numpy(spec):
+        return read_any
     if allowed is np.isfinite and len(shape) == 1 and shape[0] <= _FEW:
         return read_few_numbers
     return read_one_choice if choices else read_regular
@@ -153,7 +155,7 @@ def _of_the_right_kind(key: Key, value: object, spec: TensorSpec) -> torch.Tenso
 
 
 def _converted(key: Key, value: object, spec: TensorSpec) -> torch.Tensor:
-    value = _of_the_right_kind(key, value, spec)
+    value = _of_the_right_kind(key, value, spec).to(spec.device)
     cast = value.to(spec.dtype, copy=True, memory_format=torch.contiguous_format)
     if not _is_discrete(spec):
         if not cast.isfinite().all():

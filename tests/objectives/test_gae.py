@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from pipeline.objectives import GAE, generalized_advantage_estimate, standardize_advantage
+from tests.devices import GPU
 
 NAN = float("nan")
 
@@ -175,7 +176,7 @@ def test_runs_on_a_device_that_numpy_cannot_read():
 @pytest.mark.gpu
 def test_a_gpu_gives_the_values_of_the_definition():
     data = rollout(4, 50, fillers=True)
-    advantage = GAE(0.9, 0.8, None)(data.to("cuda"))["advantage"]
+    advantage = GAE(0.9, 0.8, None)(data.to(GPU))["advantage"]
     assert_close(advantage.cpu(), advantages_by_definition(data, 0.9, 0.8))
 
 

@@ -16,6 +16,7 @@ from pipeline.specs import (
     OneHot,
     Unbounded,
 )
+from tests.devices import GPU
 
 SPECS = [
     Unbounded((2, 3)),
@@ -179,7 +180,7 @@ class TestComposite:
 @pytest.mark.gpu
 @pytest.mark.parametrize("spec", SPECS[:-1], ids=repr)
 def test_a_spec_on_a_gpu_draws_the_same_values_there(spec):
-    moved = spec.to("cuda")
+    moved = spec.to(torch.device(GPU).type)
     draws = moved.rand(generator=seeded())
-    assert draws.is_cuda and moved.is_in(draws) and moved == spec.to("cuda:0")
+    assert draws.device == torch.device(GPU) and moved.is_in(draws) and moved == spec.to(GPU)
     assert draws.tolist() == spec.rand(generator=seeded()).tolist()

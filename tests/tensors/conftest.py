@@ -2,6 +2,7 @@ import pytest
 
 from pipeline.envs import TensorEnv, TransformedEnv
 from pipeline.transforms import Compose
+from tests.devices import GPU
 from tests.tensor_toys import Counters, on_tensors
 
 # By name: the device, and what is done to the env.
@@ -9,9 +10,9 @@ EXECUTORS = {
     "host": ("cpu", lambda env: env),
     "tensors": ("cpu", on_tensors),
     "traced": ("cpu", lambda env: env.compile(simulator=True, backend="eager")),
-    "gpu": ("cuda", lambda env: env),
-    "gpu graph": ("cuda", lambda env: env.compile()),
-    "gpu graph with simulator": ("cuda", lambda env: env.compile(simulator=True)),
+    "gpu": (GPU, lambda env: env),
+    "gpu graph": (GPU, lambda env: env.compile()),
+    "gpu graph with simulator": (GPU, lambda env: env.compile(simulator=True)),
 }
 
 

@@ -176,9 +176,8 @@ def test_info_keys_are_those_from_before_a_reset(make):
 def test_the_callers_modes_change_nothing(make, context):
     torch.manual_seed(0)
     chain = T.Compose(T.ModuleTransform(torch.nn.Linear(1, 3)), T.VecNorm(), T.CatFrames(2, -1))
-    plain = make(chain.clone())
-    env = make(chain.to(plain.device))
-    plain.transform.to(plain.device)
+    chain.to(make().device)
+    plain, env = make(chain.clone()), make(chain)
     expected = [play(plain, 3), play(plain, 3, auto_reset=False)]
     with context(*[plain.device.type] * (context is torch.autocast)):
         inside = play(env, 3)

@@ -19,6 +19,7 @@ from pipeline.keys import NEXT, flatten, is_under
 from pipeline.testing import check_transform
 from pipeline.testing.playback import draw_alike
 from pipeline.transforms import Compose, DeviceCastTransform, DTypeCastTransform, Transform
+from tests.devices import GPU, cpu_and_gpu
 from tests.tensor_toys import DISABLED, MODES, Scripted, on_tensors
 from tests.toys import assert_same
 from tests.transforms.chains import BASES, TABLE, Picker, Sampler
@@ -258,7 +259,7 @@ def test_tensor_equals_host(seed):
 
 
 @cases(9)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])
+@cpu_and_gpu()
 @pytest.mark.slow
 def test_a_compiled_tensor_env_equals_the_host(seed, device):
     mode, envs = MODES[seed % len(MODES)], []
@@ -267,7 +268,7 @@ def test_a_compiled_tensor_env_equals_the_host(seed, device):
         picker = Picker(base.specs, seed, mode is DISABLED, where)
         chain = Compose(picker.make(LINES[seed % len(LINES)]), *picker.chain(5))
         envs.append(TransformedEnv(base, chain.to(where), keep_raw=True))
-    envs[1].compile(simulator=True, backend="eager" if device == "cpu" else "inductor")
+    envs[1].compile(simulator=True, **({"backend": "eager"} if device == "cpu" else {}))
     assert_alike_across_edits(*envs, seed, mode is DISABLED, device)
 
 
@@ -283,7 +284,7 @@ def test_the_laws_hold_behind_a_bfloat16_entry(seed):
 @pytest.mark.parametrize("line", LINES, ids=name)
 def test_every_transform_gives_on_a_gpu_what_it_gives_on_the_cpu(line):
     results = []
-    for device in "cpu", "cuda":
+    for device in "cpu", GPU:
         base = TransformedEnv(BASES["serial"](), DeviceCastTransform(device))
         transform = Picker(base.specs, 0, device=device).make(line).to(device)
         env = TransformedEnv(base, transform)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 def needs_copies(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type not in ("cpu", "meta")
 
 
 @contextlib.contextmanager

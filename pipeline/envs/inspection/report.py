@@ -121,8 +121,8 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
 
 
 def _wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type not in ("cpu", "meta"):
+        torch.accelerator.synchronize(device)
 
 
 def _row_name(prefix: str, position: Position, transform: nn.Module) -> str:

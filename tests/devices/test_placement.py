@@ -1,4 +1,4 @@
-"""Tensors stay on their device. These tests skip without a CUDA device."""
+"""Tensors stay on their device."""
 
 import pytest
 import torch
@@ -7,13 +7,11 @@ from pipeline import transforms as T
 from pipeline.envs import GymEnv, SerialEnv, TransformedEnv, check_env_specs
 from pipeline.objectives import GAE, ClipPPOLoss, KLPENPPOLoss, PPOLoss
 from pipeline.train import TrainConfig, Trainer, load_policy, make_actor_critic
+from tests.devices import cpu_and_gpu
 from tests.tensor_toys import Counters
 from tests.toys import assert_same
 
-# On the CPU they check only themselves, so that they are sound when a GPU comes.
-pytestmark = pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]
-)
+pytestmark = cpu_and_gpu()
 
 
 def pendulums(device, cast=False):

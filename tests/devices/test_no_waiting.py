@@ -5,6 +5,7 @@ import torch
 
 from pipeline import transforms as T
 from pipeline.envs import TensorEnv, TransformedEnv
+from tests.devices import GPU, not_waiting
 from tests.tensor_toys import MODES, Counters, play
 
 pytestmark = pytest.mark.gpu
@@ -18,27 +19,25 @@ def robot(device, mode=MODES[0], chain=None):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_step_does_not_synchronise(mode, compiled):
-    env = robot("cuda", mode).compile() if compiled else robot("cuda", mode)
+    env = robot(GPU, mode).compile() if compiled else robot(GPU, mode)
     play(env, 5)
-    root = env.reset()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    root, action = env.reset(), env.action_spec.rand()
+    with not_waiting():
         for _ in range(10):
-            step, root = env.step_and_maybe_reset(env.rand_action(root))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+            step, root = env.step_and_maybe_reset(root.set("action", action))
     assert step["next", "observation"].isfinite().all()
 
 
+@pytest.mark.cuda
 def test_a_compiled_chain_is_captured():
     from torch._dynamo.utils import counters
 
     skipped = counters["inductor"]["cudagraph_skips"]
-    play(robot("cuda").compile(), 5)
+    play(robot(GPU).compile(), 5)
     assert counters["inductor"]["cudagraph_skips"] == skipped
 
 
-@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")])
+@pytest.mark.parametrize("devices", [("cpu", GPU), (GPU, "cpu")])
 def test_statistics_load_and_move_across_devices(devices):
     first = robot(devices[0])
     play(first, 5)

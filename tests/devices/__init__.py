@@ -1,0 +1,35 @@
+"""The device of the tests marked ``gpu``: CUDA, or with ``pytest --stand-in`` a stand-in for it."""
+
+import contextlib
+
+import pytest
+import torch
+
+GPU = "cuda:0"
+stand_in = None
+
+
+def use_stand_in():
+    global GPU, stand_in
+    import tests.devices.stand_in as stand_in
+
+    GPU = str(stand_in.DEVICE)
+
+
+def cpu_and_gpu():
+    return pytest.mark.parametrize("device", ["cpu", pytest.param(GPU, marks=pytest.mark.gpu)])
+
+
+@contextlib.contextmanager
+def not_waiting():
+    """Fail if the host waits for the device meanwhile. The stand-in also fails for an upload."""
+    if stand_in is not None:
+        stand_in.counts.clear()
+        yield
+        assert not +stand_in.counts, stand_in.counts
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -4,13 +4,13 @@ DEMO := .venv-demo
 DEV := .venv
 DOCS := .venv-docs
 DEVICE ?= cpu
-SIMULATORS := envpool mjlab mani_skill
+SIMULATORS := envpool mjlab mani_skill playground
 
 # Python compiles a module when it is first imported, which is quicker than pip compiling them all.
 unexport PYTHONDONTWRITEBYTECODE
 INSTALL := pip install --quiet --no-compile -c constraints.txt
 
-.PHONY: demo test mypy pytest test-slow test-gpu test-simulators bench docs
+.PHONY: demo test mypy pytest test-slow test-device test-gpu test-simulators bench docs
 
 demo: $(DEMO)/.installed
 	$(DEMO)/bin/pipeline train CartPoleNoVel-v1 --import examples.hidden_velocity \
@@ -30,6 +30,10 @@ pytest: $(DEV)/.installed
 
 test-slow: $(DEV)/.installed
 	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal -m slow
+
+# The tests of test-gpu, on a stand-in for the GPU.
+test-device: $(DEV)/.installed
+	$(DEV)/bin/pytest -q --numprocesses 2 --dist worksteal --stand-in -m gpu
 
 test-gpu: $(DEV)/.installed
 	@$(DEV)/bin/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('Torch finds no CUDA device.')"

@@ -60,6 +60,15 @@ def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def has_float64(device: torch.device) -> bool:
+    """Apple's MPS has none."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        return False
+    return True
+
+
 def can_read(tensor: torch.Tensor) -> bool:
     """Whether the tensor has values now, which it lacks on the meta device and while tracing."""
     return not (tensor.is_meta or torch.compiler.is_compiling())

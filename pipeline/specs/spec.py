@@ -37,14 +37,21 @@ def as_device(device: Device) -> torch.device:
     if device is None or device is CPU:
         return CPU
     try:
-        return torch.empty(0, device=device).device
+        return torch.empty(0, dtype=torch.float64, device=device).device
+    except TypeError:
+        known = torch.empty(0, device=device).device  # Unless it is no device at all.
+        raise DeviceError(
+            f"The device {known} has no float64, which statistics, sums and scalings need to stay "
+            "right. Keep envs, chains and recorded data on the CPU. Networks can still run there, "
+            f"as with TrainConfig(device={known.type!r})."
+        ) from None
     except (AssertionError, ImportError, RuntimeError) as error:
         reason = str(error).partition("\n")[0]
         raise DeviceError(f"The device {device!r} cannot be used: {reason:.200}") from None
 
 
 class DeviceError(ValueError, RuntimeError):
-    """A device is misspelt, or is not on this machine."""
+    """A device is misspelt, is not on this machine, or cannot hold an env."""
 
 
 class Immutable:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pipeline.arrays.rows import Rows
-from pipeline.arrays.values import as_array, as_numpy, stack_frames
+from pipeline.arrays.values import CPU, as_array, as_numpy, stack_frames
 from pipeline.engine.draws import Generators
 from pipeline.engine.plan import Step
 from pipeline.envs import EnvBase, TransformedEnv
@@ -36,7 +36,7 @@ def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Record
     specs = env.specs.without(ACTION_MASK) if ACTION_MASK in env.specs else env.specs
     with keeping_statistics(env):
         env.set_seed(seed)
-        data = env.rollout(steps, break_when_any_done=False)
+        data = env.rollout(steps, break_when_any_done=False).cpu()
     lengths = itertools.cycle(_LENGTHS)
     unset, flagged = np.zeros(1, bool), np.ones(1, bool)
     episodes: list[Recording] = []
@@ -49,7 +49,7 @@ def record(env: EnvBase, steps: int, seed: int) -> tuple[FrameSpecs, list[Record
             if not left:
                 first: Frame = {key: as_array(step[key]) for key in specs.observation_keys}
                 first |= {**dict.fromkeys(FLAGS, unset), FIRST: flagged}
-                episodes.append([first | {REWARD: host_zeros(specs[REWARD], ())}])
+                episodes.append([first | {REWARD: host_zeros(specs[REWARD].to(CPU), ())}])
                 left = next(lengths)
             frame: Frame = {
                 key: as_array(step["next"][key]) for key in (*specs.observation_keys, REWARD)
@@ -91,7 +91,8 @@ class Playback(Source):
         self._episode[chosen] += 1
         self._position[chosen] = 0
         batch = chosen.shape if self.batch else ()
-        actions = {key: host_zeros(self._specs[key], batch) for key in self._specs.action_keys}
+        specs = {key: self._specs[key].to(CPU) for key in self._specs.action_keys}
+        actions = {key: host_zeros(spec, batch) for key, spec in specs.items()}
         return self._current(chosen) | actions
 
     def _current(self, rows: np.ndarray) -> Frame:

@@ -17,7 +17,7 @@ from pipeline.envs.policies import Policy
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models import carry_memory
 from pipeline.train.live_runs import undisturbing, up_to_date
-from pipeline.train.networks import act
+from pipeline.train.networks import act, acting_on, device_of
 from pipeline.train.returns import (
     EpisodeReturns,
     count_worlds,
@@ -70,6 +70,7 @@ def evaluate(
     networks = [policy] if isinstance(policy, nn.Module) else []
     if networks:
         carry_memory(frozen, *networks)
+    policy = acting_on(device_of(policy), policy, frozen)
     forgives = bool(replacers_in(frozen))
     owed = [len(range(row, episodes, rows)) for row in range(rows)]
     lengths, sums, returns = [0] * rows, EpisodeReturns(rows), []

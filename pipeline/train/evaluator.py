@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from tensordict import TensorDictBase
 from torch import nn
 
 from pipeline.engine.plan import Provenance
@@ -20,7 +19,6 @@ from pipeline.models.fit import keys_read
 from pipeline.seeds import keeping_globals, seed_globals
 from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.evaluation import evaluate, frozen_like
-from pipeline.train.networks import act
 from pipeline.train.refits.refitting import NOTHING_LOST, Refit
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.folder import RunFolder
@@ -69,15 +67,11 @@ class Evaluator:
 
     def mean_return(self, actor: nn.Module) -> float:
         """Evaluate a copy of ``actor`` behind the chains of the run."""
-        frozen, actor = frozen_like(self._env, self._bare()), copy.deepcopy(actor).eval()
-        device, seed = torch.device(self._config.device), self._spare.seed
-
-        def policy(root: TensorDictBase) -> TensorDictBase:
-            return act(actor, root.to(device))
-
-        with keeping_globals(device):
+        frozen, seed = frozen_like(self._env, self._bare()), self._spare.seed
+        with keeping_globals(torch.device(self._config.device)):
             seed_globals(seed)
-            return statistics.fmean(evaluate(frozen, policy, self._config.eval_episodes, seed=seed))
+            returns = evaluate(frozen, copy.deepcopy(actor), self._config.eval_episodes, seed=seed)
+        return statistics.fmean(returns)
 
     def keep_if_best(self, score: float, checkpoint: Callable[[], Checkpoint]) -> None:
         self.best_is_outdated = False

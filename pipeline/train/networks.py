@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
 from tensordict import TensorDictBase
 from torch import nn
 
+from pipeline.arrays.values import has_float64
+from pipeline.envs import EnvBase
 from pipeline.envs.policies import Policy
-from pipeline.keys import ACTION, Key
+from pipeline.keys import ACTION, DONE, Key, flatten
 from pipeline.models.actor_critic import Actor, actions_from
 from pipeline.objectives import policy
 from pipeline.objectives.networks import check_critic
 from pipeline.specs import FrameSpecs
 
 MakeNetworks = Callable[[FrameSpecs], Any]
+Data = TypeVar("Data", bound=TensorDictBase)
 
 
 def given_networks(make: MakeNetworks, specs: FrameSpecs) -> tuple[nn.Module, nn.Module]:
@@ -49,3 +53,33 @@ def act(actor: Policy, root: TensorDictBase) -> TensorDictBase:
     for key, action in zip(heads, actions_from(heads.values())):
         root.set(key, action)
     return root
+
+
+def device_of(network: object) -> torch.device | None:
+    """Return the one device of a module's parameters, if there is one."""
+    parameters = network.parameters() if isinstance(network, nn.Module) else ()
+    devices = {each.device for each in parameters}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def for_networks(data: Data, device: torch.device) -> Data:
+    """Return an env's data on the networks' device, in float32 if that has no float64."""
+    if not has_float64(device):
+        data = data.apply(lambda x: x.float() if x.dtype == torch.float64 else x)  # type: ignore[assignment]
+    return data.to(device)
+
+
+def acting_on(device: torch.device | None, policy: Policy, env: EnvBase) -> Policy:
+    """Return a policy for ``env`` that runs on ``device``, and brings back what it writes."""
+    if device is None or all(spec.device == device for spec in env.specs.values()):
+        return policy
+
+    def from_afar(root: TensorDictBase) -> TensorDictBase:
+        moved = for_networks(root, device)
+        given = flatten(moved)
+        for key, value in flatten(act(policy, moved)).items():
+            if value is not given.get(key):
+                root.set(key, value.to(root[DONE].device))
+        return root
+
+    return from_afar

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from pipeline.arrays.values import upload
 from pipeline.engine.modes import make_repeatable
 from pipeline.envs import EnvBase
+from pipeline.envs.policies import Policy
 from pipeline.keys import NEXT, RAW, REWARD, VALID, Frame, Key, flatten, nest
 from pipeline.models.actor_critic import Actor
 from pipeline.models.fit import keys_read, writes_memory
@@ -27,7 +28,7 @@ from pipeline.train.adam import VectorAdam
 from pipeline.train.compiled import Compiled
 from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.gradients import OLD_LOG_PROB, REPORTED, Gradients
-from pipeline.train.networks import act, action_key_of
+from pipeline.train.networks import act, acting_on, action_key_of, for_networks
 from pipeline.train.ranks import Ranks
 
 _RATE_FACTOR, _LEAST_RATE, _GREATEST_RATE = 1.5, 1e-5, 1e-2  # For target_kl, as in rsl_rl.
@@ -71,19 +72,19 @@ class PPO:
 
     def copy_first_ranks_networks(self) -> None:
         """Equal gradients keep equal weights, but not what a callback or a layer itself changes."""
-        self.ranks.copy_from_first([self.optimizer.vector, *self.networks.buffers()])
+        with self.optimizer.as_vector() as weights:
+            self.ranks.copy_from_first([weights, *self.networks.buffers()])
 
     # Collecting.
 
-    def explorer(self, env: EnvBase) -> Callable[[TensorDictBase], TensorDictBase]:
+    def explorer(self, env: EnvBase) -> Policy:
         """Return the policy for one rollout. Log-probabilities cost less later, all at once."""
         make_repeatable(self._repeatable)
         can_use_numpy = env.device.type == "cpu" and not self._critic_remembers
-        return (can_use_numpy and host_sampler(self.actor, env.batch_size.numel())) or self._explore
+        in_numpy = can_use_numpy and host_sampler(self.actor, env.batch_size.numel())
+        return in_numpy or acting_on(self.device, self._explore, env)
 
     def _explore(self, root: TensorDictBase) -> TensorDictBase:
-        if self.device.type != "cpu" and root.device != self.device:
-            root = root.to(self.device)
         if self._compiled_policy is None:
             return self._policy(root)
         for key, value in self._compiled_policy(flatten(root), tuple(root.batch_size)).items():
@@ -106,14 +107,15 @@ class PPO:
         self.optimizer.follow_networks()
         self._gradients.follow_networks()
         earlier = self.state_dict()
-        data = self.gae(rollout.exclude(RAW).to(self.device))
+        data = self.gae(for_networks(rollout.exclude(RAW), self.device))
         metrics = self._judge_collection(data)
         metrics |= self._learn(self._samples(data, specs), learning_rate)
 
         # All that the host needs to know comes in one read.
         masks = list(self.actor.masks.values()) if isinstance(self.actor, Actor) else []
         losses = torch.stack([metrics["loss_objective"], metrics["loss_critic"]])
-        is_finite = self.optimizer.vector.isfinite().all() & losses.isfinite().all()
+        with self.optimizer.as_vector() as weights:
+            is_finite = weights.isfinite().all() & losses.isfinite().all()
         parts = [*metrics.values(), is_finite]
         parts += [self.ranks.sum(mask.faults(data).int()) for mask in masks]
         numbers = torch.cat([part.float().reshape(-1) for part in parts]).tolist()

@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
+import torch
 
 from pipeline import envs
+from pipeline.arrays.values import has_float64
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.adapters.atari_ids import is_atari
 from pipeline.envs.backends.adapters.tensor_simulators import is_tensor_batch
@@ -32,7 +34,7 @@ class EnvMaker:
     """Makes envs with ``factory(n, **kwargs)``, or without a factory from ``env_id``.
 
     Attributes:
-        device: For a VMAS scenario, unless ``kwargs`` has one.
+        device: For a VMAS scenario, unless ``kwargs`` has one, or no env can be on it.
     """
 
     env_id: str
@@ -99,7 +101,8 @@ class EnvMaker:
         if self.factory is not None:
             env = _wrapped(self._new(self.factory(n, **self.kwargs)))
         elif scenario := vmas_scenario(self._name):
-            options: Any = {"device": self.device, **self.kwargs}
+            device = self.device if has_float64(torch.device(self.device)) else "cpu"
+            options: Any = {"device": device, **self.kwargs}
             env = _explained(self.env_id, lambda: envs.VmasEnv(scenario, n, **options))
         else:
             env = _explained(self.env_id, functools.partial(self._from_vector_entry_point, n))

@@ -81,6 +81,38 @@ def test_own_networks_get_the_specs_of_one_env_after_the_chain_and_learn():
     assert trainer.metrics["mean_return"] >= 0.95
 
 
+def flatten_as_cudnn_does(layer, _):
+    """It puts the parameters into a buffer of its own, in another order."""
+    parameters = [layer.bias, layer.weight]
+    vector = torch.nn.utils.parameters_to_vector(parameters).detach()
+    torch.nn.utils.vector_to_parameters(vector, parameters)
+
+
+def clamp_by_assignment(layer, _):
+    layer.weight.data = layer.weight.data.clamp(-0.1, 0.1)
+
+
+def clamp_in_place(layer, _):
+    layer.weight.data.clamp_(-0.1, 0.1)
+
+
+@pytest.mark.parametrize(
+    ("moving", "staying"),
+    [(flatten_as_cudnn_does, lambda *_: None), (clamp_by_assignment, clamp_in_place)],
+)
+def test_a_layer_that_moves_its_parameters_at_each_call_learns_as_any_other(moving, staying):
+    def weights_after_training(hook):
+        def networks(specs):
+            actor, critic = parts.linear_networks(specs)
+            critic.module.register_forward_pre_hook(hook)
+            return actor, critic
+
+        trainer = train(networks=networks)
+        return [*trainer.actor.parameters(), *trainer.critic.parameters()]
+
+    torch.testing.assert_close(weights_after_training(moving), weights_after_training(staying))
+
+
 def test_torchrls_actor_and_lazy_layers_train_and_deploy(tmp_path):
     from torchrl.modules import MLP, NormalParamExtractor, ProbabilisticActor, TanhNormal
 

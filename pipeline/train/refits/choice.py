@@ -10,6 +10,7 @@ from tensordict import TensorDict
 from pipeline.engine.plan import Plan
 from pipeline.keys import VALID
 from pipeline.models.fit import writes_memory
+from pipeline.train.networks import for_networks
 from pipeline.train.refits.outputs import Networks
 from pipeline.train.refits.raw_steps import made_up_steps, sample_size
 from pipeline.train.refits.replays import (
@@ -59,11 +60,11 @@ class Choice:
         self._made_up = made_up_steps(steps, acting.before, acting.after, length)
 
     def roots(self, plan: Plan) -> TensorDict:
-        return roots_from(plan, self._steps).set(VALID, self.counted).to(self._device)
+        return for_networks(roots_from(plan, self._steps).set(VALID, self.counted), self._device)
 
     def sets(self, plan: Plan, roots: TensorDict) -> Sets:
         try:
-            made_up = roots_from(plan, self._made_up).to(self._device)
+            made_up = for_networks(roots_from(plan, self._made_up), self._device)
         except (IndexError, RuntimeError, ValueError):  # A transform may refuse what is made up.
             made_up = None
         return Sets(_at(roots, self._fitted), _at(roots, self._held_out), made_up)

@@ -34,13 +34,17 @@ def shift_of_actions(
     """
     if not any("inverse" in step.hooks for step in (*old.steps, *new.steps)):
         return 0.0
-    data = flatten(steps) | draw()
+
+    def with_drawn_actions() -> Frame:
+        return flatten(steps) | {key: x.to(old.after[key].device) for key, x in draw().items()}
+
+    data = with_drawn_actions()
     before, after = _sent(old, data, steps.shape), _sent(new, data, steps.shape)
     specs = {key: old.before[key] for key in before}
     shifts = {key: _distance(before[key], after[key], specs[key], counted) for key in specs}
     if not any(shift.any() for shift in shifts.values()):
         return 0.0
-    others = _sent(old, data | draw(), steps.shape)
+    others = _sent(old, with_drawn_actions(), steps.shape)
     spreads = {key: _distance(before[key], others[key], specs[key], counted) for key in specs}
     return sum(float((shifts[k] / spreads[k]).nan_to_num(0, math.inf).sum()) for k in specs)
 

@@ -67,7 +67,7 @@ def replace_data(parameter: nn.Parameter, data: Tensor) -> None:
     """Give a parameter values of any shape, so that whoever holds it need not be told."""
     parameter.grad = None
     # Autograd remembers the old shape for as long as any old loss lives, unless the dtype changes.
-    other = torch.float32 if data.dtype == torch.float64 else torch.float64
+    other = torch.float16 if data.dtype == torch.float32 else torch.float32
     parameter.data = data.new_empty(0, dtype=other)
     parameter.data = data.contiguous()
 

@@ -34,7 +34,7 @@ def outputs_of(networks: Networks, data: TensorDict) -> dict[str, Tensor]:
             result = scratch if result is None else result
             written = {"output": result} if isinstance(result, Tensor) else flatten(result)
             new = {key: x for key, x in written.items() if x is not given.get(key)}
-            outputs |= {f"{key!r} of network {index}": x.double() for key, x in new.items()}
+            outputs |= {f"{key!r} of network {index}": x.cpu().double() for key, x in new.items()}
     return outputs
 
 
@@ -78,11 +78,9 @@ def kl_from(
     """Estimate it from probability ratios, so that any distribution will do."""
     divergences = []
     for draws, heads in zip(old, _heads(new, data)):
-        logs = torch.stack(
-            [policy.log_prob(heads, actions) - was for actions, was in draws]
-        ).double()
+        logs = torch.stack([policy.log_prob(heads, actions) - was for actions, was in draws])
+        logs = logs.cpu().double()
         terms = (logs.expm1() - logs).mean(0)
-        divergences.append(
-            float(terms[data[VALID][..., 0]].mean() if VALID in data else terms.mean())
-        )
+        counted = terms[data[VALID][..., 0].cpu()] if VALID in data else terms
+        divergences.append(float(counted.mean()))
     return max(divergences, default=None)

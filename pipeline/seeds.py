@@ -48,16 +48,25 @@ def global_states(device: torch.device) -> dict[str, Tensor]:
     }
     states = {name: torch.tensor(values, dtype=torch.float64) for name, values in numbers.items()}
     states["cpu"] = torch.get_rng_state()
-    if _has_generator(device):
-        states[device.type] = torch.get_device_module(device).get_rng_state(device)
-    return states
+    return states | device_states(device)
+
+
+def device_states(device: torch.device) -> dict[str, Tensor]:
+    """Return by the device's type the state of its generator, unless it is the CPU."""
+    if device.type in ("cpu", "meta"):
+        return {}
+    return {device.type: torch.get_device_module(device).get_rng_state(device)}
+
+
+def set_device_states(states: Mapping[str, Tensor], device: torch.device) -> None:
+    if device.type != "cpu" and device.type in states:
+        torch.get_device_module(device).set_rng_state(states[device.type], device)
 
 
 def set_global_states(states: Mapping[str, Tensor], device: torch.device) -> None:
     """Restore those of ``global_states`` that are given."""
     torch.set_rng_state(states["cpu"])
-    if _has_generator(device) and device.type in states:
-        torch.get_device_module(device).set_rng_state(states[device.type], device)
+    set_device_states(states, device)
     if "python" in states:
         *words, has_spare, spare = states["python"].tolist()
         random.setstate((3, tuple(map(int, words)), spare if has_spare else None))
@@ -65,10 +74,6 @@ def set_global_states(states: Mapping[str, Tensor], device: torch.device) -> Non
         *words, position, has_spare, spare = states["numpy"].tolist()
         key = np.array(words, np.uint32)
         np.random.set_state(("MT19937", key, int(position), int(has_spare), spare))
-
-
-def _has_generator(device: torch.device) -> bool:
-    return device.type not in ("cpu", "meta")
 
 
 @contextlib.contextmanager

@@ -47,8 +47,8 @@ def make_actor_critic(
     Args:
         env: An env, or its ``specs``.
         in_keys: The observations that both read; by default all but ``"episode_reward"``. By
-            default the actor also leaves out the group ``"critic"``, and both leave out the
-            ``"state"`` of a world of agents.
+            default the actor also leaves out ``"critic"`` and ``"privileged_state"``, and both
+            leave out the ``"state"`` of a world of agents.
         hidden_sizes: Widths of the layers; by default ``(64, 64)``, and none after images.
         initial_std: The first standard deviation of continuous actions, where 1 is half the
             distance between the action's bounds.

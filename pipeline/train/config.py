@@ -111,7 +111,7 @@ class TrainConfig:
     memory_size: int = 64
     """The width of the recurrent layers."""
     actor_keys: tuple[_Key, ...] | None = None
-    """The observations that the actor reads; by default all but the group "critic"."""
+    """The observations that the actor reads; by default all but critic and privileged_state."""
     critic_keys: tuple[_Key, ...] | None = None
     """The observations that the critic reads; by default all. Type a nested key as a/b."""
     squash: bool = False

@@ -33,7 +33,12 @@ class SpareEnvs:
         self._made: dict[int, EnvBase] = {}
 
     def like_trained(self, n: int) -> EnvBase:
-        """Return ``n`` envs with the attributes and the inner chains that the run's have now."""
+        """Return ``n`` envs with the attributes and the inner chains that the run's have now.
+
+        If there can be no others, these are the run's own, which then starts new episodes.
+        """
+        if source_of(core_of(self.trained)).is_only_one:
+            return self.trained
         if n not in self._made:
             with keeping_globals(self._device), seeding_workers(self.seed):
                 self._made[n] = self._maker.batch(n)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pipeline.keys import NEXT, REWARD_VECTOR, STATE, Key, Keys, is_under, join, path
+from pipeline.keys import NEXT, REWARD_VECTOR, STATE, Key, Keys, join, path
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.masks import has_mask_name
 from pipeline.specs.spec import mask_key_of
 
-_PRIVILEGED = "critic"  # The group in which Isaac Lab and mjlab put what no robot can measure.
+# Where Isaac Lab and mjlab, and MuJoCo Playground, put what no robot can measure.
+_PRIVILEGED = ("critic", "privileged_state")
 
 
 def is_mask(specs: FrameSpecs, key: Key) -> bool:
@@ -19,7 +20,7 @@ def is_mask(specs: FrameSpecs, key: Key) -> bool:
 
 def is_privileged(specs: FrameSpecs, key: Key) -> bool:
     """Whether an entry is for a critic alone, as a world's state is where agents act."""
-    return is_under(key, _PRIVILEGED) or (key == STATE and bool(specs.agent_names))
+    return path(key)[0] in _PRIVILEGED or (key == STATE and bool(specs.agent_names))
 
 
 def is_reward_record(key: Key) -> bool:

@@ -208,6 +208,21 @@ def test_vmas_follows_the_networks_to_a_device_that_can_hold_it(any_device):
         assert str(trainer.env.device) == (GPU if any_device == "float64" else "cpu")
 
 
+def test_vmas_on_the_device_has_random_numbers_of_its_own():
+    def episodes(meanwhile):
+        env = VmasEnv("navigation", 2, GPU, n_agents=2)
+        first = env.reset(seed=0)["observation"]
+        meanwhile()
+        return [first, env.reset()["observation"]]
+
+    torch.manual_seed(0)
+    expected = torch.rand(3, device=GPU)
+    torch.manual_seed(0)
+    undisturbed = episodes(lambda: None)
+    assert torch.rand(3, device=GPU).equal(expected)
+    torch.testing.assert_close(episodes(lambda: torch.rand(3, device=GPU)), undisturbed)
+
+
 @pytest.mark.stand_in
 @pytest.mark.parametrize(
     "start",

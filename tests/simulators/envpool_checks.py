@@ -1,8 +1,10 @@
 """The real EnvPool. ``make test-simulators`` installs it and runs this."""
 
 import envpool
+import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 
 from pipeline.envs import GymWrapper, TransformedEnv, check_env_specs
 from pipeline.train import TrainConfig, Trainer, load_policy
@@ -52,9 +54,39 @@ def test_info_keys_follow_a_partial_reset():
     ]
 
 
-def test_a_seed_is_not_ignored_silently():
-    with pytest.warns(UserWarning, match="Pass seed to envpool.make"):
-        GymWrapper(pool()).reset(seed=1)
+@pytest.mark.filterwarnings("error:EnvPool")
+@pytest.mark.parametrize("wrap", [lambda x: x, gym.wrappers.vector.RecordEpisodeStatistics])
+@pytest.mark.parametrize("name", ["CartPole-v1", "HalfCheetah-v4"])
+def test_a_seed_gives_the_episodes_of_a_pool_that_was_made_with_it(name, wrap):
+    env = GymWrapper(wrap(pool(name, max_episode_steps=5)))
+    for seed in 3, 4, 3:
+        env.set_seed(seed)
+        data = env.rollout(9)
+        twin = envpool.make_gymnasium(name, num_envs=4, seed=seed)
+        np.testing.assert_array_equal(data["observation"][:, 0], twin.reset()[0])
+        after = twin.step(data["action"][:, 0].numpy())[0]
+        np.testing.assert_array_equal(data["next", "observation"][:, 0], after)
+        assert data.shape == (4, 5)  # The pool has kept its other settings.
+
+
+def test_a_seeded_pool_renders_its_own_frames():
+    made = pool(render_mode="rgb_array", render_width=600, render_height=400)
+    env = GymWrapper(made)
+    env.reset(seed=1)
+    first = made.render()
+    env.rollout(8, lambda root: root.set("action", torch.ones(4).long()), auto_reset=False)
+    assert first.shape == (1, 400, 600, 3) and (made.render() != first).any()
+
+
+def test_the_trainers_seed_decides_the_episodes():
+    def returns(seed, made_with):
+        def make(n):
+            return envpool.make_gymnasium("CartPole-v1", num_envs=n, seed=made_with)
+
+        with Trainer(TrainConfig("pool", seed=seed), env=make) as trainer:
+            return trainer.update()["returns"]
+
+    assert returns(0, made_with=1) == returns(0, made_with=2) != returns(1, made_with=1)
 
 
 def test_an_asynchronous_pool_is_refused():

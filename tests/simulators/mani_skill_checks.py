@@ -11,6 +11,7 @@ from mani_skill.utils.wrappers import CPUGymWrapper
 from mani_skill.vector.wrappers.gymnasium import ManiSkillVectorEnv
 
 from pipeline.envs import GymWrapper, TensorEnv, check_env_specs
+from pipeline.specs import Unbounded
 from tests.simulators.by_hand import assert_equals_by_hand
 from tests.tensor_toys import on_tensors, play
 from tests.toys import assert_same
@@ -47,6 +48,14 @@ def test_nested_observations_and_info_are_the_same_with_or_without_its_vector_wr
     assert runs[0]["next", "elapsed_steps"].tolist() == [[1, 2, 3, 4, 5, 1, 2]]
     assert_same(*runs)
     check_env_specs(envs[0])
+
+
+def test_the_metrics_of_its_wrapper_reach_the_last_step_and_not_the_next_first_one():
+    key = ("episode", "episode_len")
+    simulator = ManiSkillVectorEnv(cube(), record_metrics=True)
+    data = play(TensorEnv(simulator, info_keys={key: Unbounded(())}), 7)
+    assert data["next"][key].tolist() == [[1, 2, 3, 4, 5, 1, 2]]
+    assert data[key].tolist() == [[0, 1, 2, 3, 4, 0, 1]]
 
 
 def test_gymwrapper_points_to_tensor_env_but_takes_one_env_of_arrays():

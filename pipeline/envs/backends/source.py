@@ -55,8 +55,10 @@ class SimulatorSource(Source):
     Attributes:
         reward_log: After ``log_rewards``, the simulators' own rewards of each step. It stays
             ``None`` unless chains inside the batch stand between them and its frames.
+        is_only_one: Whether no second simulator like it can be made in this process.
     """
 
+    is_only_one = False
     attributes: Mapping[str, object] = {}
     reward_log: list[np.ndarray] | None = None
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 
 import torch
+from gymnasium.spaces import Box
 from gymnasium.vector import AutoresetMode
 
 from pipeline.arguments import check_bool
 from pipeline.arrays.checks import Fault, require
 from pipeline.arrays.rows import Rows
-from pipeline.envs.backends.adapters.protocol import MASK, Value
-from pipeline.envs.backends.adapters.tensor_simulators import TensorAdapter, tensor_adapter_for
+from pipeline.envs.backends.adapters.protocol import MASK, TensorAdapter, Value
+from pipeline.envs.backends.adapters.tensor_simulators import tensor_adapter_for
 from pipeline.envs.backends.attributes import Simulator, unwrapped
 from pipeline.envs.backends.extras import InfoKeys
 from pipeline.envs.backends.same_step import final_observations
@@ -20,8 +22,10 @@ from pipeline.envs.backends.vector import VectorSource
 from pipeline.envs.base import EnvBase
 from pipeline.envs.core import Core
 from pipeline.envs.infos import Info
+from pipeline.envs.origin import Origin
 from pipeline.envs.source import Options
-from pipeline.keys import Frame, Key
+from pipeline.keys import ACTION, Frame, Key
+from pipeline.specs import Bounded
 
 
 class TensorEnv(EnvBase):
@@ -29,8 +33,8 @@ class TensorEnv(EnvBase):
 
     It needs ``num_envs``, ``single_observation_space``, ``single_action_space``, ``device``,
     ``reset`` and ``step``, and no base class. It may reuse its buffers. The envs of Isaac Lab,
-    mjlab and ManiSkill, and rsl_rl's ``VecEnv``, are recognised as they are. Keys and specs are as
-    for ``GymWrapper``. On a device, a step reads no value on the host.
+    mjlab and ManiSkill, MuJoCo Playground's wrapper and rsl_rl's ``VecEnv`` are recognised as they
+    are. Keys and specs are as for ``GymWrapper``. On a device, a step reads no value on the host.
 
     Args:
         autoreset_mode: A ``gymnasium.vector.AutoresetMode`` or its name; by default the
@@ -41,8 +45,8 @@ class TensorEnv(EnvBase):
         observation_keys: Keep only these entries, or branches, of a Dict observation space.
         reward_vector_size: For a simulator that gives several rewards, as for ``GymWrapper``.
         repeat_last_observation: Where a ``SAME_STEP`` simulator gives no last observation, take
-            the one before. Otherwise Isaac Lab and mjlab are configured to give it, and any
-            other simulator is refused at the end of its first episode.
+            the one before. Otherwise Isaac Lab, mjlab and Playground are made to give it, and
+            any other simulator is refused at the end of its first episode.
 
     >>> import gymnasium as gym
     >>> simulator = gym.wrappers.vector.NumpyToTorch(gym.make_vec("CartPole-v1", 8))
@@ -98,10 +102,19 @@ class TensorSource(VectorSource):
         reader = TensorReader(adapter, info_keys, observation_keys, reward_vector_size)
         super().__init__(adapter.simulator, reader, adapter.batch, adapter.device)
         self.adapter, self._repeats_last = adapter, repeats_last
-        self.can_reset_rows = adapter.resets_rows
+        self.can_reset_rows, self.is_only_one = adapter.resets_rows, adapter.is_only_one
         self.has_fillers = adapter.mode is AutoresetMode.NEXT_STEP
         # What a simulator makes in inference mode it cannot write into outside of that mode.
         self.simulation.inference = torch.is_inference_mode_enabled()
+
+    def origin(self) -> Origin:
+        """A deployed policy has to keep to a limit that the simulator has kept for it."""
+        origin, limit = super().origin(), self.adapter.action_limit
+        if limit is None:
+            return origin
+        shape = origin.specs[ACTION].shape
+        specs = origin.specs.with_action(ACTION, Bounded(-limit, limit, shape))
+        return dataclasses.replace(origin, action_space=Box(-limit, limit, shape), specs=specs)
 
     def reset_ended(self, rows: Rows, before: Frame) -> Frame:
         if self.adapter.mode is AutoresetMode.SAME_STEP:  # Finding no other rows would take a wait.

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from pipeline.arrays.checks import Fault, deferred_checks, require
 from pipeline.arrays.rows import Mask
-from pipeline.envs.backends.adapters.protocol import Space, Value
-from pipeline.envs.backends.adapters.tensor_simulators import TensorAdapter
+from pipeline.envs.backends.adapters.protocol import Space, TensorAdapter, Value
 from pipeline.envs.backends.array_reading import reward_vector
 from pipeline.envs.backends.attributes import unwrapped
 from pipeline.envs.backends.extras import InfoKeys, end_to_end, info_spec, lookup, wanted_specs

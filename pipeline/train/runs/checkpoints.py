@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -112,9 +113,11 @@ class Checkpoint:
             )
 
     def check_spaces(self, origin: Origin) -> None:
-        now = origin_to_config(origin)
-        for name in "observation_space", "action_space":
-            if now[name] != self.run[name]:
+        now: JsonObject = origin_to_config(origin)
+        # A wrapper's clip_actions is missing from the checkpoints of releases before 0.3.0.
+        unbounded = now["action_space"] | {"low": encode(-math.inf), "high": encode(math.inf)}
+        for name, others in ("observation_space", []), ("action_space", [unbounded]):
+            if self.run[name] not in (now[name], *others):
                 env_id = self.run["config"]["env_id"]
                 raise ValueError(f"The {name} of {env_id} has changed since the run.")
 

@@ -142,8 +142,8 @@ class CatTensors(Transform, ChoosesMeasurements):
     """Concatenates ``in_keys`` into ``out_key``.
 
     Args:
-        in_keys: By default all observations but masks, the group ``"critic"``, a world's
-            ``"state"``, records of rewards and a policy's memory.
+        in_keys: By default all observations but masks, ``"critic"``, ``"privileged_state"``, a
+            world's ``"state"``, records of rewards and a policy's memory.
         dim: Where to join them, counted from the right. The dtype is their common one.
         del_keys: Remove the observations that were joined.
         unsqueeze_if_oor: Give an entry that is one dimension short a new one at ``dim``.

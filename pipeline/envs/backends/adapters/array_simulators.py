@@ -201,17 +201,25 @@ class _EnvPool(ArrayAdapter):
         return super()._declared_mode() or AutoresetMode.NEXT_STEP
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
-        if seed is not None:
-            warnings.warn(
-                "EnvPool takes a seed only when it is made, so this one seeds random actions "
-                "alone. Pass seed to envpool.make.",
-                stacklevel=2,
-            )
+        mask = split_mask(options)[0]
+        if isinstance(seed, int):  # Seeds for some rows come as a list.
+            self._make_anew(seed)
+        elif seed is not None:
+            warnings.warn("EnvPool takes a seed only in a reset of all rows.", stacklevel=2)
         observation, info = super().reset(options=options)
-        if split_mask(options)[0] is None:
+        if mask is None:
             return observation, info
         # It returns only the rows that it has reset.
         return self._spread(observation, info["env_id"]), self._spread(info, info["env_id"])
+
+    def _make_anew(self, seed: int) -> None:
+        """It takes seeds only when it is made. So a new one does its work, under any wrappers."""
+        pool = self.simulator.unwrapped
+        seeds = [(seed + row) % 2**31 for row in range(self.num_envs)]
+        config = pool.spec.gen_config(**pool.config | {"env_seed": seeds})
+        new = type(pool)(type(pool.spec)(config))
+        vars(new).update({name: x for name, x in vars(pool).items() if name.startswith("_render")})
+        vars(pool).update({name: getattr(new, name) for name in ("reset", "step", "render")})
 
     def _spread(self, part: Value, rows: np.ndarray) -> Value:
         """Return some rows' arrays as those of a whole batch, whose other rows mean nothing."""

@@ -1,21 +1,23 @@
-"""The simulator protocol, which is Gymnasium's vector calls, and the adapter that assumes it."""
+"""The simulator protocol, which is Gymnasium's vector calls, and the adapters that assume it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from pipeline.arguments import as_count
 from pipeline.arrays.values import Array
-from pipeline.envs.backends.attributes import Simulator, reach, unwrapped
+from pipeline.envs.backends.attributes import Simulator, is_from, reach, unwrapped
 from pipeline.envs.backends.old_api import checked_reset
 from pipeline.envs.infos import Info
 from pipeline.envs.source import Options
 from pipeline.keys import Key
 from pipeline.specs import TensorSpec
+from pipeline.specs.spec import as_device
 
 Space = spaces.Space[Any]
 Value = Any  # Of a space: arrays or tensors, nested in dicts and tuples.
@@ -93,6 +95,42 @@ class Adapter:
                 'does, or DISABLED if only reset(options={"reset_mask": mask}) does.'
             )
         return as_mode(mode)
+
+
+class TensorAdapter(Adapter):
+    """A simulator of tensors, which also has a ``device``.
+
+    Attributes:
+        takes_empty_reset: Whether its mask may be all false. If not, a reset waits for the device.
+        last_observation_switch: How to make it give the last observation of an episode.
+        action_limit: The size to which it clamps actions, although their space has no bounds.
+    """
+
+    takes_empty_reset = True
+    action_limit: float | None = None
+    last_observation_switch = (
+        'Give the whole batch\'s observations from before the reset as info["final_obs"].'
+    )
+
+    def __init__(self, simulator: Simulator, mode: AutoresetMode | str | None) -> None:
+        self.simulator = simulator
+        self._attribute("num_envs")  # So that any other object is told this first.
+        self.device = as_device(self._own_device())
+        super().__init__(simulator, mode)
+
+    def _own_device(self) -> torch.device | str:
+        return self._attribute("device")
+
+    @property
+    def is_only_one(self) -> bool:
+        """Whether no second simulator like it can be made in this process."""
+        return is_from("isaaclab", unwrapped(self.simulator))
+
+    def ask_for_last_observations(self) -> None:
+        """Switch them on, if the simulator or one inside it has a setting for that."""
+        inner = unwrapped(self.simulator)
+        if is_from("isaaclab", inner) and hasattr(getattr(inner, "cfg", ()), "compute_final_obs"):
+            inner.cfg.compute_final_obs = True
 
 
 def split_mask(options: Options) -> tuple[Array, Options]:

@@ -1,11 +1,9 @@
-"""Adapters for tensor simulators: Isaac Lab, mjlab, ManiSkill and rsl_rl's ``VecEnv``.
+"""Adapters for Isaac Lab, mjlab and ManiSkill, and the choice of one for any tensor simulator.
 
 None of them is imported: each is known by the package of its class, or by its methods.
 """
 
 from __future__ import annotations
-
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -14,38 +12,20 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from pipeline.envs.backends.adapters.protocol import Adapter, Reset, Seed, Space, Value, split_mask
+from pipeline.arrays import where
+from pipeline.envs.backends.adapters.protocol import (
+    Reset,
+    Seed,
+    Space,
+    TensorAdapter,
+    Value,
+    split_mask,
+)
+from pipeline.envs.backends.adapters.vec_envs import PlaygroundAdapter, VecEnvAdapter, is_vec_env
 from pipeline.envs.backends.attributes import Simulator, is_from, unwrapped
 from pipeline.envs.backends.normalisers import layers_around
-from pipeline.envs.backends.spaces import widest_box
+from pipeline.envs.infos import Info
 from pipeline.envs.source import Options
-from pipeline.specs.spec import as_device
-
-
-class TensorAdapter(Adapter):
-    """A simulator of tensors, which also has a ``device``.
-
-    Attributes:
-        takes_empty_reset: Whether its mask may be all false. If not, a reset waits for the device.
-        last_observation_switch: How to make it give the last observation of an episode.
-    """
-
-    takes_empty_reset = True
-    last_observation_switch = (
-        'Give the whole batch\'s observations from before the reset as info["final_obs"].'
-    )
-
-    def __init__(self, simulator: Simulator, mode: AutoresetMode | str | None) -> None:
-        self.simulator = simulator
-        self._attribute("num_envs")  # So that any other object is told this first.
-        self.device = as_device(self._attribute("device"))
-        super().__init__(simulator, mode)
-
-    def ask_for_last_observations(self) -> None:
-        """Switch them on, if the simulator or one inside it has a setting for that."""
-        inner = unwrapped(self.simulator)
-        if is_from("isaaclab", inner) and hasattr(getattr(inner, "cfg", ()), "compute_final_obs"):
-            inner.cfg.compute_final_obs = True
 
 
 class _OfSingleEnvs(TensorAdapter):
@@ -55,9 +35,16 @@ class _OfSingleEnvs(TensorAdapter):
 
 
 class _ByIndices(TensorAdapter):
-    """A simulator that resets rows by ``reset(env_ids=)``."""
+    """Isaac Lab, or mjlab, which follows it. They reset rows by ``reset(env_ids=)``."""
 
     takes_empty_reset = False
+
+    def step(self, action: Value) -> tuple[Value, ...]:
+        """They leave it to a wrapper to treat the time limit of a finite horizon as the end."""
+        observation, reward, terminated, truncated, extras = super().step(action)
+        if getattr(unwrapped(self.simulator).cfg, "is_finite_horizon", False):
+            terminated, truncated = terminated | truncated, torch.zeros_like(truncated)
+        return observation, reward, terminated, truncated, extras
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
         mask, others = split_mask(options)
@@ -74,7 +61,20 @@ class _IsaacLab(_ByIndices):
 
     def __init__(self, simulator: Simulator, mode: AutoresetMode | str | None) -> None:
         super().__init__(simulator, mode)
-        self.resets_rows = hasattr(unwrapped(simulator), "observation_manager")  # Not if direct.
+        manager = getattr(unwrapped(simulator), "observation_manager", None)  # None if direct.
+        groups = getattr(manager, "_group_obs_term_history_buffer", None)
+        self.resets_rows = groups is not None
+        self._histories = [each for terms in (groups or {}).values() for each in terms.values()]
+
+    def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
+        """It appends to the history of every row, so those that go on get theirs back."""
+        mask = split_mask(options)[0]
+        earlier = [] if mask is None else [each.buffer.clone() for each in self._histories]
+        result = super().reset(seed=seed, options=options)
+        for history, old in zip(self._histories, earlier):
+            for frame in where(mask[:, None], history.buffer, old).unbind(1):
+                history.append(frame)
+        return result
 
     def _own_mode(self) -> AutoresetMode:
         return AutoresetMode.SAME_STEP
@@ -127,59 +127,24 @@ class _ManiSkill(TensorAdapter):
         options = options if mask is None else {**(others or {}), "env_idx": _indices(mask)}
         return super().reset(seed=seed, options=options)
 
-
-class _RslRl(TensorAdapter):
-    """rsl_rl's ``VecEnv``, which has no spaces, and need not have a ``reset``."""
-
-    last_observation_switch = 'Let its step give them as extras["final_obs"].'
-    _has_stepped = False
-
-    def _spaces(self) -> tuple[Space, Space]:
-        actions = spaces.Box(-np.inf, np.inf, (self._attribute("num_actions"),), np.float32)
-        return _space_like(self.simulator.get_observations()), actions
-
-    def _own_mode(self) -> AutoresetMode:
-        return AutoresetMode.SAME_STEP
-
     def step(self, action: Value) -> tuple[Value, ...]:
-        observation, reward, dones, extras = self.simulator.step(action)
-        self._has_stepped, done = True, dones.bool()
-        time_outs = extras.get("time_outs")
-        truncated = done & (False if time_outs is None else time_outs.bool().reshape(done.shape))
-        return observation, reward, done & ~truncated, truncated, extras
-
-    def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
-        if options:
-            raise ValueError(f"A VecEnv takes no options for a reset, but got {options}.")
-        if seed is not None and hasattr(self.simulator, "seed"):
-            self.simulator.seed(seed)
-        elif seed is not None:
-            warnings.warn("This VecEnv has no seed method, so it ignores the seed.", stacklevel=2)
-        if hasattr(self.simulator, "reset"):
-            result = self.simulator.reset()
-            return result if isinstance(result, tuple) else (result, {})
-        if self._has_stepped:
-            self._run_out_the_clock()
-        return self.simulator.get_observations(), {}
-
-    def _run_out_the_clock(self) -> None:
-        """Without ``reset``, only its time limit makes all rows start again."""
-        simulator, shape = self.simulator, (*self.batch, *(self.single_action_space.shape or ()))
-        if hasattr(simulator, "episode_length_buf") and hasattr(simulator, "max_episode_length"):
-            simulator.episode_length_buf[:] = simulator.max_episode_length
-            if simulator.step(torch.zeros(shape, device=self.device))[2].all():
-                self._has_stepped = False
-                return
-        raise ValueError(
-            "This VecEnv cannot start new episodes: it has no reset method, and no time limit in "
-            "episode_length_buf. Give it either, or go on with rollout(auto_reset=False)."
-        )
+        """Once any row has ended, its wrapper gives the info of a reset for all of them."""
+        *results, info = super().step(action)
+        if "final_info" in info:
+            info = _completed(info, info["final_info"], running=~info["_final_info"])
+            info.pop("_elapsed_steps", None)  # They are the done flags, and no mask of presence.
+        return *results, info
 
 
-def _space_like(value: Value) -> Space:
-    if not isinstance(value, Tensor):
-        return spaces.Dict([(name, _space_like(part)) for name, part in value.items()])
-    return widest_box(value.shape[1:], value.dtype)
+def _completed(of_reset: Info, of_step: Info, running: Tensor) -> dict[str, Value]:
+    """Add the entries that only a step has, for the rows that were not reset."""
+    info = dict(of_reset)
+    for name, value in of_step.items():
+        if isinstance(value, dict):
+            info[name] = _completed(info.get(name, {}), value, running)
+        elif name not in info:
+            info |= {name: value, f"_{name}": running}
+    return info
 
 
 _BY_PACKAGE: dict[str, type[TensorAdapter]] = {
@@ -197,8 +162,8 @@ def tensor_adapter_for(simulator: Simulator, mode: AutoresetMode | str | None) -
     cls = next(
         (known for package, known in _BY_PACKAGE.items() if is_from(package, inner)), TensorAdapter
     )
-    if _is_rsl_rl(simulator):
-        cls = _RslRl
+    if is_vec_env(simulator):
+        cls = PlaygroundAdapter if is_from("mujoco_playground", simulator) else VecEnvAdapter
     elif isinstance(inner, (SyncVectorEnv, AsyncVectorEnv)):
         cls = _OfSingleEnvs
     return cls(simulator, mode)
@@ -212,11 +177,7 @@ def is_tensor_batch(simulator: Simulator) -> bool:
     is_batch = hasattr(inner, "num_envs") and hasattr(inner, "device")
     if isinstance(simulator, gym.Env):  # ManiSkill has a wrapper for one env of NumPy arrays.
         return is_batch and (inner.num_envs > 1 or is_from("isaaclab", inner))
-    return is_batch or _is_rsl_rl(simulator)
-
-
-def _is_rsl_rl(simulator: Simulator) -> bool:
-    return hasattr(simulator, "get_observations") and hasattr(simulator, "num_actions")
+    return is_batch or is_vec_env(simulator)
 
 
 def _same_step_if(resets_itself: bool) -> AutoresetMode:

@@ -14,8 +14,14 @@ from torch import Tensor
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.envs.backends.adapters.protocol import Reset, Seed, Space, Value, split_mask
-from pipeline.envs.backends.adapters.tensor_simulators import TensorAdapter
+from pipeline.envs.backends.adapters.protocol import (
+    Reset,
+    Seed,
+    Space,
+    TensorAdapter,
+    Value,
+    split_mask,
+)
 from pipeline.envs.backends.agents import AgentOptions, common_space
 from pipeline.envs.backends.attributes import Simulator
 from pipeline.envs.backends.extras import InfoKeys
@@ -25,6 +31,7 @@ from pipeline.envs.core import Core
 from pipeline.envs.source import Options
 from pipeline.errors import import_extra
 from pipeline.keys import AGENT_ID, STATE, flatten
+from pipeline.seeds import device_states, keeping_globals, set_device_states
 from pipeline.specs import Unbounded
 from pipeline.specs.spec import Device, as_device
 
@@ -70,8 +77,10 @@ class VmasEnv(EnvBase):
         if isinstance(scenario, str) and scenario not in known:
             raise ValueError(f"VMAS has no scenario {scenario!r}. It has {sorted(known)}.")
         arguments = {"clamp_actions": True, "seed": secrets.randbits(32), **make_kwargs, **_FIXED}
-        simulator = vmas.make_env(scenario, num_envs, as_device(device), **arguments)
-        super().__init__(Core(TensorSource(_Vmas(simulator, options), info_keys)))
+        device = as_device(device)
+        with keeping_globals(device):
+            adapter = _Vmas(vmas.make_env(scenario, num_envs, device, **arguments), options)
+        super().__init__(Core(TensorSource(adapter, info_keys)))
         self._name = scenario if isinstance(scenario, str) else type(scenario).__name__
 
     def __repr__(self) -> str:
@@ -92,6 +101,7 @@ class _Vmas(TensorAdapter):
             self.added[STATE] = Unbounded(count * spaces.flatdim(self.single_observation_space))
         self._ids = torch.eye(count, dtype=torch.int64, device=self.device).expand(*self.batch, -1)
         self._random_state = list(simulator.vmas_random_state)
+        self._device_states = device_states(self.device)
 
     def _spaces(self) -> tuple[Space, Space]:
         def common(kind: str) -> Space:
@@ -102,10 +112,16 @@ class _Vmas(TensorAdapter):
 
     @contextlib.contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """All VMAS envs of a process share one random state, so one would disturb another."""
+        """VMAS shares one random state among its envs, and on a device torch's global one."""
+        callers = device_states(self.device)
         self.simulator.vmas_random_state[:] = self._random_state
-        yield
-        self._random_state = list(self.simulator.vmas_random_state)
+        set_device_states(self._device_states, self.device)
+        try:
+            yield
+        finally:
+            self._random_state = list(self.simulator.vmas_random_state)
+            self._device_states = device_states(self.device)
+            set_device_states(callers, self.device)
 
     def step(self, action: Tensor) -> tuple[Value, ...]:
         with self._own_randomness():

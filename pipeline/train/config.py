@@ -23,7 +23,7 @@ _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     is_instance=lambda value: isinstance(value, dict),
     str_from_instance=lambda value: [json.dumps(value)],
 )
-EnvKwargs = Annotated[dict[str, Any], _AS_JSON]
+JsonOptions = Annotated[dict[str, Any], _AS_JSON]
 _AS_KEY = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
     metavar="KEY",
@@ -68,7 +68,7 @@ class TrainConfig:
     """Change to these JSON chains at these steps. Transforms that stay keep their statistics."""
     target_return: float | None = None
     """Stop once the mean return of the last 20 episodes reaches this."""
-    env_kwargs: EnvKwargs = field(default_factory=dict, repr=False)  # It may hold a token.
+    env_kwargs: JsonOptions = field(default_factory=dict, repr=False)  # It may hold a token.
     """Arguments for gymnasium.make, or for the env factory."""
     envs: int | None = None
     """Envs, or worlds of agents, in the batch of each rank."""

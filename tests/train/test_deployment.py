@@ -105,7 +105,7 @@ def test_exports_act_as_the_live_chain_did_in_a_process_without_the_library(live
             save_inputs(folder, export_policy(folder, file, **given(env_id)), *inputs)
             files[file] = actions
     files[tmp_path / "own.onnx"] = export_from_a_loop_of_ones_own(tmp_path / "own.onnx")
-    for name in "export_v1", "export_v2":
+    for name in "export_v1", "export_v2", "export_v3":
         old = shutil.copytree(HERE / "fixtures" / name, tmp_path / name)
         files[old / "policy.onnx"] = np.load(old / "actions.npy")
     subprocess.run([sys.executable, "-I", HERE / "standalone.py", *files], check=True, timeout=300)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tyro
 from tyro.conf import Positional, arg
@@ -29,7 +29,7 @@ from pipeline.train.chain_files import read_chain
 from pipeline.train.cli.animation import Recorder
 from pipeline.train.cli.launch import with_other_ranks
 from pipeline.train.cli.parts import Parts
-from pipeline.train.config import EnvKwargs, TrainConfig
+from pipeline.train.config import JsonOptions, TrainConfig
 from pipeline.train.defaults import default_chain, with_defaults
 from pipeline.train.deploy.exporting import export_policy
 from pipeline.train.evaluation import evaluate
@@ -152,7 +152,7 @@ class _Eval(Parts):
     """Save the episodes to this video file."""
     env_id: str | None = None
     """Another id for the env, such as module:Name-v0 if a module has to register it."""
-    env_kwargs: EnvKwargs = field(default_factory=dict)
+    env_kwargs: JsonOptions = field(default_factory=dict)
     """Arguments for gymnasium.make, over those of the run."""
 
     def execute(self) -> int:
@@ -211,11 +211,23 @@ class _Export(Parts):
     """The folder of a run."""
     out: Path
     """A .pt2 or .onnx file."""
+    batch: int | Literal["any"] | None = None
+    """Serve this many robots or agents in one call, or any number of them."""
+    float32: bool = False
+    """Use float32 in place of float64 throughout, for runtimes that have none."""
+    metadata: JsonOptions = field(default_factory=dict)
+    """Entries of your own for the manifest, such as joint names and the control rate."""
 
     def execute(self) -> int:
         parts = self.load_parts()
         manifest = export_policy(
-            self.run, self.out, networks=parts["networks"], transform=parts["transform"]
+            self.run,
+            self.out,
+            networks=parts["networks"],
+            transform=parts["transform"],
+            batch=self.batch,
+            float32=self.float32,
+            metadata=self.metadata,
         )
         print(f"Wrote {self.out}")
         for side in "input", "output":
@@ -240,7 +252,7 @@ class _Inspect(Parts):
     """Show the values at each stage, and likely mistakes, in place of the times."""
     plot: Path | None = None
     """Draw those values to this .png, .svg or .pdf file."""
-    env_kwargs: EnvKwargs = field(default_factory=dict)
+    env_kwargs: JsonOptions = field(default_factory=dict)
     """Arguments for gymnasium.make."""
 
     def execute(self) -> int:

@@ -7,9 +7,9 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from tensordict.nn import InteractionType
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from pipeline import limits
+from pipeline.arguments import as_count, check_bool
 from pipeline.arrays import where
 from pipeline.engine.modes import interacting
 from pipeline.envs import EnvBase
@@ -28,15 +30,29 @@ from pipeline.keys import ACTION, Frame, nest, path
 from pipeline.models.actor_critic import Actor
 from pipeline.specs import OneHot
 from pipeline.train.deploy.deployment import Deployment
-from pipeline.train.deploy.proof import MismatchError, Named, Step, made_up_episodes, prove
+from pipeline.train.deploy.proof import (
+    MismatchError,
+    Named,
+    Step,
+    live_trials,
+    made_up_episodes,
+    prove,
+)
+from pipeline.train.deploy.variants import FREE_SIZE, for_any_rows, for_rows, in_float32, narrowed
 from pipeline.train.live_runs import up_to_date
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.transforms import Transform
 from pipeline.transforms.saved.values import JsonObject
 
-VERSION = 2
+Batch = int | Literal["any"] | None
+
+VERSION = 3
 MANIFEST = "policy.json"
+_OF_FLOAT32 = (
+    " In float32, this also happens if an observation varies by far less than its size, and is "
+    "then normalised."
+)
 
 
 def export_policy(
@@ -46,6 +62,9 @@ def export_policy(
     networks: MakeNetworks | None = None,
     transform: Transform | None = None,
     policy: Policy | None = None,
+    batch: Batch = None,
+    float32: bool = False,
+    metadata: Mapping[str, object] | None = None,
 ) -> JsonObject:
     """Write a policy and its chain, as they are now, to a ``.pt2`` or ``.onnx`` file.
 
@@ -58,12 +77,19 @@ def export_policy(
         run: The folder of a run, or for a loop of your own the env with its chain.
         networks, transform: For a folder, as for ``load_policy``.
         policy: For an env, the policy that acts in it, as ``rollout`` takes it.
+        batch: Serve this many robots or agents in one call, or with ``"any"`` any number. Each
+            input and output then has a first dimension, whose rows have episodes of their own.
+        float32: Use float32 wherever the env or the chain has float64, in inputs and outputs too.
+        metadata: Anything that JSON can hold, by name, such as joint names. It becomes the
+            manifest's ``"metadata"``.
     """
     if (networks or transform is not None) if isinstance(run, EnvBase) else policy is not None:
         raise TypeError("policy goes with an env, and networks and transform with a run's folder.")
     out = Path(out)
     if out.suffix not in (".pt2", ".onnx"):
         raise ValueError(f"The file's name must end in .pt2 or .onnx, but is {out.name!r}.")
+    batch, metadata = _as_batch(batch), _as_json(metadata)
+    check_bool("float32", float32)
     if out.suffix == ".onnx":
         for module in "onnx", "onnxscript", "onnxruntime":
             import_extra(module, "onnx", "Export to ONNX")
@@ -71,19 +97,17 @@ def export_policy(
         step = _NamedStep(Deployment.of_env(run, up_to_date(run, policy)))
     else:
         step = _NamedStep(Deployment.of_run(Checkpoint.load(run), networks, transform))
-    inputs = step.example()
     try:
         with _quiet(), _deterministic():
-            program = torch.export.export(step, (inputs,), strict=False)
-            # Stack traces would put the paths of this machine into a file that is handed on.
-            for node in program.graph.nodes:
-                node.meta.pop("stack_trace", None)
-            sides = {"inputs": _described(inputs), "outputs": _described(program.module()(inputs))}
-            manifest = {"version": VERSION, **sides}
+            program, sides = _traced(step, batch, float32)
+            manifest = {"version": VERSION, **sides, "metadata": metadata}
             content, written = (_as_onnx if out.suffix == ".onnx" else _as_pt2)(program, manifest)
-            prove(written, step, inputs, step.episodes())
+            trials = live_trials(step, step.example(), step.episodes())
+            inputs = [trial.inputs for episode in trials for trial in episode]
+            prove(trials, _results(written, narrowed(inputs) if float32 else inputs, batch))
     except MismatchError as error:
-        raise ValueError(f"The policy was not written as {out.suffix}. {error}") from error
+        advice = _OF_FLOAT32 if float32 else ""
+        raise ValueError(f"The policy was not written as {out.suffix}. {error}{advice}") from error
     except NumpyOnlyError:
         raise
     except Exception as error:
@@ -98,6 +122,61 @@ def export_policy(
         ) from error
     write_atomically(out, content)
     return manifest
+
+
+def _as_batch(batch: Batch) -> Batch:
+    if isinstance(batch, str) and batch != "any":
+        raise ValueError(f'batch must be a number of rows or "any", but got {batch!r}.')
+    return batch if batch in (None, "any") else as_count("batch", batch, limit=limits.ROWS)
+
+
+def _as_json(metadata: Mapping[str, object] | None) -> JsonObject:
+    """Return it as a reader of the file will get it."""
+
+    def plain(value: object) -> object:
+        if isinstance(value, (np.ndarray, np.generic, Tensor)):
+            return value.tolist()
+        raise TypeError(f"it has a {type(value).__name__}")
+
+    named = {} if metadata is None else metadata
+    if not (isinstance(named, Mapping) and all(isinstance(name, str) for name in named)):
+        raise TypeError(f"metadata must map names to values, but got {metadata!r:.80}.")
+    try:
+        return json.loads(json.dumps(dict(named), default=plain, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"metadata must be what JSON can hold: {error}.") from None
+
+
+def _traced(step: _NamedStep, batch: Batch, float32: bool) -> tuple[ExportedProgram, JsonObject]:
+    """Return the program, and what the manifest says of its inputs and outputs."""
+    inputs = step.example()
+    program = torch.export.export(step, (inputs,), strict=False)
+    if float32:
+        program, inputs = in_float32(program, inputs), narrowed(inputs)
+    sides = {"inputs": inputs, "outputs": program.module()(inputs)}
+    if batch == "any":
+        program = for_any_rows(program, inputs)
+    elif batch is not None:
+        program = for_rows(program, inputs, batch)
+    # Stack traces would put the paths of this machine into a file that is handed on.
+    part: Any
+    for part in program.graph_module.modules():
+        for node in part.graph.nodes:
+            node.meta.pop("stack_trace", None)
+    return program, {side: _described(tensors, batch) for side, tensors in sides.items()}
+
+
+def _results(written: Step, inputs: list[Named], batch: Batch) -> list[Named]:
+    """Return the file's outputs for each of these inputs of one env."""
+    if batch is None:
+        return [written(each) for each in inputs]
+    results: list[Named] = []
+    while len(results) < len(inputs):
+        size = len(results) + 1 if batch == "any" else batch  # That is 1, 2, 4 and so on.
+        rows = [inputs[(len(results) + row) % len(inputs)] for row in range(size)]
+        outputs = written({name: torch.stack([each[name] for each in rows]) for name in rows[0]})
+        results += [{name: x[row] for name, x in outputs.items()} for row in range(size)]
+    return results
 
 
 def _as_pt2(program: ExportedProgram, manifest: JsonObject) -> tuple[bytes, Step]:
@@ -115,6 +194,8 @@ def _as_onnx(program: ExportedProgram, manifest: JsonObject) -> tuple[bytes, Ste
     names: Any = {f"{side}_names": list(manifest[f"{side}s"]) for side in ("input", "output")}
     # The full optimiser takes a constant near 0 or 1 for that number, and so drops a "+ 1e-8".
     exported: Any = torch.onnx.export(program, dynamo=True, verbose=False, optimize=False, **names)
+    if manifest["inputs"]["is_first"]["shape"] == [FREE_SIZE]:
+        exported.rename_axes({exported.model.graph.inputs[0].shape[0]: FREE_SIZE})
     optimizer.inline(exported.model)
     optimizer.fold_constants(exported.model, onnx_shape_inference=True)
     optimizer.remove_unused_nodes(exported.model)
@@ -200,17 +281,18 @@ def _no_action(like: Tensor) -> Tensor:
         return torch.zeros_like(like)
     if like.is_floating_point():
         return torch.full_like(like, torch.nan)
-    limits = torch.iinfo(like.dtype)
-    return torch.full_like(like, limits.min or limits.max)
+    extremes = torch.iinfo(like.dtype)
+    return torch.full_like(like, extremes.min or extremes.max)
 
 
 def _shifted(value: Tensor, offset: np.ndarray) -> Tensor:
     return value + torch.tensor(offset.tolist()) if offset.any() else value
 
 
-def _described(tensors: Named) -> dict[str, object]:
+def _described(tensors: Named, batch: Batch) -> dict[str, object]:
+    rows = [] if batch is None else [FREE_SIZE if batch == "any" else batch]
     return {
-        name: {"shape": list(value.shape), "dtype": str(value.dtype).removeprefix("torch.")}
+        name: {"shape": [*rows, *value.shape], "dtype": str(value.dtype).removeprefix("torch.")}
         for name, value in tensors.items()
     }
 

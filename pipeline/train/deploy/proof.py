@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -71,32 +72,44 @@ def _within(spec: TensorSpec, values: Tensor) -> Tensor:
     return values.double().clamp(*_bounds(spec)).to(spec.dtype)
 
 
-def prove(written: Step, live: Step, blank: Named, episodes: Iterator[list[Named]]) -> None:
-    """Raise unless ``written`` gives the outputs of ``live``, up to rounding.
+class Trial(NamedTuple):
+    """One step of the live policy."""
 
-    Both get the live policy's state at each step, so that rounding does not add up. Where two
-    choices tie, rounding may pick either, so one step in all is allowed to differ in that way.
-    """
-    inputs, differences, valid_steps, failure = blank, [], 0, "It gives NaN."
+    inputs: Named
+    outputs: Named
+
+
+def live_trials(live: Step, blank: Named, episodes: Iterator[list[Named]]) -> list[list[Trial]]:
+    """Return the steps of each episode. Their inputs have the state that the policy had reached."""
+    inputs, trials, failure = blank, [], "It gives NaN."
     for episode in episodes:
-        expected: list[Named] = []
-        actual: list[Named] = []
+        steps: list[Trial] = []
         for observations in episode:
-            inputs = inputs | observations | {"is_first": torch.tensor(not expected)}
+            inputs = inputs | observations | {"is_first": torch.tensor(not steps)}
             try:
                 outputs = live(inputs)
             except (IndexError, RuntimeError, ValueError) as error:
                 failure = str(error)  # Not all that a space allows has to suit the policy.
                 continue
-            expected.append(outputs)
-            actual.append(written(inputs))
-            valid_steps += int(outputs["valid"])
+            steps.append(Trial(inputs, outputs))
             inputs = inputs | {n: outputs[f"next_{n}"] for n in blank if n.startswith("state.")}
-        differences += _differences(expected, actual) if expected else []
+        trials += [steps] if steps else []
+    if not any(step.outputs["valid"] for steps in trials for step in steps):
+        raise MismatchError(f"The live policy fails for all the inputs tried. {failure}")
+    return trials
+
+
+def prove(trials: list[list[Trial]], written: Iterable[Named]) -> None:
+    """Raise unless the file's outputs, for all these steps in turn, are the same up to rounding.
+
+    Both have got the live policy's state at each step, so that rounding does not add up. Where two
+    choices tie, rounding may pick either, so one step in all is allowed to differ in that way.
+    """
+    results, differences = iter(written), []
+    for steps in trials:
+        differences += _differences([x.outputs for x in steps], [next(results) for _ in steps])
     if len(differences) > 1:
         raise MismatchError(differences[0])
-    if not valid_steps:
-        raise MismatchError(f"The live policy fails for all the inputs tried. {failure}")
 
 
 def _differences(expected: Sequence[Named], actual: Sequence[Named]) -> list[str]:

@@ -14,7 +14,7 @@ from pipeline.arrays.rows import ALL, rows_where
 from pipeline.arrays.values import Array, as_array, as_numpy, as_tensor, is_unshared
 from pipeline.engine.draws import Draw
 from pipeline.engine.guard import Guard, check_hooks
-from pipeline.engine.node import State, is_trusted, moments_in, takes_arrays
+from pipeline.engine.node import State, is_built_in, is_trusted, moments_in, takes_arrays
 from pipeline.engine.plan import Step
 from pipeline.engine.work import Operation, Run, Work
 from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
@@ -67,13 +67,14 @@ class Stage:
 
     def _operation(self, name: str, run: Run, traceable: bool = True) -> Operation:
         step = self.step
+        has_users_parts = not all(is_built_in(type(each)) for each in step.transform.modules())
         inputs = tuple((key, spec.shape, spec.dtype) for key, spec in step.before.items())
         return Operation(
             name,
             run,
             traceable,
             owner=step.transform,
-            is_users=self.guard is not None,
+            is_users=self.guard is not None or has_users_parts,
             structure=(step.keys, inputs, step.draws),
         )
 

@@ -8,6 +8,7 @@ from tensordict import TensorDict
 
 from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv, step_mdp
 from pipeline.objectives import GAE
+from pipeline.specs import Unbounded
 from pipeline.transforms import CatFrames, Compose, LastAction, RewardSum, StepCounter, VecNorm
 from tests.toys import Counting, Opaque, assert_same
 
@@ -174,3 +175,29 @@ def test_an_atari_id_pays_the_same_rewards_with_and_without_num_envs():
         return paid[paid > 0].tolist()
 
     assert rewards(num_envs=1) == rewards() and max(rewards()) > 1
+
+
+class Costing(Counting):
+    def __init__(self, cost):
+        super().__init__()
+        self.cost = cost
+
+    def step(self, action):
+        return *super().step(action)[:4], {"cost": self.cost, "nested": {"cost": self.cost}}
+
+
+@pytest.mark.parametrize("kind", [gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv])
+def test_an_int_in_one_rows_info_does_not_cut_a_float_in_the_next(kind):
+    keys = dict.fromkeys(["cost", ("nested", "cost")], Unbounded(()))
+    rows = [lambda cost=cost: Costing(cost) for cost in (False, 2, 0.75)]
+    with GymWrapper(kind(rows), info_keys=keys) as env:
+        after = env.rollout(1)["next"]
+    assert [after[key][:, 0].tolist() for key in keys] == [[0, 2, 0.75]] * 2
+
+
+def test_ales_vector_env_takes_any_seed_and_is_refused_if_it_steps_only_some_rows():
+    ale = pytest.importorskip("ale_py")
+    env = GymWrapper(ale.AtariVectorEnv("pong", num_envs=2))
+    assert env.reset(seed=2**31 - 1)["observation"].equal(env.reset(seed=2**31 - 1)["observation"])
+    with pytest.raises(ValueError, match="without batch_size"):
+        GymWrapper(ale.AtariVectorEnv("pong", num_envs=2, batch_size=1))

@@ -358,6 +358,58 @@ def test_what_users_code_keeps_is_copied_out_of_a_graph_too(monkeypatch):
     assert_go_on_alike(env.compile(True, backend=Overwriting()), host, 6)
 
 
+class Total(T.TensorTransform):
+    total = torch.zeros(())
+
+    def transform_tensor(self, x):
+        earlier, self.total = self.total, self.total + x.max()
+        return x + earlier
+
+
+class Bonus:
+    """A wrapper that keeps a tensor."""
+
+    def __init__(self, env):
+        self.env, self.total = env, torch.zeros(2)
+
+    def __getattr__(self, name):
+        return getattr(self.env, name)
+
+    def step(self, action):
+        observation, reward, *others = self.env.step(action)
+        self.total = self.total + reward
+        return observation, self.total + 0, *others
+
+
+def test_so_is_what_a_tensor_function_or_an_inner_wrapper_keeps(monkeypatch):
+    def rollout(**options):
+        env = TransformedEnv(TensorEnv(Bonus(Bonus(Bonus(Counters())))), Total())
+        return play(env.compile(True, **options), 5)
+
+    monkeypatch.setattr(compiler, "needs_copies", lambda device: True)
+    assert_same(rollout(backend=Overwriting()), rollout(backend="eager"))
+
+
+def test_no_output_of_a_graph_outlives_its_step(monkeypatch):
+    """Torch would take the next CUDA graph for a continuation of that one, and record it anew."""
+    outputs = []
+
+    def backend(graph, inputs):
+        def run(*args):
+            results = graph(*args)
+            outputs.extend(weakref.ref(x) for x in results if not any(x is y for y in args))
+            return results
+
+        return run
+
+    monkeypatch.setattr(compiler, "needs_copies", lambda device: True)
+    env = pair(*robotics_chain(), simulator=True, backend=backend)[0]
+    play(env, 3)
+    outputs.clear()
+    play(env, 3, auto_reset=False)
+    assert outputs and not any(ref() is not None for ref in outputs)
+
+
 def test_a_graph_writes_only_into_inputs_that_torch_holds_static():
     """Otherwise torch would not capture it in a CUDA graph."""
     written = []

@@ -37,24 +37,25 @@ def copying_new_tensors(holders: Sequence[object]) -> Iterator[None]:
 def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tensor]) -> None:
     """Replace the tensors in the attributes of ``holders``, and in the containers there."""
     visited: set[int] = set()
-
-    def replaced(value: Any) -> object:
-        if isinstance(value, Tensor):
-            return replace(value)
-        if isinstance(value, tuple):
-            entries = [replaced(entry) for entry in value]
-            if all(map(operator.is_, entries, value)):
-                return value
-            return getattr(value, "_make", tuple)(entries)
-        is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-        container: object = getattr(value, "__dict__", None) if is_record else value
-        if isinstance(container, (list, dict, TensorDict)) and id(container) not in visited:
-            visited.add(id(container))
-            items: Any = enumerate(container) if isinstance(container, list) else container.items()
-            for place, entry in list(items):
-                if (new := replaced(entry)) is not entry:
-                    container[place] = new
-        return value
-
     for holder in holders:
-        replaced(getattr(holder, "__dict__", None))
+        _replaced(getattr(holder, "__dict__", None), replace, visited)
+
+
+def _replaced(value: Any, replace: Callable[[Tensor], Tensor], visited: set[int]) -> object:
+    """As a closure it would be a cycle, and keep a graph's outputs alive into the next run."""
+    if isinstance(value, Tensor):
+        return replace(value)
+    if isinstance(value, tuple):
+        entries = [_replaced(entry, replace, visited) for entry in value]
+        if all(map(operator.is_, entries, value)):
+            return value
+        return getattr(value, "_make", tuple)(entries)
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
+    container: object = getattr(value, "__dict__", None) if is_record else value
+    if isinstance(container, (list, dict, TensorDict)) and id(container) not in visited:
+        visited.add(id(container))
+        items: Any = enumerate(container) if isinstance(container, list) else container.items()
+        for place, entry in list(items):
+            if (new := _replaced(entry, replace, visited)) is not entry:
+                container[place] = new
+    return value

@@ -196,7 +196,10 @@ class OneSimulator(SimulatorSource):
         set_learning(self.simulator, not evaluating)
 
     def holders(self) -> list[object]:
-        return [*super().holders(), self.simulator, unwrapped(self.simulator)]
+        layers, inner = {}, self.simulator  # Any wrapper may keep tensors, not only Gymnasium's.
+        while inner is not None and id(inner) not in layers:
+            layers[id(inner)], inner = inner, getattr(inner, "env", None)
+        return [*super().holders(), *layers.values(), unwrapped(self.simulator)]
 
 
 def source_of(core: Core) -> SimulatorSource:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import signal
 import site
 import socket
 import tempfile
@@ -23,12 +24,16 @@ def join() -> tuple[Any, bool]:
     global _users, _local
     ray = import_extra("ray", "ray", "RayEnv")
     if not ray.is_initialized():
-        _local = None
+        _local, on_termination = None, signal.getsignal(signal.SIGTERM)
         if not _connects(ray):
             home = tempfile.TemporaryDirectory(prefix="pipeline-ray-")
             with on_loopback(Path(home.name)):
                 ray.init("local", include_dashboard=False, logging_level="warning")
             _local = home
+        if callable(on_termination) and signal.getsignal(signal.SIGTERM) is not on_termination:
+            signal.signal(
+                signal.SIGTERM, on_termination
+            )  # Ray has replaced the user's.
     _users += 1
     return ray, _local is not None
 
@@ -91,6 +96,8 @@ def on_loopback(home: Path) -> Iterator[None]:
     with (
         mock.patch.dict(os.environ, settings),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        # Under "uv run", it would upload the working folder and install all packages again.
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False, create=True),
     ):
         yield
 

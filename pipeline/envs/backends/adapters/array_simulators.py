@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Mapping, Sequence
 
@@ -20,10 +21,12 @@ from pipeline.envs.backends.adapters.protocol import (
 from pipeline.envs.backends.attributes import Simulator, is_from, one_each, reach
 from pipeline.envs.backends.mask_method import METHOD, method_of
 from pipeline.envs.backends.same_step import copying_ends, reset_overwrites
+from pipeline.envs.infos import Info
 from pipeline.envs.source import Options
 from pipeline.keys import Frame
 
 USE_TENSOR_ENV = "GymWrapper passes NumPy arrays. Wrap a batched tensor simulator in TensorEnv."
+_ADD_INFO, _NUMBERS = "_add_info", (int, float, np.number, np.ndarray)
 
 
 class ArrayAdapter(Adapter):
@@ -85,6 +88,17 @@ class _OfSingleEnvs(ArrayAdapter):
                 f"autoreset_mode is {mode!r}, but the {type(simulator).__name__} was made with "
                 f"{own}. Leave it out."
             )
+        vars(simulator.unwrapped)[_ADD_INFO] = functools.partial(_add_info, simulator.unwrapped)
+
+
+def _add_info(env: Simulator, batched: Info, of_row: Info, row: int) -> Info:
+    """Gymnasium takes an entry's dtype from the first row, so a 0 there cuts a later 0.75 to 0."""
+    for name, value in of_row.items():
+        column = batched.get(name)
+        if isinstance(column, np.ndarray) and column.dtype.kind in "biu":
+            dtype = np.asarray(value).dtype if isinstance(value, _NUMBERS) else column.dtype
+            batched[name] = column.astype(np.promote_types(column.dtype, dtype), copy=False)
+    return getattr(type(env), _ADD_INFO)(env, batched, of_row, row)
 
 
 class _Sync(_OfSingleEnvs):
@@ -166,15 +180,33 @@ class _Async(_OfSingleEnvs):
         return list(inner.call(name, *args, **kwargs))
 
 
-class _Ale(ArrayAdapter):
+class _Pool(ArrayAdapter):
+    """EnvPool, or ALE's vector env, which follows it. Their seeds are of 32 bits, with a sign."""
+
     _honours_mask = True
 
+    def __init__(self, simulator: Simulator, mode: AutoresetMode | str | None) -> None:
+        inner = simulator.unwrapped
+        size = getattr(inner, "batch_size", None) or inner.num_envs
+        if getattr(inner, "is_async", size != inner.num_envs):
+            raise ValueError(
+                "A vector env whose batch_size is below num_envs steps only some of its rows at a "
+                "time. Make it without batch_size."
+            )
+        super().__init__(simulator, mode)
+
+    def _seeds_by_row(self, seed: int | Sequence[int | None]) -> list[int]:
+        """A row that gets none has -1."""
+        seeds = range(seed, seed + self.num_envs) if isinstance(seed, int) else seed
+        return [-1 if each is None else each % 2**31 for each in seeds]
+
+
+class _Ale(_Pool):
     def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
-        """It takes seeds for the rows that it resets alone, with -1 for none."""
-        seeds: Value = seed
-        if isinstance(seed, Sequence):
-            mask = split_mask(options)[0]
-            seeds = np.array([-1 if each is None else each for each in seed])
+        """It takes seeds for the rows that it resets alone."""
+        seeds: Value = None
+        if seed is not None:
+            seeds, mask = np.array(self._seeds_by_row(seed)), split_mask(options)[0]
             seeds = seeds if mask is None else seeds[mask]
         return super().reset(seed=seeds, options=options)
 
@@ -186,17 +218,7 @@ class _Ale(ArrayAdapter):
             )
 
 
-class _EnvPool(ArrayAdapter):
-    _honours_mask = True
-
-    def __init__(self, simulator: Simulator, mode: AutoresetMode | str | None) -> None:
-        if getattr(simulator.unwrapped, "is_async", False):
-            raise ValueError(
-                "An EnvPool whose batch_size is below num_envs steps only some of its rows at a "
-                "time. Make it without batch_size."
-            )
-        super().__init__(simulator, mode)
-
+class _EnvPool(_Pool):
     def _declared_mode(self) -> object:
         return super()._declared_mode() or AutoresetMode.NEXT_STEP
 
@@ -215,8 +237,7 @@ class _EnvPool(ArrayAdapter):
     def _make_anew(self, seed: int) -> None:
         """It takes seeds only when it is made. So a new one does its work, under any wrappers."""
         pool = self.simulator.unwrapped
-        seeds = [(seed + row) % 2**31 for row in range(self.num_envs)]
-        config = pool.spec.gen_config(**pool.config | {"env_seed": seeds})
+        config = pool.spec.gen_config(**pool.config | {"env_seed": self._seeds_by_row(seed)})
         new = type(pool)(type(pool.spec)(config))
         vars(new).update({name: x for name, x in vars(pool).items() if name.startswith("_render")})
         vars(pool).update({name: getattr(new, name) for name in ("reset", "step", "render")})

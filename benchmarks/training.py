@@ -82,7 +82,7 @@ def training_with_memory(stack):
     )
     config = TrainConfig(CARTPOLE, memory="lstm", activation="relu", **settings_of(peer))
     trainer = stack.enter_context(Trainer(config))
-    return race(f"A step of recurrent PPO on {CARTPOLE}", trainer, "sb3-contrib", peer, 5)
+    return race(f"A step of recurrent PPO on {CARTPOLE}", trainer, "sb3-contrib", peer, 6)
 
 
 RACES = [training, training_compiled, training_with_memory]

@@ -51,7 +51,8 @@ def check_carried(key: Key, stored: Tensor, firsts: Tensor, starts: Tensor) -> N
         firsts, starts: Flags of shape ``[rows, time, 1]``, for the first frames of episodes and
             for the steps at which the network reads ``stored``.
     """
-    if not stored.any() and not firsts[:, 1:].all() and (starts & ~firsts).any():
+    is_blank = not (stored[:, -1].any() or stored.any())  # One step nearly always settles it.
+    if is_blank and not firsts[:, 1:].all() and (starts & ~firsts).any():
         raise ValueError(
             f"{key!r} is zero throughout, so the network that has this memory did not run while "
             "the data was collected, and would start in mid-episode without it. Run it at each "

@@ -78,11 +78,14 @@ class _Network(TensorDictModuleBase):
         self.in_keys = self._own_keys()
 
     def _through_body(self, data: TensorDictBase) -> Tensor:
+        return _in_blocks(self.body, self._before_body(data))
+
+    def _before_body(self, data: TensorDictBase) -> Tensor:
         encoder, memory = self.encoder, self.memory
         features = data.get(_FEATURES, None) if encoder.has_images else None
         if features is None:
             features = encoder([data[key] for key in encoder.inputs])
-        return _in_blocks(self.body, features if memory is None else memory.run(features, data))
+        return features if memory is None else memory.run(features, data)
 
 
 def _in_blocks(layers: nn.Module, x: Tensor) -> Tensor:
@@ -169,6 +172,11 @@ class Critic(_Network):
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
         return data.set("state_value", self._through_body(data))
+
+    def remember(self, data: TensorDictBase) -> TensorDictBase:
+        """Take a step of the memory alone, as values cost less later, all at once."""
+        self._before_body(data)
+        return data
 
 
 def share_features(actor: nn.Module, critic: nn.Module, data: TensorDictBase) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
@@ -15,11 +16,13 @@ from pipeline.arguments import as_count
 from pipeline.arrays.values import can_read_freely
 from pipeline.envs.policies import check_carried
 from pipeline.keys import DONE, NEXT, TIME, Key, as_key, join
+from pipeline.models.gru_kernels import GRUOverTime
 from pipeline.specs import Unbounded
 from pipeline.transforms import TensorDictPrimer
 
-# Padding episodes to one length pays until it makes the data this many times as large.
-_MOST_PADDING = 8
+_CLOSED = -1e30  # A gate's sum, at which it lets exactly nothing through.
+_ONE_LAYER: dict[str, Any] = {"has_biases": True, "num_layers": 1, "dropout": 0.0}
+_ONE_LAYER |= {"bidirectional": False, "batch_first": False}
 
 
 class Recurrent(TensorDictModuleBase):
@@ -79,7 +82,10 @@ class Recurrent(TensorDictModuleBase):
             if self.out_keys[1] in data and (NEXT, DONE) in data:
                 written, done = by_row(data[self.out_keys[1]]), by_row(data[NEXT, DONE])
                 _check_order(stored, written, firsts[:, 1:] | done[:, :-1])
-        over_time = self._by_episode if can_look else self._by_step
+        is_float32 = (
+            inputs.dtype == stored.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        )
+        over_time = self._on_host if can_look and is_float32 else self._by_step
         outputs = over_time(by_row(inputs), stored, starts)
         return outputs.reshape(*shape, self.hidden_size).movedim(data.ndim - 1, dim)
 
@@ -106,21 +112,9 @@ class Recurrent(TensorDictModuleBase):
             states.append(state)
         return torch.stack(states, 1)[..., : self.hidden_size]
 
-    def _by_episode(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
-        """The same through torch's own loop, several times as fast: each episode is a sequence."""
-        episode = starts.flatten().cumsum(0) - 1
-        first_steps = starts.flatten().nonzero()[:, 0]
-        time = torch.arange(len(episode)) - first_steps[episode]
-        length, count = int(time.max()) + 1, len(first_steps)
-        if length * count > _MOST_PADDING * len(episode):
-            return self._by_step(inputs, stored, starts)
-        places = time * count + episode
-        padded = inputs.new_zeros(length * count, inputs.shape[-1])
-        padded = padded.index_copy(0, places, inputs.flatten(0, 1)).unflatten(0, (length, count))
-        cell = self.cell
-        weights = [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
-        outputs = self._sequences(padded, stored[starts[..., 0]].unsqueeze(0), weights)
-        return outputs.flatten(0, 1).index_select(0, places).unflatten(0, starts.shape[:2])
+    def _on_host(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
+        """The same, several times as fast, where the data is float32 and may be looked at."""
+        raise NotImplementedError
 
     def _from_inputs(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.cell.weight_ih, self.cell.bias_ih)
@@ -131,14 +125,6 @@ class Recurrent(TensorDictModuleBase):
     def _step(self, gates: Tensor, state: Tensor) -> Tensor:
         """Return the next state. It is written out so that it compiles and exports anywhere."""
         raise NotImplementedError
-
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
-        raise NotImplementedError
-
-
-def _one_layer() -> dict[str, Any]:
-    plain = {"has_biases": True, "num_layers": 1, "dropout": 0.0, "bidirectional": False}
-    return plain | {"batch_first": False, "train": torch.is_grad_enabled()}
 
 
 def _check_order(stored: Tensor, written: Tensor, breaks: Tensor) -> None:
@@ -178,8 +164,11 @@ class GRUModule(Recurrent):
         candidate = (new[2] + reset * old[2]).tanh()
         return candidate + keep * (state - candidate)
 
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
-        return torch.gru(inputs, state, weights, **_one_layer())[0]
+    def _on_host(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
+        inputs, stored, starts = (each.transpose(0, 1) for each in (inputs, stored, starts))
+        weights = self.cell.weight_hh, self.cell.bias_hh
+        states = GRUOverTime.apply(self._from_inputs(inputs), stored, starts, *weights)
+        return states.transpose(0, 1)
 
 
 class LSTMModule(Recurrent):
@@ -193,6 +182,32 @@ class LSTMModule(Recurrent):
         cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
         return torch.cat([show.sigmoid() * cell.tanh(), cell], -1)
 
-    def _sequences(self, inputs: Tensor, state: Tensor, weights: list[Tensor]) -> Tensor:
-        parts = [part.contiguous() for part in state.chunk(2, -1)]
-        return torch.lstm(inputs, parts, weights, **_one_layer())[0]
+    def _on_host(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
+        """Torch's own loop is quickest, but cannot restart a row.
+
+        So each later episode gets a step before it that leaves a state of zeros: one more input
+        is 1 there, and closes all gates. Rows that are then shorter end with such steps.
+        """
+        restarts = starts[..., 0].numpy().copy()
+        restarts[:, 0] = False
+        if stored.requires_grad or stored.numpy()[restarts].any():
+            return self._by_step(inputs, stored, starts)
+        rows, steps = restarts.shape
+        times = np.arange(steps) + restarts.cumsum(1)
+        places = torch.from_numpy((times * rows + np.arange(rows)[:, None]).ravel())
+        sequence = inputs.new_zeros((times.max() + 1) * rows, inputs.shape[-1] + 1)
+        sequence[:, -1] = 1
+        sequence.index_copy_(0, places, functional.pad(inputs.flatten(0, 1), (0, 1)))
+        cell, state = self.cell, [each.contiguous() for each in stored[None, :, 0].chunk(2, -1)]
+        closing = functional.pad(cell.weight_ih, (0, 1), value=_CLOSED)
+        weights = [closing, cell.weight_hh, cell.bias_ih, cell.bias_hh]
+        outputs, last, _ = torch.lstm(
+            sequence.unflatten(0, (-1, rows)),
+            state,
+            weights,
+            train=torch.is_grad_enabled(),
+            **_ONE_LAYER,
+        )
+        if np.isnan(last.detach().numpy()).any():  # No gate keeps a NaN from the later episodes.
+            return self._by_step(inputs, stored, starts)
+        return outputs.flatten(0, 1).index_select(0, places).unflatten(0, (rows, steps))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.func import functional_call, grad
@@ -21,13 +22,28 @@ REPORTED = ("loss_objective", "loss_critic", "clip_fraction", "kl")
 Batch = tuple[int, ...]
 
 
+class OncePerWorld(TensorDictModuleBase):
+    """A critic that runs for the first of each ``agents`` rows, as all have the same inputs."""
+
+    def __init__(self, critic: TensorDictModuleBase) -> None:
+        super().__init__()
+        self.critic, self.agents = critic, 1
+        self.in_keys, self.out_keys = critic.in_keys, critic.out_keys
+
+    def forward(self, data: TensorDictBase) -> TensorDictBase:
+        if self.agents == 1:
+            return self.critic(data)
+        values = self.critic(data[:: self.agents])["state_value"]
+        return data.set("state_value", values.repeat_interleave(self.agents, 0))
+
+
 class _TotalLoss(nn.Module):
     """Gives the weighted sum of ``ClipPPOLoss``'s terms, and a report of ``REPORTED``."""
 
     def __init__(
         self,
         actor: TensorDictModuleBase,
-        critic: TensorDictModuleBase,
+        critic: OncePerWorld,
         config: ResolvedConfig,
         standardise: bool,
     ) -> None:
@@ -50,7 +66,7 @@ class _TotalLoss(nn.Module):
     def forward(self, minibatch: Frame, batch: Batch) -> Frame:
         terms: Any = self.terms
         data = nest(minibatch, batch, names=[None, TIME] if len(batch) == 2 else None)
-        share_features(terms.actor_network, terms.critic_network, data)
+        share_features(terms.actor_network, terms.critic_network.critic, data)
         result = terms(data)
         loss = result["loss_objective"].add(result["loss_critic"], alpha=self.critic_coeff)
         if terms.entropy_bonus:
@@ -68,7 +84,7 @@ class Gradients:
     def __init__(
         self,
         actor: TensorDictModuleBase,
-        critic: TensorDictModuleBase,
+        critic: OncePerWorld,
         config: ResolvedConfig,
         standardise: bool,
     ) -> None:
@@ -76,7 +92,7 @@ class Gradients:
         self._loss: Callable[[Frame, Batch], Frame] = self._module.forward
         self.of: Callable[[Frame, Batch], Frame] = self._by_autograd
         device = torch.device(config.device)
-        if config.compile and type(actor) is Actor and type(critic) is Critic:
+        if config.compile and type(actor) is Actor and type(critic.critic) is Critic:
             self.of = Compiled(self._in_one_graph, device)
         elif config.compile:  # torch.func refuses some of what users' networks do.
             self._loss = Compiled(self._loss, device)

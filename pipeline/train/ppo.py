@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from pipeline.engine.modes import make_repeatable
 from pipeline.envs import EnvBase
 from pipeline.envs.policies import Policy
 from pipeline.keys import NEXT, RAW, REWARD, VALID, Frame, Key, flatten, nest
-from pipeline.models.actor_critic import Actor
+from pipeline.models.actor_critic import Actor, Critic
 from pipeline.models.fit import keys_read, writes_memory
 from pipeline.models.host_sampler import host_sampler
 from pipeline.objectives import GAE, explained_variance, policy
@@ -27,7 +28,7 @@ from pipeline.train import pooled
 from pipeline.train.adam import VectorAdam
 from pipeline.train.compiled import Compiled
 from pipeline.train.defaults import ResolvedConfig
-from pipeline.train.gradients import OLD_LOG_PROB, REPORTED, Gradients
+from pipeline.train.gradients import OLD_LOG_PROB, REPORTED, Gradients, OncePerWorld
 from pipeline.train.networks import act, acting_on, action_key_of, for_networks
 from pipeline.train.ranks import Ranks
 
@@ -64,7 +65,10 @@ class PPO:
         self._repeatable = nn.ModuleList([actor, critic] if self._critic_remembers else [actor])
         layers = self._repeatable.modules()
         self._batch_norms = [each for each in layers if isinstance(each, _NORMS) and each.training]
-        self._gradients = Gradients(actor, critic, config, standardise=ranks.size == 1)
+        self._critic_in_loss = OncePerWorld(critic)
+        self._gradients = Gradients(
+            actor, self._critic_in_loss, config, standardise=ranks.size == 1
+        )
         self._through_time = writes_memory(actor) or self._critic_remembers
         compiled = Compiled(self._written_by_policy, self.device) if config.compile else None
         self._compiled_policy = compiled
@@ -93,7 +97,9 @@ class PPO:
 
     def _policy(self, root: TensorDictBase) -> TensorDictBase:
         root = act(self.actor, root)
-        return self.critic(root) if self._critic_remembers else root
+        if not self._critic_remembers:
+            return root
+        return self.critic.remember(root) if type(self.critic) is Critic else self.critic(root)
 
     def _written_by_policy(self, root: Frame, batch: tuple[int, ...]) -> Frame:
         return {k: x for k, x in flatten(self._policy(nest(root, batch))).items() if k not in root}
@@ -109,6 +115,7 @@ class PPO:
         earlier = self.state_dict()
         data = self.gae(for_networks(rollout.exclude(RAW), self.device))
         metrics = self._judge_collection(data)
+        self._critic_in_loss.agents = self._agents_with_one_value(data, specs)
         metrics |= self._learn(self._samples(data, specs), learning_rate)
 
         # All that the host needs to know comes in one read.
@@ -158,12 +165,23 @@ class PPO:
         try:
             for layer in self._batch_norms:
                 layer.train()
-            self._policy(steps)
+            steps = act(self.actor, steps)
+            if self._critic_remembers:
+                self.critic(steps)
         finally:
             make_repeatable(self._repeatable)
 
     def _keys_read(self, specs: FrameSpecs) -> list[Key]:
         return [*keys_read(self.actor, specs), *keys_read(self.critic, specs)]
+
+    def _agents_with_one_value(self, data: TensorDictBase, specs: FrameSpecs) -> int:
+        """Return how many agents a world has if the critic gets the same for all, and else 1."""
+        if not specs.agent_names or self._through_time:
+            return 1
+        by_agent = (data[key].movedim(data.ndim - 2, 0) for key in keys_read(self.critic, specs))
+        are_alike = all((each == each[0]).all() for each in by_agent)
+        are_alike = are_alike and (VALID not in data or bool(data[VALID].all()))
+        return 1 if self.ranks.any(not are_alike) else len(specs.agent_names)
 
     def _samples(self, data: TensorDictBase, specs: FrameSpecs) -> Frame:
         """Return what the loss reads, by env if the networks have memory, and otherwise by step."""
@@ -173,6 +191,8 @@ class PPO:
             keys.append(VALID)
         if self.config.clip_value:
             keys.append("state_value")
+        if self._critic_in_loss.agents > 1:  # The agents of one step lie side by side.
+            data = data.select(*keys).transpose(-2, -1)
         last = data.batch_dims - 1 - self._through_time
         return {key: data[key].flatten(0, last) for key in keys}
 
@@ -197,7 +217,7 @@ class PPO:
             return self._gradients.of(minibatch | replaced, (len(rows), *time))
 
         for _ in range(self.config.epochs):
-            minibatches = list(upload(torch.randperm(count), self.device).split(size))
+            minibatches = _shuffled(count, size, self._critic_in_loss.agents, self.device)
             if self.ranks.size == 1:
                 yield from map(gradient, minibatches)
                 continue
@@ -235,6 +255,15 @@ class PPO:
         for name, tensor in self.optimizer.moments.items():
             tensor.copy_(state[f"optimizer.{name}"])
         self.adapted_rate = state.get("optimizer.adapted_rate", self.adapted_rate).to(self.device)
+
+
+def _shuffled(count: int, size: int, together: int, device: torch.device) -> list[Tensor]:
+    """Return the rows of each minibatch. Each run of ``together`` rows stays in one."""
+    order = upload(torch.randperm(count // together), device)
+    if together == 1:
+        return list(order.split(size))
+    rows = order[:, None] * together + torch.arange(together, device=device)
+    return [each.flatten() for each in rows.tensor_split(min(math.ceil(count / size), len(rows)))]
 
 
 def _adapted(rate: Tensor, kl: Tensor, target: float) -> Tensor:

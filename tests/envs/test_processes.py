@@ -140,12 +140,12 @@ from ray._private.runtime_env import uv_runtime_env_hook as uv
 from pipeline.envs import RayEnv
 from tests.toys import Counting
 
-signal.signal(signal.SIGTERM, print)
+signal.signal(signal.SIGTERM, own := lambda *_: None)
 uv._get_uv_run_cmdline, uv.hook = lambda: ["uv", "run"], None  # The hook would upload the folder.
 for _ in range(2):
     with RayEnv(1, Counting) as env:
         assert env.rollout(5)["observation"].tolist() == [[[1], [2]]]
-        assert signal.getsignal(signal.SIGTERM) is print
+        assert signal.getsignal(signal.SIGTERM) is own
         family = [psutil.Process(), *psutil.Process().children(recursive=True)]
         assert any(process.name() == "gcs_server" for process in family)
         hosts = {c.laddr.ip for p in family for c in p.net_connections() if c.status == "LISTEN"}

@@ -78,6 +78,35 @@ def test_outputs_and_gradients_over_time_equal_torchs_cell(kind, can_look, monke
 
 
 @KINDS
+@pytest.mark.parametrize("case", ["zeros", "stored states", "saturated", "NaN", "float64"])
+def test_the_quick_loop_gives_what_single_steps_give(kind, case, monkeypatch):
+    torch.manual_seed(0)
+    dtype = torch.float64 if case == "float64" else torch.float32
+    module, firsts = kind(3, 19).to(dtype), torch.rand(4, 9, 1) < 0.4
+    inputs = torch.randn(4, 9, 3, dtype=dtype) * (1000 if case == "saturated" else 1)
+    stored = torch.randn(4, 9, 19 * (1 + (kind is LSTMModule)), dtype=dtype)
+    leaves = [inputs.requires_grad_(), *module.parameters()]
+    if case == "stored states":
+        leaves.append(stored.requires_grad_())
+    else:
+        stored[firsts[..., 0]] = 0
+    if case == "NaN":
+        inputs.data[0, 2], firsts[0, 4], stored[0, 4] = torch.nan, True, 0
+    data = {"observation": inputs, "recurrent_state": stored, "is_init": firsts}
+
+    def results():
+        outputs = module(TensorDict(data, [4, 9], names=[None, "time"]))["features"]
+        return outputs, *torch.autograd.grad(outputs.sin().sum(), leaves)
+
+    quick = results()
+    monkeypatch.setattr("pipeline.models.recurrent.can_read_freely", lambda tensor: False)
+    assert quick[0][:, 4:].isfinite().all()
+    for actual, expected in zip(quick[: 1 if case == "NaN" else None], results()):
+        size = expected.nan_to_num().abs().max().item()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * size, equal_nan=True)
+
+
+@KINDS
 def test_memory_outlives_an_edit_of_the_chain(kind):
     env, module = batch(T.RewardScaling(0, 2)), kind(3, 5)
     carry_memory(env, module)

@@ -12,6 +12,7 @@ import torch
 import pipeline.transforms as T
 from pipeline.envs import PettingZooEnv
 from pipeline.train import TrainConfig, Trainer, export_policy, load_policy, main, read_metrics
+from pipeline.train.ppo import PPO
 from tests.agent_toys import Shifts
 
 SMALL = {"envs": 2, "rollout_steps": 8, "epochs": 1, "hidden_sizes": (8,)}
@@ -41,6 +42,25 @@ def test_steps_and_returns_are_those_of_worlds(options, tmp_path):
     assert last["returns"] == [mean_return] * 4
     assert last["final_info/t"] == pytest.approx((2 + 4 + 4) / 3)
     assert first.get("refit_kl", 0) < 1e-9 and ("refit_kl" in first) == ("refit" in options)
+
+
+@pytest.mark.parametrize("env_id", ["vmas/navigation", "mpe/simple_spread-v4"])
+@pytest.mark.parametrize("noise", [0.0, 0.1])
+def test_a_central_critic_runs_once_for_a_world_and_learns_the_same(env_id, noise, monkeypatch):
+    def rows_and_weights():
+        kwargs = {"n_agents": 3} if "vmas" in env_id else {}
+        config = TrainConfig(env_id, critic_keys=["state"], env_kwargs=kwargs, **SMALL)
+        chain, rows = T.Compose(T.VecNorm(), *[T.AddNoise(noise, ["state"])] * bool(noise)), []
+        with Trainer(config, transform=chain) as trainer:
+            trainer.critic.body.register_forward_pre_hook(lambda _, x: rows.append(len(x[0])))
+            trainer.update()
+        return rows[-1], [*trainer.actor.parameters(), *trainer.critic.parameters()]
+
+    rows, weights = rows_and_weights()
+    monkeypatch.setattr(PPO, "_agents_with_one_value", lambda *_: 1)
+    all_rows, expected = rows_and_weights()
+    assert (rows, all_rows) == (48 if noise else 16, 48)  # Each agent gets noise of its own.
+    torch.testing.assert_close(weights, expected)
 
 
 def test_joining_the_observations_keeps_the_state_from_the_actor():

@@ -30,10 +30,9 @@ def join() -> tuple[Any, bool]:
             with on_loopback(Path(home.name)):
                 ray.init("local", include_dashboard=False, logging_level="warning")
             _local = home
+        # Ray puts its handler in the place of the user's.
         if callable(on_termination) and signal.getsignal(signal.SIGTERM) is not on_termination:
-            signal.signal(
-                signal.SIGTERM, on_termination
-            )  # Ray has replaced the user's.
+            signal.signal(signal.SIGTERM, on_termination)
     _users += 1
     return ray, _local is not None
 

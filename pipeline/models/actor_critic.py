@@ -16,11 +16,12 @@ from torch.nn import functional
 
 from pipeline.arrays.values import can_read_freely
 from pipeline.keys import NEXT, Key
+from pipeline.models.activations import ACTIVATIONS
 from pipeline.models.choices import ChoiceHead
 from pipeline.models.encoder import Encoder, orthogonal
 from pipeline.models.gaussian import GaussianHead
 from pipeline.models.masks import Mask, find_masks
-from pipeline.models.options import ACTIVATIONS, MEMORIES, NetworkOptions
+from pipeline.models.options import MEMORIES, NetworkOptions
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import is_continuous

@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
-
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from pipeline import limits
 from pipeline.arguments import as_count, as_number
 from pipeline.keys import as_keys
+from pipeline.models.activations import ACTIVATIONS
 from pipeline.models.recurrent import GRUModule, LSTMModule, Recurrent
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "tanh": torch.tanh_,
-    "relu": torch.relu_,
-    "elu": functional.elu_,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-}
 MEMORIES: dict[str, type[Recurrent]] = {"gru": GRUModule, "lstm": LSTMModule}
 
 

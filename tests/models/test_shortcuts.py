@@ -4,9 +4,11 @@ import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.nn import functional
 
 from pipeline.envs import SerialEnv
 from pipeline.models import make_actor_critic
+from pipeline.models.actor_critic import Layer
 from pipeline.models.host_sampler import host_sampler
 from tests.toys import Sampling
 
@@ -63,3 +65,19 @@ def test_many_rows_give_what_few_rows_give():
     data = TensorDict(observation=torch.randn(3, 2000, 3), batch_size=[3, 2000])
     by_row = torch.stack([actor.get_dist(row).logits for row in data])
     torch.testing.assert_close(actor.get_dist(data).logits, by_row, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(300, 3), (20, 15, 3)])
+def test_a_large_tanh_layer_has_torchs_values_and_gradients(shape):
+    layer, x = Layer(3, 64, "tanh"), torch.randn(shape, requires_grad=True)
+
+    def plain(x):
+        return functional.linear(x, layer.weight, layer.bias).tanh()
+
+    def results(function):
+        (first,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        (second,) = torch.autograd.grad(first.sum(), x)
+        return function(x), first, second, torch.vmap(function)(x[None])
+
+    assert type(layer(x).grad_fn) is not type(plain(x).grad_fn)
+    torch.testing.assert_close(results(layer), results(plain), rtol=1e-4, atol=1e-5)

@@ -34,8 +34,8 @@ class Work(NamedTuple):
 
 
 HIDDEN = "examples.hidden_velocity"
-PENDULUM = """--steps 100000 --memory gru --activation relu --initial-std 1 --gamma 0.9
-    --rollout-steps 32 --minibatch-size 128 --learning-rate 0.003 --entropy-coeff 0"""
+PENDULUM = """--steps 100000 --memory gru --activation relu --initial-std 1 --gamma 0.9 --squash
+    --rollout-steps 32 --minibatch-size 128 --learning-rate 0.001 --entropy-coeff 0.01"""
 DOOR_KEY = """--env-kwargs '{"observation_keys": ["image", "direction"]}'
     --learning-rate 0.0005 --entropy-coeff 0.01"""
 TAXI = """--env-kwargs '{"info_keys": ["action_mask"]}' --steps 400000 --entropy-coeff 0.02"""

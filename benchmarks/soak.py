@@ -2,7 +2,7 @@
 
 The serial and the parallel env each take a million steps and ten thousand edits. An edit costs far
 more on a compiled env or with a refit, so those get fewer. It fails if data ever leaves its specs,
-if a refused edit changes anything, or if memory grows without compiling.
+if a refused edit changes anything, or if memory grows.
 """
 
 import argparse
@@ -198,5 +198,4 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     grown = {name for name in options.names or SOAKS if not soak(name, options.share)}
-    grown.discard("compiled")  # Torch keeps the guards of every graph that it has compiled.
     sys.exit(f"Memory grew by more than {GROWTH_LIMIT_MB} MB in {sorted(grown)}." if grown else 0)

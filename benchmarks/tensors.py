@@ -205,7 +205,7 @@ def tensor_simulator(stack, device):
 
 def tensor_simulator_compiled(stack, device):
     targets = {"TorchRL": 8, "by hand, captured": 1 / 1.5} if device.type == "cuda" else {}
-    env = ours(device).compile(simulator=True)
+    env = ours(device).compile(simulator=True, backend="inductor")  # Named, for the CPU too.
     return race("A compiled tensor simulator", env, device, targets)
 
 

@@ -81,7 +81,7 @@ def update():
     return data
 
 
-print(f"Training on {env.device}. The first step compiles the chain.", flush=True)
+print(f"Training on {env.device}. On a GPU, the first step compiles the chain.", flush=True)
 for episode in range(1, MAX_EPISODES + 1):
     data = torch.cat([update() for _ in range(EPISODE // STEPS)], 1)
     explained = explained_variance(data["state_value"], data["value_target"])

@@ -106,7 +106,7 @@ class Scripted:
 
 def on_tensors(env):
     """Make ``env`` use the tensor executor on the CPU, with nothing compiled."""
-    return env.compile(disable=True)
+    return env.compile(backend="eager", disable=True)
 
 
 def play(env, steps, **options):

@@ -13,7 +13,7 @@ from tensordict import TensorDict, TensorDictBase
 
 from pipeline.arguments import check_bool
 from pipeline.arrays.rows import ALL, rows_where
-from pipeline.arrays.values import as_numpy, as_tensor
+from pipeline.arrays.values import CPU, as_numpy, as_tensor
 from pipeline.engine.compiling.compiler import Compiler
 from pipeline.envs import stepper
 from pipeline.envs.core import Core, Episode
@@ -286,6 +286,9 @@ class EnvBase:
         It returns this env, and holds for the envs inside and around it too. Edits still work at
         any time. A hook that cannot be traced runs uncompiled, with a warning that names it.
 
+        On the CPU, a step is quicker on NumPy arrays. So an env that is there stays as it is,
+        unless you name a ``backend``.
+
         Args:
             simulator: Compile the simulator's ``step`` and ``reset`` as well, for a ``TensorEnv``.
             options: For ``torch.compile``, such as ``backend`` or ``mode``.
@@ -298,8 +301,11 @@ class EnvBase:
                 "Only the simulator of a TensorEnv can be compiled. Leave out simulator=True to "
                 "compile the chain alone."
             )
-        source.simulation.compiler = Compiler(simulator, options)
-        source.note_edit()
+        compiler = Compiler(simulator, options)
+        layout = self._core.layout if self._core.resolves() else source.describe()
+        if "backend" in options or any(spec.device != CPU for spec in layout.specs.values()):
+            source.simulation.compiler = compiler
+            source.note_edit()
         return self
 
     # The simulators underneath.

@@ -429,6 +429,36 @@ def test_a_graph_writes_only_into_inputs_that_torch_holds_static():
     assert written == ["unguarded"] * 3  # VecNorm in the step and in the reset, and RewardNorm.
 
 
+def test_an_env_on_the_cpu_stays_on_arrays_unless_a_backend_is_named():
+    class Kinds(T.Transform):
+        arrays = True
+
+        def render(self, frame, state):
+            return frame | {"reward": frame["reward"] * 0 + torch.is_tensor(frame["reward"])}
+
+    def is_on_tensors(**options):
+        env = TransformedEnv(TensorEnv(Counters()), Kinds(["reward"]))
+        return play(env.compile(simulator=True, **options), 1)["next", "reward"].all()
+
+    assert not is_on_tensors() and not is_on_tensors(mode="reduce-overhead")
+    assert is_on_tensors(backend="eager")
+
+
+def test_the_guards_of_a_graph_go_with_it(monkeypatch):
+    def guards():
+        gc.collect()
+        gc.collect()  # The first has only run the finalisers.
+        return sum(type(each).__name__ == "GuardManagerWrapper" for each in gc.get_objects())
+
+    monkeypatch.setattr(compiler, "_KEPT_SEGMENTS", 1)
+    env, counts = TransformedEnv(TensorEnv(Counters())).compile(backend="eager"), []
+    for frames in 2, 3, 4, 5:
+        env.transform[:] = [T.CatFrames(frames, -1)]
+        play(env, 2)
+        counts.append(guards())
+    assert 0 < counts[-1] <= counts[1]
+
+
 def test_a_gpu_gets_cuda_graphs_unless_the_options_choose_otherwise():
     gpu = torch.device("cuda")
     assert compiler._for_device({}, gpu) == {"options": {"triton.cudagraphs": True}}

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import inspect
 import itertools
 import types
 import weakref
@@ -47,14 +49,36 @@ def _free_graphs(code: types.CodeType) -> None:
 
     Torch's only public remedy would drop the graphs of the user's networks as well.
     """
-    from torch._dynamo import reset_code
+    from torch._dynamo import eval_frame, reset_code
 
+    entries = getattr(eval_frame, "_debug_get_cache_entry_list", lambda code: [])(code)
+    _free_guards([entry.guard_manager for entry in entries])
     reset_code(code)
 
 
-def is_from_the_compiler(error: Exception) -> bool:
-    """Whether tracing or a backend has failed, which happens before anything has run."""
-    return type(error).__module__.startswith(_COMPILER)
+def _free_guards(guards: list[object]) -> None:
+    """Finalisers keep a graph's guards until any class that they check is deleted, which is never.
+
+    The guards of a graph that torch has dropped by itself go too.
+    """
+    for finaliser in list(getattr(weakref.finalize, "_registry", ())):
+        held = _guards_kept_by(finaliser)
+        is_dropped = type(held).__name__ == "DeletedGuardManagerWrapper"
+        if is_dropped or any(held is each for each in guards):
+            finaliser.detach()
+
+
+def _guards_kept_by(finaliser: weakref.finalize) -> object:
+    _, callback, *_ = finaliser.peek() or (None, None)
+    if not (isinstance(callback, functools.partial) and inspect.ismethod(callback.func)):
+        return None
+    owner = callback.func.__self__
+    return vars(owner).get("guard_manager") if is_from_the_compiler(owner) else None
+
+
+def is_from_the_compiler(value: object) -> bool:
+    """Such an error means that tracing or a backend has failed, before anything has run."""
+    return type(value).__module__.startswith(_COMPILER)
 
 
 class Trace(NamedTuple):

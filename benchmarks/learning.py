@@ -27,6 +27,7 @@ class Work(NamedTuple):
     options: str = ""
     module: str | None = None
     in_training: bool = False
+    seeds: tuple[int, ...] = SEEDS
 
     @property
     def imports(self):
@@ -52,7 +53,7 @@ SUITES = {
     "spread": [Work("mpe/simple_spread-v4", -20, SPREAD, "mpe2")],
     "mujoco": [  # The goals are CleanRL's published means after a million steps.
         Work("Walker2d-v4", 2288, in_training=True),
-        Work("Hopper-v4", 2383, in_training=True),
+        Work("Hopper-v4", 2383, in_training=True, seeds=tuple(range(3, 13))),  # It varies most.
         Work("HalfCheetah-v4", 1443, in_training=True),
     ],
 }
@@ -146,15 +147,15 @@ def main():
         runs = [
             (work, seed, out / f"{Path(work.env_id).name}-{seed}")
             for work in works
-            for seed in SEEDS
+            for seed in work.seeds
         ]
         with ThreadPoolExecutor(options.jobs) as pool:
             seconds = list(pool.map(lambda run: train(*run, options.steps), runs))
             scores = list(pool.map(lambda run: score(run[0], run[2]), runs))
         print("\n| Env | Return by seed | Mean | Seconds by seed | Goal |\n" + "| --- " * 5 + "|")
-        for index, work in enumerate(works):
-            own = slice(index * len(SEEDS), (index + 1) * len(SEEDS))
-            print(table_row(work, scores[own], seconds[own]))
+        for work in works:
+            own = [index for index, run in enumerate(runs) if run[0] is work]
+            print(table_row(work, [scores[i] for i in own], [seconds[i] for i in own]))
         if name == "taxi":
             print(*(forbidden_taxi_actions(run[2]) for run in runs), sep="\n")
         if name == "spread":

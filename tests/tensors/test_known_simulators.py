@@ -135,6 +135,15 @@ def test_resetting_one_row_of_isaac_lab_leaves_the_history_of_the_others(wrap):
     assert env.rand_step()["next", "policy"].tolist() == [[11, 11, 12], [2, 3, 4]]
 
 
+@pytest.mark.parametrize("has_state", [False, True])
+def test_a_chain_cannot_truncate_where_that_would_advance_the_filters_of_other_rows(has_state):
+    simulator = IsaacWithHistory()
+    modifier = SimpleNamespace(func=SimpleNamespace(reset=print) if has_state else torch.clamp)
+    terms = [SimpleNamespace(modifiers=None), SimpleNamespace(modifiers=[modifier])]
+    simulator.observation_manager._group_obs_term_cfgs = {"policy": terms}
+    assert TensorEnv(simulator).can_reset_rows is not has_state
+
+
 def test_a_run_on_isaac_lab_evaluates_without_a_second_simulator(tmp_path):
     made = []
 

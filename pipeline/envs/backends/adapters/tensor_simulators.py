@@ -63,7 +63,7 @@ class _IsaacLab(_ByIndices):
         super().__init__(simulator, mode)
         manager = getattr(unwrapped(simulator), "observation_manager", None)  # None if direct.
         groups = getattr(manager, "_group_obs_term_history_buffer", None)
-        self.resets_rows = groups is not None
+        self.resets_rows = groups is not None and not _has_filters(manager)
         self._histories = [each for terms in (groups or {}).values() for each in terms.values()]
 
     def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
@@ -81,6 +81,14 @@ class _IsaacLab(_ByIndices):
 
     def _taker_of_ids(self) -> Simulator:
         return unwrapped(self.simulator)  # Gymnasium's wrappers do not pass env_ids on.
+
+
+def _has_filters(manager: Value) -> bool:
+    """Any reset feeds all rows to a modifier with a state, and that cannot be taken back."""
+    terms = [
+        each for group in getattr(manager, "_group_obs_term_cfgs", {}).values() for each in group
+    ]
+    return any(hasattr(each.func, "reset") for term in terms for each in term.modifiers or ())
 
 
 class _Mjlab(_ByIndices):

@@ -143,9 +143,11 @@ def main():
                 f"{name}, seed {seed}: return {results[name][-1][0]:.2f} in {seconds[name]:.0f} s",
                 flush=True,
             )
+    times = {}
     for name, runs in results.items():
-        returns, times = map(statistics.fmean, zip(*runs))
-        print(f"{name}: mean return {returns:.2f} in {times:.0f} s")
+        returns, times[name] = map(statistics.fmean, zip(*runs))
+        print(f"{name}: mean return {returns:.2f} in {times[name]:.0f} s")
+    print(f"Speed-up: {times['TorchRL'] / times['pipeline']:.2f}")
 
 
 if __name__ == "__main__":

@@ -80,6 +80,12 @@ def test_onnx_keeps_constants_that_are_nearly_zero_or_one(tmp_path):
     assert exported(tmp_path / "a.onnx", policy).act([0, 2]) == pytest.approx([1, 2])
 
 
+def test_onnx_takes_the_sign_of_integers(tmp_path):
+    counts, sign = spaces.Box(-9, 9, (2,), np.int64), T.SignTransform(["observation"])
+    file = exported(tmp_path / "a.onnx", lambda x: x.float(), sign, observations=counts)
+    assert file.act([-7, 3]).tolist() == [-1, 1]
+
+
 def test_a_file_that_hides_a_nan_behind_an_argmax_is_not_written(tmp_path, monkeypatch):
     export = torch.onnx.export
     monkeypatch.setattr(torch.onnx, "export", lambda *a, **k: export(*a, **k | {"optimize": True}))

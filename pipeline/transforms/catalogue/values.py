@@ -297,10 +297,10 @@ class SignTransform(TensorTransform):
     arrays = True
 
     def transform_tensor(self, x: Array) -> Array:
-        if TORCH_DTYPES.get(x.dtype, x.dtype) == torch.bool:
-            return x
-        library = library_of(x)  # torch.sign would hide a NaN as 0.
-        return library.where(library.isnan(x), x, library.sign(x))
+        library, dtype = library_of(x), TORCH_DTYPES.get(x.dtype, x.dtype)
+        if not dtype.is_floating_point:
+            return x if dtype == torch.bool else library.sign(x)
+        return library.where(library.isnan(x), x, library.sign(x))  # torch.sign gives 0 for NaN.
 
     inverse_tensor = transform_tensor
 

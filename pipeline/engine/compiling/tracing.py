@@ -51,8 +51,8 @@ def _free_graphs(code: types.CodeType) -> None:
     """
     from torch._dynamo import eval_frame, reset_code
 
-    entries = getattr(eval_frame, "_debug_get_cache_entry_list", lambda code: [])(code)
-    _free_guards([entry.guard_manager for entry in entries])
+    if entries_of := getattr(eval_frame, "_debug_get_cache_entry_list", None):
+        _free_guards([entry.guard_manager for entry in entries_of(code)])
     reset_code(code)
 
 

@@ -31,7 +31,7 @@ class _NumpyTanh(torch.autograd.Function):
 
 
 def _tanh(x: Tensor) -> Tensor:
-    """On the CPU, torch's takes a sixth of an update, and NumPy's is several times as quick."""
+    """On the CPU, torch's takes a sixth of an update. NumPy's is quicker, on some CPUs by far."""
     if not (can_read_freely(x) and x.numel() >= _LEAST_ELEMENTS and x.dtype == torch.float32):
         return x.tanh_()
     is_plain = torch.func.debug_unwrap(x) is x and not torch.jit.is_tracing()  # Not under vmap.

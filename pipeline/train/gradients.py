@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -31,7 +32,7 @@ class OncePerWorld(TensorDictModuleBase):
         self.in_keys, self.out_keys = critic.in_keys, critic.out_keys
 
     def forward(self, data: TensorDictBase) -> TensorDictBase:
-        if self.agents == 1:
+        if self.agents in (1, len(data)):  # Batch normalisation refuses a single row.
             return self.critic(data)
         values = self.critic(data[:: self.agents])["state_value"]
         return data.set("state_value", values.repeat_interleave(self.agents, 0))
@@ -95,7 +96,8 @@ class Gradients:
         if config.compile and type(actor) is Actor and type(critic.critic) is Critic:
             self.of = Compiled(self._in_one_graph, device)
         elif config.compile:  # torch.func refuses some of what users' networks do.
-            self._loss = Compiled(self._loss, device)
+            self._compiled_loss = Compiled(self._loss, device)
+            self._loss = self._compiled_unless_moving
         self.follow_networks()
 
     def follow_networks(self) -> None:
@@ -115,6 +117,20 @@ class Gradients:
         result, trained = self._loss(minibatch, batch), list(self._trained.values())
         parts = torch.autograd.grad(result["loss"], trained, materialize_grads=True)
         return {"gradient": self._joined(parts), "report": result["report"]}
+
+    def _compiled_unless_moving(self, minibatch: Frame, batch: Batch) -> Frame:
+        """A compiled graph gives no gradient to a parameter whose ``data`` it has assigned."""
+        before = {name: each.detach() for name, each in self._trained.items()}
+        result = self._compiled_loss(minibatch, batch)
+        if all(each.is_set_to(before[name]) for name, each in self._trained.items()):
+            return result
+        warnings.warn(
+            "The loss runs uncompiled, because a network assigns the data of a parameter. To "
+            "compile it, write into the parameter in place.",
+            stacklevel=2,
+        )
+        self._loss = self._module.forward
+        return self._loss(minibatch, batch)
 
     def _in_one_graph(self, minibatch: Frame, batch: Batch) -> Frame:
         """The same in a form that compiles whole, which halves the time of a small minibatch."""

@@ -8,9 +8,11 @@ import numpy as np
 import pettingzoo
 import pytest
 import torch
+from tensordict.nn import TensorDictModule
 
 import pipeline.transforms as T
 from pipeline.envs import PettingZooEnv
+from pipeline.models import make_actor_critic
 from pipeline.train import TrainConfig, Trainer, export_policy, load_policy, main, read_metrics
 from pipeline.train.ppo import PPO
 from tests.agent_toys import Shifts
@@ -61,6 +63,22 @@ def test_a_central_critic_runs_once_for_a_world_and_learns_the_same(env_id, nois
     all_rows, expected = rows_and_weights()
     assert (rows, all_rows) == (48 if noise else 16, 48)  # Each agent gets noise of its own.
     torch.testing.assert_close(weights, expected)
+
+
+def test_a_central_critic_with_batch_normalisation_takes_a_minibatch_of_one_world():
+    class OverAllRows(torch.nn.BatchNorm1d):
+        def forward(self, x):
+            return super().forward(x.flatten(0, -2)).view_as(x)
+
+    def networks(specs):
+        (width,) = specs["state"].shape
+        layers = torch.nn.Sequential(OverAllRows(width), torch.nn.Linear(width, 1))
+        return make_actor_critic(specs)[0], TensorDictModule(layers, ["state"], ["state_value"])
+
+    sizes = {"envs": 2, "rollout_steps": 4, "epochs": 1, "minibatch_size": 4}
+    config = TrainConfig("mpe/simple_spread-v4", env_kwargs={"state": True}, **sizes)
+    with Trainer(config, networks=networks) as trainer:
+        assert trainer.update()["loss_critic"] > 0
 
 
 def test_joining_the_observations_keeps_the_state_from_the_actor():

@@ -113,6 +113,21 @@ def test_a_layer_that_moves_its_parameters_at_each_call_learns_as_any_other(movi
     torch.testing.assert_close(weights_after_training(moving), weights_after_training(staying))
 
 
+@pytest.mark.slow
+def test_a_layer_that_moves_its_parameters_learns_the_same_with_compile():
+    def weights_after_training(**options):
+        def networks(specs):
+            actor, critic = parts.linear_networks(specs)
+            critic.module.register_forward_pre_hook(clamp_by_assignment)
+            return actor, critic
+
+        return list(train(networks=networks, steps=32, **options).critic.parameters())
+
+    with pytest.warns(UserWarning, match="The loss runs uncompiled"):
+        compiled = weights_after_training(compile=True)
+    torch.testing.assert_close(compiled, weights_after_training())
+
+
 def test_torchrls_actor_and_lazy_layers_train_and_deploy(tmp_path):
     from torchrl.modules import MLP, NormalParamExtractor, ProbabilisticActor, TanhNormal
 

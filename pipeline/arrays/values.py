@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy import ndarray
+from torch.autograd.forward_ad import unpack_dual
 
 from pipeline.keys import Frame
 
@@ -77,6 +78,23 @@ def can_read(tensor: torch.Tensor) -> bool:
 def can_read_freely(tensor: torch.Tensor) -> bool:
     """Whether reading it is possible, and does not mean waiting for a device."""
     return tensor.is_cpu and can_read(tensor)
+
+
+class _Nothing(torch.autograd.Function):
+    @staticmethod
+    def forward(context: object) -> None:
+        pass
+
+
+def can_leave_torch(*tensors: torch.Tensor) -> bool:
+    """Whether these are plain float32, which no tracer, autocast or forward-mode AD follows."""
+    try:
+        _Nothing.apply()
+    except RuntimeError:  # The one public sign of being inside torch.func.
+        return False
+    if torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"):
+        return False
+    return all(x.dtype == torch.float32 and unpack_dual(x).tangent is None for x in tensors)
 
 
 def has_channels_last(image_shape: Sequence[int]) -> bool:

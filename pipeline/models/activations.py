@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pipeline.arrays.values import can_read_freely
+from pipeline.arrays.values import can_leave_torch, can_read_freely
 
 # Torch's own tanh is as quick for fewer elements, or with more threads.
 _LEAST_ELEMENTS, _MOST_THREADS = 8192, 4
@@ -32,12 +32,10 @@ class _NumpyTanh(torch.autograd.Function):
 
 def _tanh(x: Tensor) -> Tensor:
     """On the CPU, torch's takes a sixth of an update. NumPy's is quicker, on some CPUs by far."""
-    if not (can_read_freely(x) and x.numel() >= _LEAST_ELEMENTS and x.dtype == torch.float32):
-        return x.tanh_()
-    is_plain = torch.func.debug_unwrap(x) is x and not torch.jit.is_tracing()  # Not under vmap.
-    return (
-        _NumpyTanh.apply(x) if is_plain and torch.get_num_threads() <= _MOST_THREADS else x.tanh_()
-    )
+    pays = can_read_freely(x) and x.numel() >= _LEAST_ELEMENTS
+    if pays and torch.get_num_threads() <= _MOST_THREADS and can_leave_torch(x):
+        return _NumpyTanh.apply(x)
+    return x.tanh_()
 
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

@@ -6,13 +6,13 @@ many small operations, and cannot restart single rows.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from pipeline.arrays.jit import Kernel
 
@@ -79,12 +79,20 @@ class GRUOverTime(torch.autograd.Function):
     """Gives the states. Wherever ``starts`` is set, a row goes on from its state in ``stored``.
 
     ``given`` has the sums over the inputs. ``weight`` and ``bias`` give those over a state.
+    ``plain`` is the same function in torch's operations, for gradients of gradients.
     """
 
     @staticmethod
     def forward(
-        context: Any, given: Tensor, stored: Tensor, starts: Tensor, weight: Tensor, bias: Tensor
+        context: Any,
+        plain: Callable[..., Tensor],
+        given: Tensor,
+        stored: Tensor,
+        starts: Tensor,
+        weight: Tensor,
+        bias: Tensor,
     ) -> Tensor:
+        context.plain, inputs = plain, (given, stored, starts, weight, bias)
         given, gates, by_state = given.contiguous(), bias.expand_as(given).clone(), weight.T
         before = stored.clone(memory_format=torch.contiguous_format)
         after = torch.empty_like(before)
@@ -94,14 +102,15 @@ class GRUOverTime(torch.autograd.Function):
                 np.copyto(old[t], new[t - 1], where=goes_on[t])
             sums.addmm_(state, by_state)
             step.run(x[t], gate[t], old[t], new[t])
-        context.save_for_backward(given, gates, before, starts, weight)
+        context.save_for_backward(given, gates, before, *inputs)
         return after
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, d_after: Tensor) -> tuple[Tensor | None, ...]:
-        given, gates, before, starts, weight = context.saved_tensors
-        n = before.shape[-1]
+        given, gates, before, *inputs = context.saved_tensors
+        if torch.is_grad_enabled():
+            return None, *_differentiable_gradients(context.plain, inputs, d_after)
+        n, (_, _, starts, weight, _) = before.shape[-1], inputs
         d_states = d_after.clone(memory_format=torch.contiguous_format)
         d_sums = given.new_empty(*given.shape[:2], 4 * n)
         d_gates = d_sums[..., : 3 * n]
@@ -115,7 +124,17 @@ class GRUOverTime(torch.autograd.Function):
                 d_state[t - 1] += np.where(goes_on[t], d_state[t], 0)
         d_given = torch.cat([d_sums[..., : 2 * n], d_sums[..., 3 * n :]], -1)
         d_weight = d_gates.flatten(0, 1).T @ before.flatten(0, 1)
-        return d_given, d_states.where(starts, 0), None, d_weight, d_gates.sum((0, 1))
+        return None, d_given, d_states.where(starts, 0), None, d_weight, d_gates.sum((0, 1))
+
+
+def _differentiable_gradients(
+    function: Callable[..., Tensor], inputs: list[Tensor], d_result: Tensor
+) -> list[Tensor | None]:
+    # Through views, as an input that was computed from another would count for both.
+    inputs = [each.view_as(each) for each in inputs]
+    wanted = [each for each in inputs if each.requires_grad]
+    found = iter(torch.autograd.grad(function(*inputs), wanted, d_result, create_graph=True))
+    return [next(found) if each.requires_grad else None for each in inputs]
 
 
 def _arrays(*tensors: Tensor) -> list[ndarray]:

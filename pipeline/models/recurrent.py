@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays.values import can_read_freely
+from pipeline.arrays.values import can_leave_torch, can_read_freely
 from pipeline.envs.policies import check_carried
 from pipeline.keys import DONE, NEXT, TIME, Key, as_key, join
 from pipeline.models.gru_kernels import GRUOverTime
@@ -64,7 +64,7 @@ class Recurrent(TensorDictModuleBase):
         """Return the outputs for ``inputs``, with the state from ``data``."""
         inputs, stored = self.entrance(inputs), self._read(data, self.state_key)
         if TIME not in data.names:
-            state = self._step(self._from_inputs(inputs), stored)
+            state = self._step(self._from_inputs(inputs), stored, *self._state_weights())
             data.set(self.out_keys[1], state)
             return state[..., : self.hidden_size]
 
@@ -82,10 +82,8 @@ class Recurrent(TensorDictModuleBase):
             if self.out_keys[1] in data and (NEXT, DONE) in data:
                 written, done = by_row(data[self.out_keys[1]]), by_row(data[NEXT, DONE])
                 _check_order(stored, written, firsts[:, 1:] | done[:, :-1])
-        is_float32 = (
-            inputs.dtype == stored.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        )
-        over_time = self._on_host if can_look and is_float32 else self._by_step
+        is_quick = can_look and can_leave_torch(inputs, stored, *self.parameters())
+        over_time = self._on_host if is_quick else self._by_step
         outputs = over_time(by_row(inputs), stored, starts)
         return outputs.reshape(*shape, self.hidden_size).movedim(data.ndim - 1, dim)
 
@@ -106,11 +104,20 @@ class Recurrent(TensorDictModuleBase):
 
     def _by_step(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
         """Run over ``[rows, time]`` with fixed shapes, which needs no look at the data."""
-        state, states = stored[:, 0], []
-        for t, gates in enumerate(self._from_inputs(inputs).unbind(1)):
-            state = self._step(gates, torch.where(starts[:, t], stored[:, t], state))
+        states = self._loop(*self._by_time(inputs, stored, starts))
+        return states.transpose(0, 1)[..., : self.hidden_size]
+
+    def _by_time(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> tuple[Tensor, ...]:
+        """Return the arguments of a loop over ``[time, rows]``."""
+        inputs, stored, starts = (each.transpose(0, 1) for each in (inputs, stored, starts))
+        return self._from_inputs(inputs), stored, starts, *self._state_weights()
+
+    def _loop(self, given: Tensor, stored: Tensor, starts: Tensor, *weights: Tensor) -> Tensor:
+        state, states = stored[0], []
+        for t, gates in enumerate(given.unbind()):
+            state = self._step(gates, torch.where(starts[t], stored[t], state), *weights)
             states.append(state)
-        return torch.stack(states, 1)[..., : self.hidden_size]
+        return torch.stack(states)
 
     def _on_host(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
         """The same, several times as fast, where the data is float32 and may be looked at."""
@@ -119,10 +126,10 @@ class Recurrent(TensorDictModuleBase):
     def _from_inputs(self, inputs: Tensor) -> Tensor:
         return functional.linear(inputs, self.cell.weight_ih, self.cell.bias_ih)
 
-    def _from_output(self, output: Tensor) -> Tensor:
-        return functional.linear(output, self.cell.weight_hh, self.cell.bias_hh)
+    def _state_weights(self) -> tuple[Tensor, Tensor]:
+        return self.cell.weight_hh, self.cell.bias_hh
 
-    def _step(self, gates: Tensor, state: Tensor) -> Tensor:
+    def _step(self, gates: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
         """Return the next state. It is written out so that it compiles and exports anywhere."""
         raise NotImplementedError
 
@@ -158,16 +165,14 @@ class GRUModule(Recurrent):
 
     _cell_type, _vectors_in_state = nn.GRUCell, 1
 
-    def _step(self, gates: Tensor, state: Tensor) -> Tensor:
-        new, old = gates.chunk(3, -1), self._from_output(state).chunk(3, -1)
+    def _step(self, gates: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
+        new, old = gates.chunk(3, -1), functional.linear(state, *weights).chunk(3, -1)
         reset, keep = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
         candidate = (new[2] + reset * old[2]).tanh()
         return candidate + keep * (state - candidate)
 
     def _on_host(self, inputs: Tensor, stored: Tensor, starts: Tensor) -> Tensor:
-        inputs, stored, starts = (each.transpose(0, 1) for each in (inputs, stored, starts))
-        weights = self.cell.weight_hh, self.cell.bias_hh
-        states = GRUOverTime.apply(self._from_inputs(inputs), stored, starts, *weights)
+        states = GRUOverTime.apply(self._loop, *self._by_time(inputs, stored, starts))
         return states.transpose(0, 1)
 
 
@@ -176,9 +181,9 @@ class LSTMModule(Recurrent):
 
     _cell_type, _vectors_in_state = nn.LSTMCell, 2
 
-    def _step(self, gates: Tensor, state: Tensor) -> Tensor:
+    def _step(self, gates: Tensor, state: Tensor, *weights: Tensor) -> Tensor:
         output, cell = state.chunk(2, -1)
-        write, keep, candidate, show = (gates + self._from_output(output)).chunk(4, -1)
+        write, keep, candidate, show = (gates + functional.linear(output, *weights)).chunk(4, -1)
         cell = keep.sigmoid() * cell + write.sigmoid() * candidate.tanh()
         return torch.cat([show.sigmoid() * cell.tanh(), cell], -1)
 

@@ -9,6 +9,7 @@ from tensordict.nn import (
     TensorDictModule,
     TensorDictSequential,
 )
+from torch.autograd import forward_ad
 from torch.distributions import Categorical
 
 import pipeline.transforms as T
@@ -104,6 +105,26 @@ def test_the_quick_loop_gives_what_single_steps_give(kind, case, monkeypatch):
     for actual, expected in zip(quick[: 1 if case == "NaN" else None], results()):
         size = expected.nan_to_num().abs().max().item()
         torch.testing.assert_close(actual, expected, rtol=0, atol=1e-4 * size, equal_nan=True)
+
+
+@KINDS
+def test_higher_and_forward_derivatives_over_time_equal_those_of_torchs_cell(kind):
+    env, module = batch(), kind(3, 5)
+    carry_memory(env, module)
+    data = collect(env, module)
+
+    def derivatives(features):
+        x = data["observation"].clone().requires_grad_()
+        leaves = [x, *module.parameters()]
+        first = torch.autograd.grad(features(x).square().sum(), leaves, create_graph=True)
+        second = torch.autograd.grad(sum(each.square().mean() for each in first), leaves)
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(features(forward_ad.make_dual(x, x.sin()))).tangent
+        return first, second, tangent, torch.func.grad(lambda x: features(x).sum())(x)
+
+    ours = derivatives(lambda x: module(data.copy().set("observation", x))["features"])
+    expected = derivatives(lambda x: by_hand(module, data, x))
+    torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-4)
 
 
 @KINDS

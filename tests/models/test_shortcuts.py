@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 import torch
 from tensordict import TensorDict
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from pipeline.envs import SerialEnv
@@ -77,7 +78,10 @@ def test_a_large_tanh_layer_has_torchs_values_and_gradients(shape):
     def results(function):
         (first,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
         (second,) = torch.autograd.grad(first.sum(), x)
-        return function(x), first, second, torch.vmap(function)(x[None])
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.sin()))).tangent
+        scaled = torch.vmap(lambda scale: scale * function(x))(torch.arange(2.0))
+        return function(x), first, second, tangent, scaled, torch.vmap(function)(x[None])
 
     assert type(layer(x).grad_fn) is not type(plain(x).grad_fn)
     torch.testing.assert_close(results(layer), results(plain), rtol=1e-4, atol=1e-5)

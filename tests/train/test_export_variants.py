@@ -99,12 +99,45 @@ def export(file, policy=lambda x: x.float(), *chain, low=-9, high=9, **options):
     return export_policy(env, file, policy=acting, **options)
 
 
-def test_float32_is_refused_where_it_would_lose_the_signal(tmp_path):
-    narrow = {"low": 1e7, "high": 1e7 + 1}
-    export(tmp_path / "exact.pt2", lambda x: x, T.VecNorm(), **narrow)
-    with pytest.raises(ValueError, match="differs from the live.*varies by far less than its size"):
-        export(tmp_path / "rounded.pt2", lambda x: x, T.VecNorm(), float32=True, **narrow)
+@pytest.mark.parametrize(
+    "chain",
+    [
+        lambda: [T.VecNorm()],
+        lambda: [T.CatFrames(1, -1), T.UnsqueezeTransform(-2), T.VecNorm(clip=5)],
+        lambda: [T.ObservationNorm(1e4, 0.01, standard_normal=True)],
+        lambda: [T.ObservationNorm(-1e6, 100)],
+        lambda: [T.UnaryTransform(["observation"], fn=lambda x: 100 * (x - 1e4))],
+    ],
+)
+def test_float32_is_refused_where_it_would_lose_the_signal(tmp_path, chain):
+    def policy(x):
+        return x.flatten().tanh()
+
+    narrow = {"low": 1e4, "high": 1e4 + 0.02}
+    export(tmp_path / "exact.pt2", policy, *chain(), **narrow)
+    with pytest.raises(ValueError, match="Rounding would move.*varies by far less than its size"):
+        export(tmp_path / "rounded.pt2", policy, *chain(), float32=True, **narrow)
     assert not (tmp_path / "rounded.pt2").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*maximum and minimum values are equal")
+def test_float32_loses_nothing_of_a_large_observation_that_never_changes(tmp_path):
+    export(tmp_path / "a.pt2", lambda x: x, T.VecNorm(), float32=True, low=500.1, high=500.1)
+    inputs = {"observation": np.float32([500.1, 500.1]), "is_first": np.array(True)}
+    assert load(tmp_path / "a.pt2")[1](inputs)["action"].tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("kind", [torch.nn.GRU, torch.nn.LSTM, torch.nn.GRUCell, torch.nn.LSTMCell])
+def test_torchs_recurrent_layers_serve_any_number_of_rows(tmp_path, kind):
+    layer, rows = kind(2, 2), torch.randn(5, 2, dtype=torch.float64)
+
+    def policy(x):
+        return layer(x.float()[None])[0].reshape(2)
+
+    export(tmp_path / "a.pt2", policy, batch="any")
+    inputs = {"observation": rows.numpy(), "is_first": np.ones(5, bool)}
+    expected = torch.stack([policy(x) for x in rows]).detach()
+    np.testing.assert_allclose(load(tmp_path / "a.pt2")[1](inputs)["action"], expected, atol=1e-6)
 
 
 def test_a_policy_that_was_written_for_one_env_keeps_its_rows_apart(tmp_path):

@@ -37,6 +37,7 @@ from pipeline.train.deploy.proof import (
     live_trials,
     made_up_episodes,
     prove,
+    unvarying_values,
 )
 from pipeline.train.deploy.variants import FREE_SIZE, for_any_rows, for_rows, in_float32, narrowed
 from pipeline.train.live_runs import up_to_date
@@ -50,8 +51,8 @@ Batch = int | Literal["any"] | None
 VERSION = 3
 MANIFEST = "policy.json"
 _OF_FLOAT32 = (
-    " In float32, this also happens if an observation varies by far less than its size, and is "
-    "then normalised."
+    " In float32, this happens if an observation varies by far less than its size, and is then "
+    "normalised. Subtract its offset in the env, or leave out float32."
 )
 
 
@@ -152,7 +153,8 @@ def _traced(step: _NamedStep, batch: Batch, float32: bool) -> tuple[ExportedProg
     inputs = step.example()
     program = torch.export.export(step, (inputs,), strict=False)
     if float32:
-        program, inputs = in_float32(program, inputs), narrowed(inputs)
+        program = in_float32(program, inputs, unvarying_values(step.program))
+        inputs = narrowed(inputs)
     sides = {"inputs": inputs, "outputs": program.module()(inputs)}
     if batch == "any":
         program = for_any_rows(program, inputs)

@@ -37,7 +37,7 @@ class MismatchError(ValueError):
 def made_up_episodes(program: Program, keys: list[Key]) -> Iterator[list[Frame]]:
     """Yield episodes of observations, like those of training wherever a ``VecNorm`` knows them."""
     generator = torch.Generator().manual_seed(0)
-    norms = [each for each in leaves_of(program.chain) if isinstance(each, VecNorm)]
+    norms = _norms(program)
 
     def column(key: Key, width: float, is_positive: bool) -> Tensor:
         spec = program.specs[key]
@@ -61,6 +61,20 @@ def made_up_episodes(program: Program, keys: list[Key]) -> Iterator[list[Frame]]
         for is_positive in False, True:
             columns = {key: column(key, width, is_positive) for key in keys}
             yield [{key: x[t].clone() for key, x in columns.items()} for t in range(_LENGTH)]
+
+
+def unvarying_values(program: Program) -> Tensor:
+    """Return the values that a ``VecNorm`` has seen without any change."""
+    values = [torch.zeros(0, dtype=torch.float64)]
+    for norm in _norms(program):
+        for key in norm.in_keys:
+            mean, var = norm.statistics.mean(key), norm.statistics.var(key)
+            values.append(mean[var.sqrt() <= 1e-12 * mean.abs()])
+    return torch.cat(values)
+
+
+def _norms(program: Program) -> list[VecNorm]:
+    return [each for each in leaves_of(program.chain) if isinstance(each, VecNorm)]
 
 
 def _bounds(spec: TensorSpec) -> tuple[Tensor, Tensor]:

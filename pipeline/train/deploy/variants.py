@@ -2,19 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.export import Dim, ExportedProgram
 
-from pipeline.train.deploy.proof import Named, Step
+from pipeline.train.deploy.proof import MismatchError, Named, Step
 
 FREE_SIZE = "batch"  # The name of a batch dimension that takes any size.
+Values = dict[fx.Node, Any]
+
+_ATEN = torch.ops.aten
+_SHIFTS = (_ATEN.add.Tensor, _ATEN.sub.Tensor)
+_SCALINGS: dict[object, Any] = {_ATEN.mul.Tensor: torch.mul, _ATEN.div.Tensor: torch.div}
+_ROUNDING = torch.finfo(torch.float32).eps / 2
+_MOST_ERROR = 0.01
 
 
-def in_float32(program: ExportedProgram, inputs: Named) -> ExportedProgram:
-    """What depends on no input, such as a deviation, is still worked out in float64."""
+def in_float32(program: ExportedProgram, inputs: Named, unvarying: Tensor) -> ExportedProgram:
+    """What depends on no input, such as a deviation, is still worked out in float64.
+
+    ``unvarying`` has the values of those observations that never change.
+    """
     graph = _without_writes(program)
     exact = fx.Interpreter(graph, garbage_collect_values=False)
     exact.run(inputs)
@@ -22,12 +33,41 @@ def in_float32(program: ExportedProgram, inputs: Named) -> ExportedProgram:
     for node in graph.graph.nodes:
         if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):
             varying.add(node)
-    constants = {node: narrowed(x) for node, x in exact.env.items() if node not in varying}
+    constants = {node: x for node, x in exact.env.items() if node not in varying}
+    _check_offsets(exact.env, constants, unvarying)
+    rounded = narrowed(constants)
 
     def step(inputs: Named) -> Named:
-        return _Narrowing(graph).run(inputs, initial_env=dict(constants))
+        return _Narrowing(graph).run(inputs, initial_env=dict(rounded))
 
     return torch.export.export(_Module(step), (narrowed(inputs),), strict=False)
+
+
+def _check_offsets(values: Values, constants: Values, unvarying: Tensor) -> None:
+    """``(x - mean) / deviation`` keeps the rounding error of a number as large as the mean.
+
+    No made-up observation need show that, since one that is far off saturates the policy.
+    """
+    errors: dict[fx.Node, Tensor] = {}
+    for node, value in values.items():
+        if node in constants or getattr(value, "dtype", None) != torch.float64:
+            continue
+        operands = fx.map_arg(node.args, lambda each: constants.get(each, each))
+        fixed = [x for x in operands if isinstance(x, (Tensor, int, float))]
+        if len(fixed) != 1 or node.target not in (*_SHIFTS, *_SCALINGS):
+            continue
+        constant = torch.as_tensor(fixed[0], dtype=torch.float64)
+        earlier = [errors[each] for each in node.all_input_nodes if each in errors]
+        if node.target in _SHIFTS:
+            errors[node] = constant.abs() * _ROUNDING * ~torch.isin(constant, unvarying)
+        elif earlier:
+            errors[node] = _SCALINGS[node.target](earlier[0], constant.abs())
+    worst = max((float(each.max()) for each in errors.values() if each.numel()), default=0)
+    if worst > _MOST_ERROR:
+        raise MismatchError(
+            f"Rounding would move a shifted or normalised value by up to {worst:.2g}, and "
+            f"{_MOST_ERROR} is the most allowed."
+        )
 
 
 class _Narrowing(fx.Interpreter):
@@ -48,10 +88,11 @@ def narrowed(value: Any) -> Any:
 
 def for_rows(program: ExportedProgram, inputs: Named, size: int) -> ExportedProgram:
     """Give each input and output a first dimension. Under ``vmap``, no row can reach another."""
-    step = _Module(torch.vmap(_without_writes(program)))
-    return torch.export.export(step, (_repeated(inputs, size),), strict=False).run_decompositions(
-        {}
-    )
+    known = torch.export.default_decompositions()  # vmap has no rule for recurrent layers.
+    recurrent = {op: known[op] for op in known if re.search("gru|lstm|rnn", op.name())}
+    step = _Module(torch.vmap(program.run_decompositions(recurrent).module(check_guards=False)))
+    batched = torch.export.export(step, (_repeated(inputs, size),), strict=False)
+    return batched.run_decompositions({})
 
 
 def for_any_rows(program: ExportedProgram, inputs: Named) -> ExportedProgram:
@@ -81,6 +122,7 @@ class _Resizing(fx.Interpreter):
         return tuple(self._resized(args, self._one_row_more[node].args)), kwargs
 
     def _resized(self, value: Any, larger: Any) -> Any:
+        """A number that grows is taken for a multiple of the size. The proof tries other sizes."""
         if isinstance(value, (list, tuple)) and isinstance(larger, (list, tuple)):
             return list(map(self._resized, value, larger))
         grows = isinstance(larger, int) and larger != value

@@ -1,4 +1,4 @@
-"""PPO on 4,096 pendulums in plain torch, through a compiled chain that is edited on the way."""
+"""PPO on 4,096 pendulums in plain torch, through a chain that is edited on the way."""
 
 import argparse
 import math

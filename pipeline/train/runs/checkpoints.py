@@ -116,8 +116,10 @@ class Checkpoint:
         now: JsonObject = origin_to_config(origin)
         # A wrapper's clip_actions is missing from the checkpoints of releases before 0.3.0.
         unbounded = now["action_space"] | {"low": encode(-math.inf), "high": encode(math.inf)}
-        for name, others in ("observation_space", []), ("action_space", [unbounded]):
-            if self.run[name] not in (now[name], *others):
+        if self.run["action_space"] == unbounded:
+            now["action_space"] = unbounded
+        for name in "observation_space", "action_space":
+            if now[name] != self.run[name]:
                 env_id = self.run["config"]["env_id"]
                 raise ValueError(f"The {name} of {env_id} has changed since the run.")
 

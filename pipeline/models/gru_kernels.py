@@ -110,7 +110,8 @@ class GRUOverTime(torch.autograd.Function):
         given, gates, before, *inputs = context.saved_tensors
         if torch.is_grad_enabled():
             return None, *_differentiable_gradients(context.plain, inputs, d_after)
-        n, (_, _, starts, weight, _) = before.shape[-1], inputs
+        _, _, starts, weight, _ = inputs
+        n = before.shape[-1]
         d_states = d_after.clone(memory_format=torch.contiguous_format)
         d_sums = given.new_empty(*given.shape[:2], 4 * n)
         d_gates = d_sums[..., : 3 * n]

@@ -26,7 +26,7 @@ def in_float32(program: ExportedProgram, inputs: Named, unvarying: Tensor) -> Ex
 
     ``unvarying`` has the values of those observations that never change.
     """
-    graph = _without_writes(program)
+    graph = _without_writes(program, {})
     exact = fx.Interpreter(graph, garbage_collect_values=False)
     exact.run(inputs)
     varying: set[fx.Node] = set()
@@ -50,11 +50,12 @@ def _check_offsets(values: Values, constants: Values, unvarying: Tensor) -> None
     """
     errors: dict[fx.Node, Tensor] = {}
     for node, value in values.items():
-        if node in constants or getattr(value, "dtype", None) != torch.float64:
+        is_arithmetic = node.target in _SHIFTS or node.target in _SCALINGS
+        if node in constants or not is_arithmetic or value.dtype != torch.float64:
             continue
         operands = fx.map_arg(node.args, lambda each: constants.get(each, each))
         fixed = [x for x in operands if isinstance(x, (Tensor, int, float))]
-        if len(fixed) != 1 or node.target not in (*_SHIFTS, *_SCALINGS):
+        if len(fixed) != 1:
             continue
         constant = torch.as_tensor(fixed[0], dtype=torch.float64)
         earlier = [errors[each] for each in node.all_input_nodes if each in errors]
@@ -90,7 +91,7 @@ def for_rows(program: ExportedProgram, inputs: Named, size: int) -> ExportedProg
     """Give each input and output a first dimension. Under ``vmap``, no row can reach another."""
     known = torch.export.default_decompositions()  # vmap has no rule for recurrent layers.
     recurrent = {op: known[op] for op in known if re.search("gru|lstm|rnn", op.name())}
-    step = _Module(torch.vmap(program.run_decompositions(recurrent).module(check_guards=False)))
+    step = _Module(torch.vmap(_without_writes(program, recurrent)))
     batched = torch.export.export(step, (_repeated(inputs, size),), strict=False)
     return batched.run_decompositions({})
 
@@ -133,8 +134,8 @@ def _repeated(inputs: Named, size: int) -> Named:
     return {name: x.expand(size, *x.shape).contiguous() for name, x in inputs.items()}
 
 
-def _without_writes(program: ExportedProgram) -> fx.GraphModule:
-    return program.run_decompositions({}).module(check_guards=False)
+def _without_writes(program: ExportedProgram, decompositions: dict[Any, Any]) -> fx.GraphModule:
+    return program.run_decompositions(decompositions).module(check_guards=False)
 
 
 class _Module(nn.Module):

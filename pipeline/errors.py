@@ -43,6 +43,10 @@ class NumpyOnlyError(HookError):
     """Hooks with ``arrays = True`` have failed on tensors."""
 
 
+class NoWayBackError(HookError):
+    """A transform has no ``encode``, and a search through its ``inverse`` has failed."""
+
+
 class WorkerError(RuntimeError):
     """A worker raised, died or stopped answering.
 

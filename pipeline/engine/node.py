@@ -22,7 +22,8 @@ EpisodeState = dict[Any, Array]  # Under names that its transform chooses.
 State = EpisodeState | None
 HOOKS = ("update", "learn", "render", "inverse")  # Those that run on frames.
 ON_ENTRIES = ("transform_tensor", "inverse_tensor", "function_for", "inverse_for")
-_ON_VALUES = frozenset([*HOOKS, *ON_ENTRIES, "state_after"])  # What ``arrays`` speaks of.
+# What ``arrays`` speaks of.
+_ON_VALUES = frozenset([*HOOKS, *ON_ENTRIES, "encode", "encode_for", "state_after"])
 
 _ORIGINAL = "_original"
 
@@ -48,6 +49,7 @@ class Node(nn.Module):
     learn: Callable[..., None]
     render: Callable[..., Frame]
     inverse: Callable[..., Frame]
+    encode: Callable[..., Frame]
 
     check_settings: Callable[[], None]
     choose_keys: Callable[[FrameSpecs], Keys]

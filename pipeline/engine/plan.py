@@ -69,7 +69,7 @@ class Step:
 
     @property
     def inverse_takes_state(self) -> bool:
-        return _takes_state(type(self.transform).inverse)
+        return takes_state(type(self.transform).inverse)
 
     @property
     def learn_takes_mask(self) -> bool:
@@ -145,9 +145,9 @@ class Step:
 
 
 @functools.cache
-def _takes_state(inverse: Callable[..., object]) -> bool:
-    """Whether an ``inverse`` has a second argument, which is named ``state`` or has no default."""
-    more = list(inspect.signature(inverse).parameters.values())[2:3]
+def takes_state(hook: Callable[..., object]) -> bool:
+    """Whether a hook on actions has a second argument, named ``state`` or without a default."""
+    more = list(inspect.signature(hook).parameters.values())[2:3]
     named = [p for p in more if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     return any(p.name == "state" or p.default is p.empty for p in named)
 

@@ -16,7 +16,7 @@ from pipeline.engine.draws import Draw
 from pipeline.engine.guard import Guard, check_hooks
 from pipeline.engine.node import State, is_built_in, is_trusted, moments_in, takes_arrays
 from pipeline.engine.plan import Step
-from pipeline.engine.work import Operation, Run, Work
+from pipeline.engine.work import Operation, Run, Work, run_all, runs_of
 from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
 from pipeline.specs import TensorSpec
 from pipeline.specs.spec import fits_numpy, host_zeros
@@ -92,6 +92,13 @@ class Stage:
         return {name: as_array(x) for name, x in tensors.items()} if self.takes_arrays else tensors
 
     # Actions.
+
+    def sent(self, actions: Frame, state: State) -> Frame:
+        """Return as tensors what its ``inverse`` makes of these, for a stage on the host."""
+        work = Work({key: as_array(as_tensor(x)) for key, x in actions.items()}, [])
+        work.states = [self.adopted(state)] * (self.index + 1)
+        run_all(runs_of(self.inward), work)
+        return {key: as_tensor(value) for key, value in work.actions.items()}
 
     def _inverse(self) -> Run:
         step, index, guard = self.step, self.index, self.guard

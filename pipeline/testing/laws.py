@@ -1,10 +1,11 @@
-"""The nine laws, each as one check of a transform."""
+"""The ten laws, each as one check of a transform."""
 
 from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import cloudpickle
 import torch
@@ -15,9 +16,11 @@ from pipeline.arrays.rows import ALL
 from pipeline.arrays.values import as_array, as_tensor, stack_frames
 from pipeline.data import ReplayBuffer
 from pipeline.engine.executor import Executor
-from pipeline.engine.node import is_trusted
+from pipeline.engine.node import State, is_trusted
 from pipeline.engine.plan import resolve
-from pipeline.engine.stage import with_tensors
+from pipeline.engine.stage import Stage, with_tensors
+from pipeline.engine.way_back import encoded, has_encode
+from pipeline.engine.work import Received
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.envs.batches.serial import as_env
@@ -46,14 +49,14 @@ class BrokenLawError(AssertionError):
 
 
 def check_transform(transform: Member, env: object, *, steps: int = 30, seed: int = 0) -> None:
-    """Check that a transform, a chain or a callable keeps the nine laws.
+    """Check that a transform, a chain or a callable keeps the ten laws.
 
     Episodes are recorded from ``env`` with random actions, and played back to copies of the
     transform, alone and in a batch. The transform, all statistics and torch's random stream are
     left as they were. The env is seeded, reset and stepped. Law 9 is tried once the others hold.
     A hook that cannot be compiled, or that only NumPy can run, breaks no law and gives a warning.
     Laws 2 and 3 leave out a transform that has ``count_draws``, and law 9 gives it the same numbers
-    on the host and on tensors.
+    on the host and on tensors. Law 10 leaves out one that has no ``encode`` of its own.
 
     Args:
         env: What the transform would be put around: an env of this library, single or batched,
@@ -78,9 +81,9 @@ def check_transform(transform: Member, env: object, *, steps: int = 30, seed: in
     as_count("steps", steps)
     subject, base = as_transform(transform), as_env(env)
     with torch.random.fork_rng(devices=[]):
-        found = dict(_breaches(subject, *record(base, steps, seed), steps, seed))
+        found = dict(sorted(_breaches(subject, *record(base, steps, seed), steps, seed)))
     if found:
-        lines = [f"The {type(subject).__name__} breaks {len(found)} of the nine laws."]
+        lines = [f"The {type(subject).__name__} breaks {len(found)} of the ten laws."]
         broken = {}
         for law, error in found.items():
             expected = isinstance(error, (HookError, Mismatch))
@@ -105,7 +108,8 @@ def _breaches(
         yield 1, error
         return
     others_hold = True
-    for law, (_, check) in _LAWS.items():
+    for law in sorted(_LAWS, key=lambda law: law in (8, 9)):  # Those two need tensors.
+        check = _LAWS[law][1]
         try:
             if law != 9 or others_hold:
                 check(trial)
@@ -223,7 +227,16 @@ def _edited_equals_fresh(trial: _Trial) -> None:
         expect_equal(trial.run(transform, 0), fresh, "after an edit and in a new chain")
 
 
-def _actions_arrive_valid(trial: _Trial) -> None:
+class _Sending(NamedTuple):
+    executor: Executor
+    states: Sequence[State]
+    chosen: Frame
+    received: Received
+    sent: Frame
+
+
+def _sendings(trial: _Trial) -> Iterator[_Sending]:
+    """Send actions from all over the policy's spec. A chain with memory gets them many times."""
     plan = resolve(trial.learned.frozen_copy(), trial.specs).bind()
     executor = Executor(plan)
     actions = {key: _far_and_wide(trial.outer[key], trial) for key in trial.outer.action_keys}
@@ -231,12 +244,40 @@ def _actions_arrive_valid(trial: _Trial) -> None:
     first |= {k: host_zeros(trial.specs[k], (_TRIED_ACTIONS,)) for k in trial.specs.action_keys}
     states = executor.forward(first, executor.no_states, ALL, {})[1]
     later = first | {FIRST: ~first[FIRST]}
-    for _ in range(trial.steps):  # An inverse that has memory gets the same actions many times.
+    for _ in range(trial.steps):
         sent, received = executor.inverse({k: as_array(x) for k, x in actions.items()}, states)
-        _check_arrived(trial, actions, sent)
+        yield _Sending(executor, states, actions, received, sent)
         if not any(step.remembered_actions for step in plan.steps):
             return
         states = executor.forward(later | sent, states, None, received)[1]
+
+
+def _actions_arrive_valid(trial: _Trial) -> None:
+    for sending in _sendings(trial):
+        _check_arrived(trial, sending.chosen, sending.sent)
+
+
+def _actions_come_back(trial: _Trial) -> None:
+    for executor, states, _, received, _ in _sendings(trial):
+        for stage in (stage for stage in executor.stages if stage.inward):
+            if has_encode(stage.step.transform):
+                state = states[stage.index]
+                sent = stage.sent(received[stage.index], state)
+                _check_same_actions(stage, sent, stage.sent(encoded(stage, sent, state), state))
+
+
+def _check_same_actions(stage: Stage, sent: Frame, again: Frame) -> None:
+    for key, value in sent.items():
+        one, other = value.cpu().double(), again[key].cpu().double()
+        rounding = 100 * torch.finfo(value.dtype).eps if value.is_floating_point() else 0
+        differs = (one - other).abs() > rounding * (one.abs() + one.abs().median())
+        if (differs := differs | (other.isnan() & ~one.isnan())).any():
+            row = differs.nonzero()[0, 0]
+            raise Mismatch(
+                f"Through encode and inverse of the {stage.step.name}, {value[row].tolist()} "
+                f"comes back as {again[key][row].tolist()}.",
+                key,
+            )
 
 
 def _check_arrived(trial: _Trial, actions: Frame, sent: Frame) -> None:
@@ -309,4 +350,5 @@ _LAWS: dict[int, tuple[str, Callable[[_Trial], None]]] = {
     7: ("state round-trips", _state_round_trips),
     8: ("fast equals reference", _fast_equals_reference),
     9: ("tensor equals host", _tensor_equals_host),
+    10: ("actions come back", _actions_come_back),
 }

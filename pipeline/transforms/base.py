@@ -25,6 +25,7 @@ from pipeline.engine.node import (
 from pipeline.engine.recorded.actions import run_inverse
 from pipeline.engine.recorded.transitions import run_recorded
 from pipeline.engine.statistics import Statistics
+from pipeline.engine.way_back import searched
 from pipeline.errors import MissingKeyError
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import Frame, Key, Keys, as_keys
@@ -153,6 +154,15 @@ class Transform(Node):
         With a further argument ``state``, it gets the episode state, to read.
         """
         return frame
+
+    # The way back, which only learning from a teacher needs.
+
+    def encode(self, frame: Frame, state: Any = None) -> Frame:
+        """Map a frame of the env's actions to the policy's that come nearest.
+
+        By default they are searched for through ``inverse``, which raises if that fails.
+        """
+        return searched(self, frame, state)
 
     # What is asked once, when the chain resolves.
 

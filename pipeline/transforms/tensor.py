@@ -95,6 +95,10 @@ class TensorTransform(Transform):
         has_one = author_of(type(self), "inverse_tensor") is not TensorTransform
         return self.inverse_tensor if has_one else None
 
+    def encode_for(self, spec: TensorSpec) -> Function | None:
+        """Return the function from the env's action to the policy's, or None to search for it."""
+        return None
+
     def accepts(self, spec: TensorSpec) -> bool:
         """Whether it can take an entry, and so whether that can be its default key."""
         return True
@@ -177,6 +181,15 @@ class TensorTransform(Transform):
         others, mapped = frame.copy(), {}
         for out, key, function in self.bound_constants.backward:
             mapped[key] = function(others.pop(out))
+        return others | mapped
+
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        assert self.input_specs is not None
+        others, mapped = frame.copy(), {}
+        for key, out in self.bound_keys.action_pairs:
+            if (function := self.encode_for(self.input_specs[key])) is None:
+                return super().encode(frame, state)
+            mapped[out] = function(others.pop(key))
         return others | mapped
 
 

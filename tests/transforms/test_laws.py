@@ -1,4 +1,4 @@
-"""The nine laws, on random chains around every kind of batch."""
+"""The ten laws, on random chains around every kind of batch."""
 
 import copy
 import itertools

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from pipeline.arguments import as_count
-from pipeline.arrays import Constant, between, cast
+from pipeline.arrays import Constant, between, cast, library_of
 from pipeline.arrays.values import Array
 from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import ACTION, ACTION_MASK, DEFAULT_MASK, Frame, Key, Keys, as_key
@@ -133,6 +133,11 @@ class ActionScaling(_OfFloatActions):
 
         return to_env
 
+    def encode_for(self, spec: TensorSpec) -> Function:
+        loc, scale = self._line(spec)
+        offset, slope = (Constant(x, spec.device) for x in (loc, scale.where(scale > 0, 1)))
+        return lambda x: cast((cast(x, torch.float64) - offset.like(x)) / slope.like(x), spec.dtype)
+
 
 def _bounds_or_infinity(spec: TensorSpec) -> tuple[torch.Tensor, torch.Tensor]:
     return bounds_of(spec) or (torch.tensor(-torch.inf), torch.tensor(torch.inf))
@@ -164,6 +169,9 @@ class ActionClip(_OfFloatActions, Clipping):
         if not isinstance(spec, (Bounded, Unbounded)):
             raise ValueError(f"It needs a continuous action, but got {spec}.")
         return clipped_to(Unbounded(spec.shape, spec.device, spec.dtype), spec)
+
+    def encode_for(self, spec: TensorSpec) -> Function:
+        return lambda x: x
 
 
 class ActionDiscretizer(TensorTransform):
@@ -237,6 +245,23 @@ class ActionDiscretizer(TensorTransform):
 
         return to_env
 
+    def encode_for(self, spec: TensorSpec) -> Callable[..., Array]:
+        low, high = (side.double() for side in _bounds_or_infinity(spec))
+        counts, usual_place = as_float64(self.num_intervals), _OFFSETS.get(self.sampling, 0.5)
+        widths = ((high - low) / counts).where(high > low, 1)
+        least, width, last = (Constant(x, spec.device) for x in (low, widths, counts - 1))
+        classes = Constant(torch.arange(int(counts.max())), spec.device)
+        dtype, dims = self.policy_spec(spec).dtype, spec.ndim
+
+        def to_policy(x: Array, place: Array = usual_place) -> Array:
+            exact = (cast(x, torch.float64) - least.like(x)) / width.like(x) - place
+            index = library_of(x).minimum(exact.round().clip(0, None), last.like(x))
+            if not self.categorical:
+                index = index.reshape((*x.shape[: x.ndim - dims], 1)) == classes.like(x)
+            return cast(index, dtype)
+
+        return to_policy
+
     # With random sampling, the state has the place in its interval that the next action gets.
 
     def count_draws(self, specs: FrameSpecs) -> int:
@@ -259,6 +284,13 @@ class ActionDiscretizer(TensorTransform):
         ((chosen, key, to_env),) = self.bound_constants.backward
         others = {name: value for name, value in frame.items() if name != chosen}
         return others | {key: to_env(frame[chosen], state[key])}  # type: ignore[call-arg]
+
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        assert self.input_specs is not None
+        ((key, chosen),) = self.bound_keys.action_pairs
+        others = {name: value for name, value in frame.items() if name != key}
+        to_policy, place = self.encode_for(self.input_specs[key]), [state[key]] if state else []
+        return others | {chosen: to_policy(frame[key], *place)}
 
 
 class ActionMask(Transform):

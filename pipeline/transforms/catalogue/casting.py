@@ -84,6 +84,10 @@ class DTypeCastTransform(TensorTransform):
     def inverse_for(self, spec: TensorSpec) -> Function:
         return lambda x: cast(x, spec.dtype)
 
+    def encode_for(self, spec: TensorSpec) -> Function:
+        rounds = spec.dtype.is_floating_point and not self.dtype_out.is_floating_point
+        return lambda x: cast(x.round() if rounds else x, self.dtype_out)
+
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         bounds, dtype = bounds_of(spec), self.dtype_out
         if bounds is not None and not dtype.is_floating_point:
@@ -166,6 +170,11 @@ class DeviceCastTransform(Transform):
     def inverse(self, frame: Frame) -> Frame:
         assert self.input_specs is not None
         return {key: moved(value, self.input_specs[key].device) for key, value in frame.items()}
+
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        if self.declared_keys.in_keys is not None:
+            return frame
+        return {key: moved(value, self.bound_constants) for key, value in frame.items()}
 
 
 class OneHotEncode(TensorTransform, ChoosesMeasurements):

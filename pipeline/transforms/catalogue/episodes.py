@@ -164,3 +164,7 @@ class TensorDictPrimer(Transform):
     def inverse(self, frame: Frame) -> Frame:
         assert self.input_specs is not None
         return {key: frame[key] for key in self.input_specs.action_keys}
+
+    def encode(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
+        """No action of the env's tells what a policy carries, so that keeps its value."""
+        return frame | {written: state[key] for written, key in self.key_pairs}

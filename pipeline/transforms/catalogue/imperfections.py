@@ -11,7 +11,7 @@ import torch
 from pipeline import limits
 from pipeline.arguments import as_count, as_number
 from pipeline.arrays import Constant, between, cast, library_of, where
-from pipeline.arrays.values import Array
+from pipeline.arrays.values import Array, in_torch
 from pipeline.engine.node import EpisodeState, State
 from pipeline.keys import AGENT_ID, DEFAULT_MASK, FIRST, REWARD_VECTOR, Frame, Key, Keys, path
 from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
@@ -80,6 +80,10 @@ class _Imperfection(Transform):
 
     def idle_hooks(self, specs: FrameSpecs) -> Collection[str]:
         return [] if self._actions(specs) else ["inverse"]
+
+    def _within_bounds(self, key: Key, action: Array) -> Array:
+        assert self.input_specs is not None
+        return in_torch(self.input_specs[key].project, action)
 
 
 class _Inert(_Imperfection):
@@ -198,10 +202,13 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
         radius = library.sqrt(-2 * library.log(1 - draws[..., :half]))
         return radius * library.cos(math.tau * draws[..., half:])
 
+    def _added(self, key: Key, x: Array, state: EpisodeState) -> Array:
+        deviations = self.bound_constants[key].deviations
+        return sum(each.like(x) * state[key, name] for name, each in deviations.items())
+
     def _noisy(self, key: Key, x: Array, state: EpisodeState) -> Array:
         noise, library = self.bound_constants[key], library_of(x)
-        added = sum(each.like(x) * state[key, name] for name, each in noise.deviations.items())
-        noisy = cast(x + added, x.dtype)
+        noisy = cast(x + self._added(key, x, state), x.dtype)
         if not noise.bounds:
             return noisy
         low, high = (side.like(x) for side in noise.bounds)
@@ -213,6 +220,13 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {
             k: self._noisy(k, x, state) for k, x in frame.items() if k in self.bound_constants
+        }
+
+    def encode(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
+        return frame | {
+            key: self._within_bounds(key, cast(x - self._added(key, x, state), x.dtype))
+            for key, x in frame.items()
+            if key in self.bound_constants
         }
 
 
@@ -318,6 +332,9 @@ class Delay(_Inert, ChoosesMeasurements):
         with_new = state | {(key, 0): frame[key] for key in self.bound_constants}
         return frame | {key: self._delayed(key, with_new) for key in self.bound_constants}
 
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        return frame
+
 
 class ActionSmoothing(_Inert):
     """A low-pass filter: the env gets ``alpha * action + (1 - alpha) * what it got last``.
@@ -354,6 +371,13 @@ class ActionSmoothing(_Inert):
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {key: self._smoothed(frame[key], state[key]) for key in self.bound_constants}
+
+    def encode(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
+        def needed(key: Key, last: Array) -> Array:
+            exact = (frame[key] - (1 - self.alpha) * last) / self.alpha
+            return self._within_bounds(key, cast(exact, last.dtype))
+
+        return frame | {key: needed(key, state[key]) for key in self.bound_constants}
 
 
 class StickyAction(_Inert):
@@ -397,3 +421,6 @@ class StickyAction(_Inert):
         return frame | {
             key: where(state[None], state[key], frame[key]) for key in self.bound_constants
         }
+
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        return frame

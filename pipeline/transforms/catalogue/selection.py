@@ -89,6 +89,10 @@ class RenameTransform(Transform):
         pairs = self.bound_keys.action_pairs
         return _without(frame, [out for _, out in pairs]) | {key: frame[out] for key, out in pairs}
 
+    def encode(self, frame: Frame, state: State = None) -> Frame:
+        pairs = self.bound_keys.action_pairs
+        return _without(frame, [key for key, _ in pairs]) | {out: frame[key] for key, out in pairs}
+
     def idle_hooks(self, specs: FrameSpecs) -> Collection[str]:
         return [] if self.bound_keys.in_keys_inv else ["inverse"]
 

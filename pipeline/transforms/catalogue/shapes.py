@@ -33,6 +33,8 @@ class _Reshape(TensorTransform):
     def inverse_for(self, spec: TensorSpec) -> Function:
         return _reshaping(len(self._shape(spec.shape)), spec.shape)
 
+    encode_for = function_for
+
     def policy_spec(self, spec: TensorSpec) -> TensorSpec:
         return _keeping_choices(spec, self.transform_spec(spec))
 
@@ -160,6 +162,9 @@ class PermuteTransform(TensorTransform):
     def inverse_tensor(self, x: Array) -> Array:
         count = len(self.dims)
         return permuted(x, [list(self.dims).index(dim) - count for dim in range(-count, 0)])
+
+    def encode_for(self, spec: TensorSpec) -> Function:
+        return self.transform_tensor
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         return rearranged(spec, self.transform_tensor)

@@ -190,6 +190,9 @@ class ObservationNorm(TensorTransform):
 
         return to_env
 
+    def encode_for(self, spec: TensorSpec) -> Function:
+        return self._affine(spec.device, self._dtype(spec.dtype))
+
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         if self.loc is None:
             raise ValueError("It has no loc and scale. Give them, call init_stats, or use VecNorm.")
@@ -254,7 +257,7 @@ class Clipping(TensorTransform):
         low, high = (Constant(compact(limit), spec.device) for limit in self._typed_limits(spec))
         return lambda x: between(x, low.like(x), high.like(x))
 
-    inverse_for = function_for
+    inverse_for = encode_for = function_for
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         limits, bounds = self._typed_limits(spec), bounds_of(spec)
@@ -303,6 +306,9 @@ class SignTransform(TensorTransform):
         return library.where(library.isnan(x), x, library.sign(x))  # torch.sign gives 0 for NaN.
 
     inverse_tensor = transform_tensor
+
+    def encode_for(self, spec: TensorSpec) -> Function:
+        return self.transform_tensor
 
     def transform_spec(self, spec: TensorSpec) -> TensorSpec:
         bounds = bounds_of(spec) or (

@@ -22,6 +22,13 @@ def draw_globally(step: Step, batch: Sequence[int]) -> Tensor:
     return _uniform(step, batch, None, is_start=False)
 
 
+def draw_as_deployed(step: Step, batch: Sequence[int]) -> Tensor:
+    """Give a transform its ``deployed_draw``, or without one draw globally."""
+    if (number := getattr(step.transform, "deployed_draw", None)) is None:
+        return draw_globally(step, batch)
+    return torch.full((*batch, step.draws), float(number), device=step.before[DONE].device)
+
+
 def draw_from(generator: np.random.Generator, step: Step, batch: Sequence[int]) -> Tensor:
     """Draw from a buffer's generator."""
     numbers = generator.random((*batch, step.draws), np.float32)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -93,6 +93,12 @@ class Step:
             return ()
         return self.keys.out_keys_inv or self.keys.in_keys_inv or tuple(self.received)
 
+    @property
+    def steering_keys(self) -> list[Key]:
+        """The observations, and perhaps the reward, by which it maps the actions."""
+        is_steered = self.remembered_actions and not self.transform.is_pairwise
+        return [key for key in self.reads if key not in self.received] if is_steered else []
+
     @cached_property
     def received(self) -> dict[Key, TensorSpec]:
         """The specs of the actions as this step gets them from the policy's side."""
@@ -177,6 +183,21 @@ class Plan:
                 for key, read in step.flows()
             }
         return sources
+
+    def needed_for(self, keys: Iterable[Key]) -> tuple[set[int], set[Key]]:
+        """Return the steps that a policy with these inputs needs, and the keys that go in."""
+        wanted, needed = set(keys), set()
+        for index, step in reversed(list(enumerate(self.steps))):
+            flows = {key: sources for key, sources in step.flows() if key in wanted}
+            if flows or step.remembered_actions:
+                needed.add(index)
+                wanted = wanted.difference(flows).union(*flows.values(), step.steering_keys)
+        return needed, wanted
+
+    def until(self, count: int) -> Plan:
+        """Return the plan of the first ``count`` steps."""
+        after = self.steps[count - 1].after if count else self.before
+        return Plan(self.chain, self.steps[:count], self.before, after)
 
     def followed_by(self, other: Plan) -> Plan:
         """Return this plan with more steps, which have no position in its chain."""

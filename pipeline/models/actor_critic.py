@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from torch.nn import functional
 
 from pipeline.arrays.values import can_read_freely
-from pipeline.keys import NEXT, Key
+from pipeline.keys import NEXT, Key, is_under
 from pipeline.models.activations import ACTIVATIONS
 from pipeline.models.choices import ChoiceHead
 from pipeline.models.encoder import Encoder, orthogonal
@@ -106,18 +106,20 @@ class Actor(_Network):
 
     def __init__(self, encoder: Encoder, specs: FrameSpecs, options: NetworkOptions) -> None:
         super().__init__(encoder, options, _ACTOR_MEMORY)
-        self.action_keys = chosen_actions(specs)
-        if options.squash and not any(is_continuous(specs[key]) for key in self.action_keys):
-            raise ValueError("squash is for continuous actions, and this env has none.")
-        self.dist_sample_keys = self.action_keys
-        self.out_keys = [*self.action_keys, "action_log_prob", *self.out_keys]
+        self.options, self.follows_masks = options, options.follows_masks
+        self.write_actions(specs)
+
+    def write_actions(self, specs: FrameSpecs) -> None:
+        """Take new heads, for the actions in these specs."""
+        options, memory = self.options, [key for key in self.out_keys if is_under(key, NEXT)]
+        self.action_keys = self.dist_sample_keys = chosen_actions(specs)
+        self.out_keys = [*self.action_keys, "action_log_prob", *memory]
         self.heads = nn.ModuleList(
             GaussianHead(key, specs[key], self.width, options.initial_std, options.squash)
             if is_continuous(specs[key])
             else ChoiceHead(key, specs[key], self.width)
             for key in self.action_keys
         )
-        self.options, self.follows_masks = options, options.follows_masks
         self.follow_masks(specs)
 
     def follow_masks(self, specs: FrameSpecs) -> None:

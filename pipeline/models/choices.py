@@ -62,6 +62,20 @@ class ChoiceHead(nn.Module):
             joint = (joint.unsqueeze(-1) + element[..., None, :count]).flatten(-2)
         return _Combination(joint.unsqueeze(-2).where(allowed, _NEVER), self, format)
 
+    def action_for(self, index: Tensor) -> Tensor:
+        """Return the action in which each element takes the choice with this index."""
+        if self.is_index:
+            return index
+        if self.one_hot:
+            classes = torch.arange(self.grid[-1], device=index.device)
+            return (index.unsqueeze(-1) == classes).to(self.dtype)
+        return (index + self.low).to(self.dtype)
+
+    def index_of(self, action: Tensor) -> Tensor:
+        if self.is_index:
+            return action
+        return action.long().argmax(-1) if self.one_hot else action.long() - self.low
+
     def _as_grid(self, logits: Tensor) -> Tensor:
         return logits if self.is_index else logits.reshape(*logits.shape[:-1], *self.grid)
 
@@ -77,19 +91,10 @@ class _Choice(Distribution):
         super().__init__(logits.shape[: -self.table_dims], head.shape, validate_args=False)
 
     def _as_action(self, index: Tensor) -> Tensor:
-        head = self.head
-        if head.is_index:
-            return index
-        if head.one_hot:
-            classes = torch.arange(head.grid[-1], device=index.device)
-            return (index.unsqueeze(-1) == classes).to(head.dtype)
-        return (index + head.low).to(head.dtype)
+        return self.head.action_for(index)
 
     def _as_index(self, action: Tensor) -> Tensor:
-        head = self.head
-        if head.is_index:
-            return action
-        return action.long().argmax(-1) if head.one_hot else action.long() - head.low
+        return self.head.index_of(action)
 
     def _total(self, terms: Tensor) -> Tensor:
         return terms.flatten(-self.table_dims).sum(-1)

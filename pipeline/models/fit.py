@@ -14,7 +14,7 @@ from pipeline.specs.masks import choices_of, is_continuous
 from pipeline.specs.spec import effective
 
 _ADVICE = "Undo the edit, or start a new run with this chain."
-_REFIT = "Without refit=False, or --no-refit, the networks are carried over to new inputs."
+_REFIT = "Without refit=False, or --no-refit, the networks are carried over."
 
 
 def keys_read(network: object, specs: FrameSpecs) -> list[Key]:
@@ -57,20 +57,16 @@ class Fit:
         if _actions(specs) != self._actions:
             raise ValueError(
                 f"The chain no longer fits the networks: they write {self._actions}, but it takes "
-                f"{_actions(specs)}. {_ADVICE}"
+                f"{_actions(specs)}. {_ADVICE} {_REFIT}"
             )
 
 
-def check_same_actions(old: FrameSpecs, new: FrameSpecs) -> None:
-    """Raise unless the policy's actions have the same specs, bounds included, and so meaning."""
+def have_same_actions(old: FrameSpecs, new: FrameSpecs) -> bool:
+    """Whether the policy's actions have the same specs, with the bounds that a clip gives them."""
     before, after = (
         {key: effective(specs[key]) for key in chosen_actions(specs)} for specs in (old, new)
     )
-    if before != after:
-        raise ValueError(
-            f"The chain no longer fits the networks: they write {before}, but it takes {after}. "
-            "A refit follows changes of the observations, and not of the actions."
-        )
+    return before == after
 
 
 def _actions(specs: FrameSpecs) -> dict[Key, str]:

@@ -115,6 +115,8 @@ def _check_options_apply(options: NetworkOptions, actor: Actor, critic: Critic) 
     has_gaussian = any(isinstance(head, GaussianHead) for head in actor.heads)
     if options.initial_std != default.initial_std and not has_gaussian:
         raise ValueError("initial_std is for continuous actions, and this env has none.")
+    if options.squash and not has_gaussian:
+        raise ValueError("squash is for continuous actions, and this env has none.")
     has_layers = any(isinstance(each, Layer) for each in (*actor.body, *critic.body))
     is_as_in_convolutions = options.activation == "relu" and critic.encoder.has_images
     if options.activation != default.activation and not (has_layers or is_as_in_convolutions):

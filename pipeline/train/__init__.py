@@ -9,12 +9,14 @@ from pipeline.train.evaluation import evaluate
 from pipeline.train.refits.own_loop import refit
 from pipeline.train.runs.metrics import read_metrics
 from pipeline.train.runs.plotting import plot_runs
+from pipeline.train.runs.requests import edit_run
 from pipeline.train.trainer import Trainer
 
 __all__ = [
     "Policy",
     "TrainConfig",
     "Trainer",
+    "edit_run",
     "evaluate",
     "export_policy",
     "load_policy",

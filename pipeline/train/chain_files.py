@@ -13,12 +13,20 @@ from pipeline.transforms.default_keys import set_takes_all
 
 
 def read_chain(file: Path) -> Compose:
+    return parse_chain(read_chain_bytes(file), str(file))
+
+
+def read_chain_bytes(file: Path) -> bytes:
     try:
-        # Given bytes, json detects UTF-16 and a byte order mark, which Windows tools write.
-        config = json.loads(file.read_bytes(), object_pairs_hook=_unique, parse_constant=_refuse)
-        chain = from_config(config)
+        return file.read_bytes()
     except OSError as error:
         raise type(error)(f"Cannot read the chain {file}: {error.strerror}.") from None
+
+
+def parse_chain(content: bytes, file: str) -> Compose:
+    try:
+        # Given bytes, json detects UTF-16 and a byte order mark, which Windows tools write.
+        chain = from_config(json.loads(content, object_pairs_hook=_unique, parse_constant=_refuse))
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"The chain {file} is not valid JSON. {error}.") from None
     except RecursionError:

@@ -14,7 +14,6 @@ from pipeline import limits
 from pipeline.arguments import as_count, as_number, check_bool
 from pipeline.keys import as_keys, path
 from pipeline.models.options import STORED_SWITCHES, NetworkOptions
-from pipeline.train.refits.refitting import MAX_KL, as_max_kl
 
 _AS_JSON = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
@@ -131,11 +130,13 @@ class TrainConfig:
     compile: bool = False
     """Compile the policy and the update, and on a GPU capture them in CUDA graphs."""
     refit: bool = True
-    """Carry the networks over each edit of the chain, and refuse one that would lose the policy."""
-    refit_max_kl: float = MAX_KL
-    """Refuse an edit if the refitted policy has a larger KL than this from the one before."""
+    """Carry the policy over each edit of the chain: fold it, and distil what that loses."""
+    refit_max_kl: float | None = None
+    """Refuse an edit if the folded policy has a larger KL than this from the one before."""
     ray: bool = False
     """Step the envs on Ray: in as many actors as workers, or else as the cluster has cores."""
+    refit_steps: int | None = None
+    """Env steps for each distilling: 50,000, or 1,000 for each env if that is more."""
 
     def __post_init__(self) -> None:
         options = vars(self)
@@ -160,7 +161,10 @@ class TrainConfig:
         options["log_info"] = tuple("/".join(path(key)) for key in as_keys(self.log_info))
         for name in "compile", "refit", "ray":
             check_bool(name, options[name])
-        options["refit_max_kl"] = as_max_kl("refit_max_kl", self.refit_max_kl)
+        if self.refit_max_kl not in (None, math.inf):
+            options["refit_max_kl"] = as_number("refit_max_kl", self.refit_max_kl)
+        if self.refit_steps is not None:
+            options["refit_steps"] = as_count("refit_steps", self.refit_steps, least=0)
         for name, needed in _NEEDS.items():
             if options[name] != getattr(TrainConfig, name) and not options[needed]:
                 raise ValueError(f"{name} would do nothing without {needed}. Leave it out.")

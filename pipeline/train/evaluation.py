@@ -66,7 +66,20 @@ def evaluate(
             f"policy must be a callable on a TensorDict, such as trainer.actor, but got {policy!r}."
         )
     policy = up_to_date(env, policy)
-    frozen, rows = frozen_like(env, undisturbing(env)), count_worlds(env)
+    frozen = frozen_like(env, undisturbing(env))
+    return returns_in(frozen, policy, episodes, seed, deterministic, max_steps)
+
+
+def returns_in(
+    frozen: TransformedEnv,
+    policy: Policy,
+    episodes: int,
+    seed: int | None,
+    deterministic: bool,
+    max_steps: int,
+) -> list[float]:
+    """As ``evaluate``, in an env that is ready for it and keeps raw steps."""
+    rows = count_worlds(frozen)
     networks = [policy] if isinstance(policy, nn.Module) else []
     if networks:
         carry_memory(frozen, *networks)

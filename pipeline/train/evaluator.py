@@ -19,7 +19,7 @@ from pipeline.models.fit import keys_read
 from pipeline.seeds import keeping_globals, seed_globals
 from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.evaluation import evaluate, frozen_like
-from pipeline.train.refits.refitting import NOTHING_LOST, Refit
+from pipeline.train.refits.reports import Report
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.folder import RunFolder
 from pipeline.train.spare_envs import SpareEnvs
@@ -79,13 +79,11 @@ class Evaluator:
             self._folder.save_as_best(checkpoint())
             self._best = score
 
-    def follow_edit(self, actor: nn.Module, refit: Refit | None, step: int) -> None:
+    def follow_edit(self, actor: nn.Module, refit: Report | None, step: int) -> None:
         """Set the best policy aside if it read something that the actor may now be denied."""
         old, new = self._inputs, _Inputs.of(self._env, actor)
         self._inputs = new
-        loses = (
-            old.provenance != new.provenance if refit is None else refit.unexplained > NOTHING_LOST
-        )
+        loses = old.provenance != new.provenance if refit is None else refit.loses
         if step and (loses or old.sources - new.sources):
             self._best, self.best_is_outdated = -math.inf, True
             if self._folder is not None:

@@ -15,7 +15,7 @@ from pipeline.models.fit import Fit
 from pipeline.train.ppo import PPO
 from pipeline.train.ranks import Ranks
 from pipeline.train.refits.of_run import Refitter
-from pipeline.train.refits.refitting import Refit
+from pipeline.train.refits.reports import Report
 from pipeline.transforms import Compose
 
 
@@ -34,7 +34,7 @@ class Learner:
         env: TransformedEnv,
         ppo: PPO,
         refitter: Refitter | None,
-        after_edit: Callable[[Refit | None], None],
+        after_edit: Callable[[Report | None], None],
     ) -> None:
         self.ppo, self._env, self._refitter, self._after_edit = ppo, env, refitter, after_edit
         self._core, self._ranks = chain_core_of(env), ppo.ranks

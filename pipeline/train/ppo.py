@@ -134,7 +134,7 @@ class PPO:
             causes = self.ranks.gather(_cause(data, self._keys_read(specs)))
             cause = next(filter(None, causes), _FINITE_DATA)
             raise FloatingPointError(f"The loss turned NaN or infinite: {cause}.")
-        self._update_batch_norms(data)
+        self.update_batch_norms(data)
         self.copy_first_ranks_networks()
         return {"learning_rate": learning_rate} | dict(zip(metrics, numbers))
 
@@ -154,7 +154,7 @@ class PPO:
         return {"entropy": mean(entropy, valid), "explained_variance": fit}
 
     @torch.no_grad()
-    def _update_batch_norms(self, data: TensorDictBase) -> None:
+    def update_batch_norms(self, data: TensorDictBase) -> None:
         """They hold still from the start of a rollout until its update is over, and move here."""
         if not self._batch_norms:
             return

@@ -9,7 +9,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-_MOST_LINES = 50
+_MOST_LINES, _REFIT_LINES = 50, 5
 
 
 class Progress:
@@ -19,6 +19,8 @@ class Progress:
         self._total, self._enabled = total, enabled
         self._next_line, self._unprinted = step, ""
         self._bar: progress.Progress | None = None
+        self._refit_task: progress.TaskID | None = None
+        self._refit_lines = 0
         if enabled and sys.stdout.isatty():
             self._bar = progress.Progress(
                 progress.BarColumn(bar_width=None),
@@ -27,7 +29,7 @@ class Progress:
                 console=Console(highlight=False),
                 expand=True,
             )
-            self._task = self._bar.add_task("", total=total, completed=step)
+            self._task = self._bar.add_task("", total=total, completed=step, visible=total > 0)
 
     def __enter__(self) -> Progress:
         if self._bar is not None:
@@ -46,6 +48,22 @@ class Progress:
             self._bar.console.print(line, markup=False, emoji=False, soft_wrap=True)
         elif self._enabled:
             print(line, flush=True)
+
+    def show_refit(self, steps: int, budget: int) -> None:
+        """Show how far a refit has come. A second bar stays until ``end_refit``."""
+        text = f"refit {steps:>9,} of {budget:,} env steps"
+        if self._bar is not None:
+            if self._refit_task is None:
+                self._refit_task = self._bar.add_task("", total=budget)
+            self._bar.update(self._refit_task, completed=steps, description=text)
+        elif budget and steps * _REFIT_LINES >= budget * (self._refit_lines + 1):
+            self._refit_lines = steps * _REFIT_LINES // budget
+            self.say(text)
+
+    def end_refit(self) -> None:
+        if self._bar is not None and self._refit_task is not None:
+            self._bar.remove_task(self._refit_task)
+        self._refit_task, self._refit_lines = None, 0
 
     def show(self, metrics: Mapping[str, Any]) -> None:
         step, mean = metrics["step"], metrics["mean_return"]

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from pipeline import limits
+from pipeline.engine.modes import evaluating
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.transformed import chain_core_of
 from pipeline.keys import DONE, STATE, as_keys, nest
@@ -85,11 +86,28 @@ def make_networks(
 def fill_lazy_layers(actor: nn.Module, critic: nn.Module, specs: FrameSpecs) -> None:
     """Give layers such as ``LazyLinear`` their sizes, for the specs after the chain."""
     if any(map(is_lazy, [*actor.parameters(), *critic.parameters()])):
-        specs = Compose(*support_for(specs, (actor, critic)).values()).transform_specs(specs)
-        blank = nest({key: spec.zero(2) for key, spec in specs.items()}, [2])
-        with torch.no_grad():
-            actor.to(specs[DONE].device).get_dist(blank)  # type: ignore[operator]
-            critic.to(specs[DONE].device)(blank)
+        _run_on_zeros(actor, critic, specs)
+
+
+def try_networks(actor: nn.Module, critic: nn.Module, specs: FrameSpecs) -> None:
+    """Raise unless a user's networks fit these specs. That also fills their lazy layers."""
+    try:
+        with evaluating([actor, critic]):
+            _run_on_zeros(actor, critic, specs)
+    except (KeyError, RuntimeError) as error:
+        raise ValueError(
+            "The function for the networks must take their sizes from the specs, and read what "
+            f"those have. On the new chain they raised {error!r:.200}."
+        ) from error
+
+
+@torch.no_grad()
+def _run_on_zeros(actor: Any, critic: nn.Module, specs: FrameSpecs) -> None:
+    specs = Compose(*support_for(specs, (actor, critic)).values()).transform_specs(specs)
+    blank = nest({key: spec.zero(2) for key, spec in specs.items()}, [2])
+    blank[DONE].fill_(True)  # Then no mask has to allow anything.
+    actor.to(specs[DONE].device).get_dist(blank)
+    critic.to(specs[DONE].device)(blank)
 
 
 def refuse_network_options(config: TrainConfig) -> None:

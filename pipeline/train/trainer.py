@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import signal
 import statistics
@@ -21,14 +20,18 @@ from tensordict.nn import TensorDictModuleBase
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
-from pipeline.envs.transformed import layers_of
-from pipeline.models.fit import check_same_actions
+from pipeline.envs.batches.undo import Undo
+from pipeline.envs.transformed import chain_core_of, layers_of
+from pipeline.models.fit import Fit
 from pipeline.seeds import seed_globals
 from pipeline.train import setup
-from pipeline.train.chain_files import read_chain
+from pipeline.train.chain_changes import change_chain
+from pipeline.train.chain_files import parse_chain, read_chain
 from pipeline.train.collector import Collector
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import ResolvedConfig, default_chain
+from pipeline.train.distilling import distiller
+from pipeline.train.distilling.teachers import Source
 from pipeline.train.edits import Edits
 from pipeline.train.evaluation import EndlessEpisodeError
 from pipeline.train.evaluator import Evaluator
@@ -38,11 +41,13 @@ from pipeline.train.networks import MakeNetworks
 from pipeline.train.ppo import PPO
 from pipeline.train.progress import Progress
 from pipeline.train.ranks import Ranks, ranks_for
-from pipeline.train.refits.of_run import Refitter
-from pipeline.train.refits.refitting import Refit, RefitError
+from pipeline.train.refits.of_run import Host, Refitter
+from pipeline.train.refits.refusals import FAILURES, RefitError
+from pipeline.train.refits.reports import Report
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.folder import RunFolder
 from pipeline.train.runs.metrics import MetricsLog, as_json
+from pipeline.train.runs.requests import oldest_request
 from pipeline.train.runs.saved_chains import chain_to_config
 from pipeline.train.saved_parts import restore_learner, saved_env, saved_learner, saved_options
 from pipeline.train.signals import deferred_signals
@@ -52,6 +57,10 @@ from pipeline.transforms import Transform
 
 RECENT_EPISODES = 20
 _FIXED_PARTS = {"actor": "networks", "critic": "networks", "env": "env"}
+
+
+class _Abandoned(BaseException):
+    """A refit gives way to a signal that ``train`` has put off."""
 
 
 class Trainer:
@@ -66,6 +75,10 @@ class Trainer:
         distributed: Inside a ``torch.distributed`` process group, train one policy together with
             the other ranks. Each has to make the same calls, with the same options. By default it
             raises if some rank builds no trainer within 20 seconds, and ``True`` waits for it.
+        start_from: A teacher, which is distilled into the new networks at once: the folder of a
+            run, a policy from ``load_policy``, or a function that takes a batch of the env's own
+            roots and sets their ``"action"`` in the env's units.
+        progress: Show how that distilling goes.
 
     Attributes:
         config: The options, with the defaults filled in.
@@ -86,6 +99,7 @@ class Trainer:
     step: int
     metrics: dict[str, Any]
     _ranks: Ranks
+    _signals: list[int]
     _learner: Learner
     _collector: Collector
     _live: LiveRun
@@ -99,6 +113,8 @@ class Trainer:
         env: MakeBatch | None = None,
         networks: MakeNetworks | None = None,
         distributed: bool | None = None,
+        start_from: Source | None = None,
+        progress: bool = False,
     ) -> None:
         if not isinstance(config, TrainConfig):
             raise TypeError(f"Trainer takes a TrainConfig, but got {config!r}.")
@@ -106,12 +122,15 @@ class Trainer:
             raise ValueError("Give the chain as transform or as config.chain, not both.")
         if networks is not None:
             setup.refuse_network_options(config)
+        if config.refit_steps is not None and not config.refit and start_from is None:
+            raise ValueError("refit_steps would do nothing without refit. Leave it out.")
         self._ranks = ranks_for(vars(config), distributed)
         self._open_folder(config.out, None)
         files = sorted(config.chain_at.items())
         self._edits = Edits({step: chain_to_config(read_chain(file)) for step, file in files})
         chain = read_chain(config.chain) if config.chain else transform
-        self._build(config, chain, env, networks, None)
+        self._had_teacher = start_from is not None
+        self._build(config, chain, env, networks, None, start_from, progress)
 
     @classmethod
     def resume(
@@ -127,6 +146,8 @@ class Trainer:
         transform: Transform | None = None,
         refit: bool | None = None,
         refit_max_kl: float | None = None,
+        refit_steps: int | None = None,
+        chain: Folder | None = None,
         ray: bool | None = None,
         distributed: bool | None = None,
     ) -> Trainer:
@@ -138,7 +159,8 @@ class Trainer:
             env, networks: The functions that the run began with, if any.
             transform: The chain again, if it holds a function or a module. Only such members are
                 taken from it, as copies.
-            refit, refit_max_kl, ray: New values for these options.
+            refit, refit_max_kl, refit_steps, ray: New values for these options.
+            chain: A JSON chain to change to, as an edit that the networks then follow.
             distributed: As for a new trainer. The number of ranks may differ from the run's.
         """
         ranks = ranks_for({"out": run, "steps": steps, "refit": refit}, distributed)
@@ -156,16 +178,19 @@ class Trainer:
             "workers": workers,
             "device": device,
         }
-        if refit is False and refit_max_kl is None:
-            refit_max_kl = TrainConfig.refit_max_kl
-        given |= {"refit": refit, "refit_max_kl": refit_max_kl, "ray": ray}
-        changes: dict[str, Any] = {name: v for name, v in given.items() if v is not None}
+        given |= {"refit": refit, "refit_max_kl": refit_max_kl, "refit_steps": refit_steps}
+        changes: dict[str, Any] = {"refit_max_kl": None} if refit is False else {}
+        changes |= {name: v for name, v in (given | {"ray": ray}).items() if v is not None}
+        wanted = None if chain is None else read_chain(Path(chain))
         self = cls.__new__(cls)
         self._ranks = ranks
         self._open_folder(Path(run), saved.digest)
         self._edits = Edits(dict(saved.run["edits"]), saved.run["chains"])
         config = dataclasses.replace(config, **changes)
+        self._had_teacher = saved.run.get("had_teacher", False)
         self._build(config, saved.chain(transform), env, networks, saved)
+        if wanted is not None:
+            change_chain(self.env.transform, chain_to_config(wanted))
         return self
 
     def train(
@@ -182,38 +207,16 @@ class Trainer:
         """
         config, ranks = self.config, self._ranks
         with (
-            deferred_signals() as interrupted,
+            deferred_signals() as self._signals,
             contextlib.nullcontext() if self._folder is None else self._folder.locked(),
             _torch_threads(config.threads),
             Progress(self.step, config.steps, progress and not ranks.rank) as self._display,
         ):
-            self._learner.follow_edits()
-            self.save()
-            log = self._folder and MetricsLog(self._folder.path, self.step)
-            self._edit(None)
-            while not self._is_finished:
-                if ranks.any(bool(interrupted)):
-                    interrupted.append(signal.SIGINT)  # For a rank that got no signal itself.
-                    break
-                before = self.step
-                self.update()
-                try:
-                    self._evaluate_if_due(before)
-                except Exception:
-                    self.save()
-                    raise
-                finally:
-                    if log:
-                        log.write(self.metrics)
-                self._display.show(self.metrics)
-                self._edit(callback)
-                if self._is_finished and self._evaluator and self._evaluator.best_is_outdated:
-                    self._evaluate(self._evaluator)
-                self.metrics.update(self._refit_metrics())
-                if log:
-                    log.amend(self.metrics)
-                if time.monotonic() - self._saved_at >= config.checkpoint_seconds:
-                    self.save()
+            try:
+                with contextlib.suppress(_Abandoned):
+                    self._train(callback)
+            finally:
+                self._signals = []
             self._learner.ppo.copy_first_ranks_networks()
             self.save()
             ranks.wait()
@@ -221,11 +224,43 @@ class Trainer:
             self._collector.warn_of_unseen_info()
         return self.metrics
 
+    def _train(self, callback: Callable[[Trainer], object] | None) -> None:
+        self._learner.follow_edits()
+        self.save()
+        log = None if self._folder is None else MetricsLog(self._folder.path, self.step)
+        self._edit(None)
+        if self._is_finished:  # No update will log an edit that came with resuming.
+            self._log_refits(log)
+        while not (self._is_finished or self._is_interrupted()):
+            before = self.step
+            self.update()
+            try:
+                self._evaluate_if_due(before)
+            except Exception:
+                self.save()
+                raise
+            finally:
+                if log:
+                    log.write(self.metrics)
+            self._display.show(self.metrics)
+            self._edit(callback)
+            self._answer_request(log)
+            if self._is_finished and self._evaluator and self._evaluator.best_is_outdated:
+                self._evaluate(self._evaluator)
+            self._log_refits(log)
+            if time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
+                self.save()
+
+    def _is_interrupted(self) -> bool:
+        if is_interrupted := self._ranks.any(bool(self._signals)):
+            self._signals.append(signal.SIGINT)  # For a rank that got no signal itself.
+        return is_interrupted
+
     @restoring_modes
     def update(self) -> dict[str, Any]:
         """Make the edits that are due, learn from one rollout, and return the metrics.
 
-        It writes no files.
+        It writes no files, other than to keep the run before an edit that loses something.
         """
         config = self.config
         left, started = config.steps - self.step, time.perf_counter()
@@ -257,6 +292,7 @@ class Trainer:
             "returns": returns,
         }
         self._has_unsaved_updates = True
+        self._note_env()
         self._live.is_training = not self._is_finished
         return self.metrics
 
@@ -314,6 +350,8 @@ class Trainer:
         factory: MakeBatch | None,
         networks: MakeNetworks | None,
         saved: Checkpoint | None,
+        teacher: Source | None = None,
+        progress: bool = False,
     ) -> None:
         given = setup.with_state_for_critic(given, factory)
         maker = self._maker = EnvMaker(given.env_id, given.env_kwargs, factory, given.device)
@@ -322,7 +360,8 @@ class Trainer:
             config = dataclasses.replace(config, hidden_sizes=None)
         self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._refit: Refit | None = None  # The last one, until it is in the metrics.
+        self._refits: list[Report] = []  # Until they are in the metrics.
+        self._signals = []
         self._display = Progress(0, config.steps, enabled=False)
         self._has_unsaved_updates = False
         spare = SpareEnvs(maker, config, layers_of(batch)[0])
@@ -343,17 +382,32 @@ class Trainer:
             if self._ranks.rank:  # So far, its generators are like those of rank 0.
                 seed_globals(self._ranks.own_seed(config.seed, self.step))
             self._first_step = self.step
-            is_resumed, self._evaluator = self.step > 0, None
-            refitter = (
-                Refitter(self.env, spare, ppo, networks, is_resumed) if config.refit else None
-            )
+            fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
+            self._edits.rehearse(self.env, config.steps, None if config.refit else fit)
+            if teacher is not None:
+                ppo = self._start_from(teacher, spare, ppo, networks, progress)
+            refitter, self._evaluator = None, None
+            if config.refit:
+                has_learned = self.step > 0 or self._had_teacher
+                host = Host(self._watch_refit, self._keeper)
+                refitter = Refitter(self.env, spare, ppo, networks, host, has_learned)
             self._learner = Learner(self.env, ppo, refitter, self._after_edit)
-            same_actions = functools.partial(check_same_actions, self.env.specs)
-            check = same_actions if config.refit else self._learner.fit.check
-            self._edits.rehearse(self.env, config.steps, check, config.refit)
+            self._note_env()
             if config.eval_every:
                 self._evaluator = Evaluator(self.env, self.actor, spare, config, self._folder)
         self._live = LiveRun(spare, self._learner.follow_edits_alone)
+
+    def _start_from(
+        self, teacher: Source, spare: SpareEnvs, ppo: PPO, make: MakeNetworks | None, shows: bool
+    ) -> PPO:
+        with Progress(0, 0, shows and not self._ranks.rank) as self._display:
+            returns, steps = distiller.start_from(
+                teacher, self.env, spare, ppo, make, self._watch_refit
+            )
+            self._refits.append(Report(None, False, returns, steps))
+            self._display.end_refit()
+            self._display.say(f"Distilled the teacher. {self._refits[-1]}")
+        return PPO(self.actor, self.critic, self.config, self._ranks)
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
@@ -415,29 +469,101 @@ class Trainer:
         return config.steps if is_last else self.step
 
     def _make_planned_edits(self) -> None:
-        if self._edits.are_due(due_by := self._edits_due_by):
-            for change in self._edits.make_due(self.env.transform, due_by):
-                self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
+        """They stay in the plan until they are made or refused, so that a stop loses none."""
+        if not self._edits.are_due(due_by := self._edits_due_by):
+            return
+        for change in self._edits.make_due(self.env.transform, due_by):
+            self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
+        try:
             self._learner.follow_edits()
+        except RefitError:
+            self._edits.planned = self._edits.after(due_by)
+            raise
+        self._edits.planned = self._edits.after(due_by)
 
-    def _after_edit(self, refit: Refit | None) -> None:
+    def _answer_request(self, log: MetricsLog | None) -> None:
+        """Make the edit that ``edit_run`` waits for. Whatever is wrong with it, the run goes on."""
+        folder = self._folder
+        request = self._ranks.from_first(lambda: oldest_request(folder.path) if folder else None)
+        if request is None:
+            return
+        core, earlier = chain_core_of(self.env), len(self._refits)
+        undo = Undo([core])
+        try:
+            wanted = chain_to_config(parse_chain(request.content, "that was handed over"))
+            change = change_chain(self.env.transform, wanted)
+            self._learner.follow_edits()
+        except FAILURES as error:
+            undo.restore()
+            core.note_edit()
+            is_applied, text = False, str(error)
+            self._display.say(f"Refused a chain at step {self.step:,}. {text}")
+        else:
+            is_applied, text = True, f"Edited the running chain at step {self.step:,}: {change}."
+            self._display.say(text)
+            text += "".join(f"\nRefitted the networks: {each}" for each in self._refits[earlier:])
+            self._log_refits(log)
+            self.save()
+        if folder is not None:
+            request.answer(is_applied, text)
+
+    def _watch_refit(self, steps: int, budget: int) -> None:
+        self._display.show_refit(steps, budget)
+        if self._is_interrupted():
+            raise _Abandoned
+
+    def _keeper(self) -> contextlib.AbstractContextManager[None]:
+        """Take the run as it was before the edit, for the case that this loses something."""
+        if self._folder is None:
+            return contextlib.nullcontext()
+        return self._keeping(self._folder, self._checkpoint_with(self._env_before_edit))
+
+    @contextlib.contextmanager
+    def _keeping(self, folder: RunFolder, before: Checkpoint) -> Iterator[None]:
+        folder.save(before)  # Distilling takes long, and may be killed.
+        yield
+        later = list(self._edits.after(self._edits_due_by).items())
+        folder.keep_before_edit(Checkpoint(before.run | {"edits": later}, before.tensors))
+
+    def _after_edit(self, refit: Report | None) -> None:
         if refit is not None:
             ppo = self._learner.ppo
-            vars(self).update(actor=ppo.actor, critic=ppo.critic, _refit=refit)
-            self._display.say(f"Refitted the networks at step {self.step:,}: {refit}.")
+            vars(self).update(actor=ppo.actor, critic=ppo.critic)
+            self._refits.append(refit)
+            self._has_unsaved_updates |= refit.loses
+            self._display.end_refit()
+            self._display.say(f"Refitted the networks at step {self.step:,}: {refit}")
         self._edits.note(self.env.transform, self.step)
+        self._note_env()
         if self._evaluator is not None:
             self._evaluator.follow_edit(self.actor, refit, self.step)
 
     def _refit_metrics(self) -> dict[str, float]:
-        refit, self._refit = self._refit, None
-        return {} if refit is None else {f"refit_{n}": x for n, x in refit._asdict().items()}
+        refits, self._refits = self._refits, []
+        metrics = {name: x for each in refits for name, x in each.metrics().items()}
+        return metrics and metrics | {"refit_steps": sum(each.steps for each in refits)}
 
-    def _checkpoint(self) -> Checkpoint:
+    def _log_refits(self, log: MetricsLog | None) -> None:
+        self.metrics.update(self._refit_metrics())
+        if log:
+            log.amend(self.metrics)
+
+    def _note_env(self) -> None:
+        """An edit comes without notice, so what it will change is taken beforehand."""
+        if self._folder is not None and self.config.refit:
+            self._env_before_edit = self._saved_env()
+
+    def _saved_env(self) -> Checkpoint:
         self._edits.note(self.env.transform, self.step)  # Freezing a member is no edit.
         batch, from_factory = self.env.base_env, self._maker.factory is not None
         if from_factory and not batch.is_closed:  # Its chains may have changed.
             self._origin = core_of(batch).origin()
+        return saved_env(self.env, self._origin, from_factory)
+
+    def _checkpoint(self) -> Checkpoint:
+        return self._checkpoint_with(self._saved_env())
+
+    def _checkpoint_with(self, env: Checkpoint) -> Checkpoint:
         learner = saved_learner(self._learner.ppo, self._has_default_networks)
         run = {
             "config": saved_options(self.config),
@@ -446,8 +572,8 @@ class Trainer:
             "recent_returns": list(self._recent),
             "chains": self._edits.past,
             "edits": list(self._edits.planned.items()),
+            "had_teacher": self._had_teacher,
         }
-        env = saved_env(self.env, self._origin, from_factory)
         return Checkpoint(run | learner.run | env.run, learner.tensors | env.tensors)
 
     def _restore(self, ppo: PPO, saved: Checkpoint) -> None:

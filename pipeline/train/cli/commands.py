@@ -36,6 +36,7 @@ from pipeline.train.evaluation import evaluate
 from pipeline.train.ranks import Ranks
 from pipeline.train.runs.checkpoints import Checkpoint
 from pipeline.train.runs.plotting import plot_runs
+from pipeline.train.runs.requests import edit_run
 from pipeline.train.simulators import EnvMaker
 from pipeline.train.trainer import Trainer
 from pipeline.transforms import to_config
@@ -66,7 +67,9 @@ class _Train(Parts, TrainConfig):
     env_id: Positional[Annotated[str, arg(metavar="ENV_ID")]] = ""
     """An id of Gymnasium or PettingZoo, such as CartPole-v1, or vmas/SCENARIO."""
     resume: Path | None = None
-    """Go on with the run in this folder. Only steps, workers, ray, device and refit may change."""
+    """Go on with this run. Only steps, chain, workers, ray, device and refit's may change."""
+    start_from: Annotated[Path | None, arg(metavar="DIR")] = None
+    """Distil the policy of this run into the new one, whatever its chain and its networks."""
 
     def __post_init__(self) -> None:
         """``main`` checks the options, because tyro would put this class's name in the error."""
@@ -87,8 +90,12 @@ class _Train(Parts, TrainConfig):
                 "env_id": label,
                 "out": self.out or Ranks().from_first(lambda: _new_folder(label)),
             }
+            parts |= {"start_from": self.start_from, "progress": True}
             return Trainer(TrainConfig(**options | chosen), distributed=True, **parts)
-        changeable = ("steps", "env_id", "workers", "ray", "device", "refit", "refit_max_kl")
+        if self.start_from is not None:
+            raise _UsageError("--start-from begins a new run, so drop it or --resume.")
+        changeable: tuple[str, ...] = ("steps", "env_id", "chain", "workers", "ray", "device")
+        changeable += ("refit", "refit_max_kl", "refit_steps")
         # An option that is typed at its default value still counts, as in "--device cpu".
         given = {n: v for n, v in options.items() if n in typed or v != getattr(_Train(), n)}
         for name in sorted(given.keys() - changeable):
@@ -130,6 +137,20 @@ def _new_folder(env_id: str) -> Path:
     name = re.sub(r"[^\w.-]", "-", env_id) + time.strftime("-%Y%m%d-%H%M%S")
     folder = Path("runs", name)
     return Path(tempfile.mkdtemp(prefix=f"{name}-", dir="runs")) if folder.exists() else folder
+
+
+@dataclass(frozen=True)
+class _Edit:
+    """Hand a new chain to a run that is training, and wait until it is applied or refused."""
+
+    run: Positional[Run]
+    """The folder of the run."""
+    chain: Positional[Annotated[Path, arg(metavar="FILE")]]
+    """A JSON chain. Transforms that stay keep their statistics."""
+
+    def execute(self) -> int:
+        print(edit_run(self.run, self.chain))
+        return 0
 
 
 @dataclass(frozen=True)
@@ -316,7 +337,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     shows_traceback = "--traceback" in words
     words = [word for word in words if word != "--traceback"]
-    commands = {"train": _Train, "eval": _Eval, "plot": _Plot, "export": _Export}
+    commands = {"train": _Train, "edit": _Edit, "eval": _Eval, "plot": _Plot, "export": _Export}
     try:
         command: Any = tyro.extras.subcommand_cli_from_dict(
             {**commands, "inspect": _Inspect},

@@ -17,6 +17,7 @@ from pipeline.envs.infos import Info
 from pipeline.errors import NonFiniteError
 from pipeline.keys import ACTION, Frame
 from pipeline.train.deploy.deployment import Deployment
+from pipeline.train.deploy.program import Program
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.transforms import Transform
@@ -123,3 +124,7 @@ class Policy:
         except ValueError as error:
             raise ValueError(f"{error}{self._advice}") from None
         return arrays
+
+
+def program_of(policy: Policy) -> Program:
+    return policy._program

@@ -78,7 +78,7 @@ class Program(nn.Module):
             self._in_keys = [key for key in self._in_keys if key not in from_reward]
         _refuse_reward(from_reward, self._in_keys, "The policy's input")
         self.specs, self._steps = specs, plan.steps
-        self._needed, wanted = _needed_steps(plan.steps, self._in_keys)
+        self._needed, wanted = plan.needed_for(self._in_keys)
         for index in sorted(self._needed):
             _check_deployable(plan.steps, index)
         self.input_keys = [key for key in specs.observation_keys if key in wanted]
@@ -86,13 +86,13 @@ class Program(nn.Module):
             key
             for index, step in enumerate(plan.steps)
             if isinstance(step.transform, ReplaceNonFinite)
-            for key in _needed_steps(plan.steps[:index], step.reads)[1]
+            for key in plan.until(index).needed_for(step.reads)[1]
         }
         self.mask_keys = {
             key
             for mask in self._in_keys
             if is_mask(plan.after, mask)
-            for key in _needed_steps(plan.steps, [mask])[1]
+            for key in plan.needed_for([mask])[1]
             if key in specs and specs[key].shape == plan.after[mask].shape
         }
         self._executor = Executor(plan, on_tensors=True, adapt=self._deployed)
@@ -216,17 +216,11 @@ def _actions_read(step: Step) -> list[Key]:
     return [key for key in step.reads if key in step.received]
 
 
-def _steering_keys(step: Step) -> list[Key]:
-    """Return the observations, and perhaps the reward, by which a step maps the actions."""
-    is_steered = step.remembered_actions and not step.transform.is_pairwise
-    return [key for key in step.reads if key not in step.received] if is_steered else []
-
-
 def _check_deployable(steps: list[Step], index: int) -> None:
     step = steps[index]
     hint = " Declare its in_keys, if only as an empty list." if step.keys.in_keys is None else ""
     subject = f"The {step.name} maps actions by its state.{hint} Its input"
-    _refuse_reward(_from_reward(steps[:index]), _steering_keys(step), subject)
+    _refuse_reward(_from_reward(steps[:index]), step.steering_keys, subject)
 
 
 def _made_up(specs: FrameSpecs, keys: Sequence[Key]) -> Frame:
@@ -243,17 +237,6 @@ def _clamped(action: Tensor, low: Tensor, high: Tensor) -> Tensor:
         return action.clamp(low, high)
     # ONNX Runtime cannot clamp short integers.
     return action.long().clamp(low.long(), high.long()).to(action.dtype)
-
-
-def _needed_steps(steps: list[Step], in_keys: Sequence[Key]) -> tuple[set[int], set[Key]]:
-    """Return the steps that ``in_keys`` come from, and the keys that go into those."""
-    wanted, needed = set(in_keys), set()
-    for index, step in reversed(list(enumerate(steps))):
-        flows = {key: sources for key, sources in step.flows() if key in wanted}
-        if flows or step.remembered_actions:
-            needed.add(index)
-            wanted = wanted.difference(flows).union(*flows.values(), _steering_keys(step))
-    return needed, wanted
 
 
 def _from_reward(steps: list[Step]) -> dict[Key, Step | None]:

@@ -60,7 +60,7 @@ def fit_affine(real: Samples, made_up: Samples) -> AffineMap:
     its neighbours. That is harmless on the samples, and wrong in states that are unlike them.
     """
     every = Samples(*(torch.cat(pair) for pair in zip(real, made_up)))
-    source, scale, offset = _single_columns(every)
+    source, scale, offset = single_columns(every)
     is_constant = (every.old == every.old[0]).all(0)
     _place_constants(every, is_constant, source, scale, offset)
     mixed = ((source < 0) & ~is_constant).nonzero()[:, 0]
@@ -73,7 +73,7 @@ def fit_affine(real: Samples, made_up: Samples) -> AffineMap:
     return AffineMap(source, scale, offset, mixed, weights)
 
 
-def _single_columns(samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
+def single_columns(samples: Samples) -> tuple[Tensor, Tensor, Tensor]:
     """Return for each old column the new one that equals it up to a scale and an offset."""
     old, standard = samples.old, _standardised(samples.new)[0]
     blocks = (_standardised(block)[0] for block in old.split(_BLOCK, 1))

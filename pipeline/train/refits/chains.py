@@ -70,10 +70,6 @@ class Chains:
         """Return them as they are after the edit, on the live statistics."""
         return Compose(*(chain.shared_copy() for chain in self._live()))
 
-    def new_specs(self) -> FrameSpecs:
-        """Return the specs after the edit, whether or not the statistics fit them."""
-        return without_statistics(self.new()).transform_specs(self.base_specs)
-
     def undo(self) -> None:
         if not self._is_undone:
             self._is_undone = True
@@ -119,12 +115,16 @@ class Chains:
         """Given that they mean the same, say whether they have been edited at all."""
         return self._cores[-1].prepare().provenance != self._prepared[-1].provenance
 
-    def warm_statistics(self, steps: TensorDict) -> None:
-        """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs."""
+    def warm_statistics(self, old_steps: TensorDict, steps: TensorDict) -> None:
+        """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs.
+
+        Args:
+            old_steps: The same, with the actions that the old chain takes.
+        """
         leaves = self._live_leaves()
         if all(leaf.statistics is None for leaf in leaves):
             return
-        seen_before = dict(zip(leaves_of(self.old), self._from_scratch(self.old, steps)))
+        seen_before = dict(zip(leaves_of(self.old), self._from_scratch(self.old, old_steps)))
         stale = []
         for leaf, seen in zip(leaves, self._from_scratch(self.new(), steps)):
             earlier = self._predecessor(leaf)

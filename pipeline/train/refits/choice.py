@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from pipeline.engine.plan import Plan
 from pipeline.keys import VALID
 from pipeline.models.fit import writes_memory
 from pipeline.train.networks import for_networks
+from pipeline.train.refits.edit import LEAST_STEPS, Edit
 from pipeline.train.refits.outputs import Networks
 from pipeline.train.refits.raw_steps import made_up_steps, sample_size
 from pipeline.train.refits.replays import (
@@ -20,7 +22,6 @@ from pipeline.train.refits.replays import (
     steps_with_their_history,
 )
 
-LEAST_STEPS = 8
 _MOST_IN_SEQUENCES = 16  # Times the size of a sample.
 
 
@@ -40,11 +41,10 @@ class Choice:
         are_true: False if the chains look back to episodes' starts, and the steps hold none.
     """
 
-    def __init__(
-        self, steps: TensorDict, plans: tuple[Plan, Plan], acting: Plan, networks: Networks
-    ) -> None:
-        self._steps, self._device = steps, next(networks[0].parameters()).device
-        self.counted = steps_that_happen(plans[1], steps)
+    def __init__(self, edit: Edit, acting: Plan, networks: Networks) -> None:
+        plans, steps = edit.plans, edit.old_steps
+        self._edit, self._device = edit, next(networks[0].parameters()).device
+        self.counted = steps_that_happen(plans[1], edit.new_steps)
         with_history = self.counted & steps_with_their_history(plans, steps)
         self.are_true = bool(with_history.sum() >= LEAST_STEPS)
         if self.are_true:
@@ -59,15 +59,23 @@ class Choice:
         length = 2 * longest_history(plans) + 32
         self._made_up = made_up_steps(steps, acting.before, acting.after, length)
 
-    def roots(self, plan: Plan) -> TensorDict:
-        return for_networks(roots_from(plan, self._steps).set(VALID, self.counted), self._device)
+    def old(self, plan: Plan) -> tuple[TensorDict, Sets]:
+        """Return the networks' inputs in all steps and in the samples, before the edit."""
+        return self._inputs(plan, self._edit.old_steps, lambda: self._made_up)
 
-    def sets(self, plan: Plan, roots: TensorDict) -> Sets:
+    def new(self, plan: Plan) -> tuple[TensorDict, Sets]:
+        edit = self._edit
+        return self._inputs(plan, edit.new_steps, lambda: edit.translation.for_new(self._made_up))
+
+    def _inputs(
+        self, plan: Plan, steps: TensorDict, make_up: Callable[[], TensorDict]
+    ) -> tuple[TensorDict, Sets]:
+        roots = for_networks(roots_from(plan, steps).set(VALID, self.counted), self._device)
         try:
-            made_up = for_networks(roots_from(plan, self._made_up), self._device)
+            made_up = for_networks(roots_from(plan, make_up()), self._device)
         except (IndexError, RuntimeError, ValueError):  # A transform may refuse what is made up.
             made_up = None
-        return Sets(_at(roots, self._fitted), _at(roots, self._held_out), made_up)
+        return roots, Sets(_at(roots, self._fitted), _at(roots, self._held_out), made_up)
 
     def judged(self, roots: TensorDict) -> TensorDict:
         """Return the steps for the KL. In a network with memory, errors add up along a row."""

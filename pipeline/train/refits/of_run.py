@@ -1,44 +1,64 @@
-"""Refitting the trainer's networks after each edit of its chain."""
+"""Refitting the trainer's networks after each edit of its chain: fold, and if need be distil."""
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple
 
 import torch
-from tensordict import TensorDict, TensorDictBase
+from tensordict import TensorDictBase
 from torch import nn
 
-from pipeline.arrays.values import cat_frames
-from pipeline.engine.node import moments_in, running_leaves, set_frozen
-from pipeline.envs import EnvBase, TransformedEnv
+from pipeline.envs import TransformedEnv
 from pipeline.envs.transformed import chain_core_of, layers_of
-from pipeline.keys import DONE, flatten, nest
-from pipeline.models import carry_memory
-from pipeline.models.fit import Fit
+from pipeline.models.fit import Fit, have_same_actions
+from pipeline.models.networks import build_networks
+from pipeline.seeds import keeping_globals
 from pipeline.specs import FrameSpecs
+from pipeline.train.config import network_options
+from pipeline.train.distilling.distiller import Distiller, Returns
+from pipeline.train.distilling.playing import Watch
+from pipeline.train.distilling.teachers import Teacher
 from pipeline.train.networks import MakeNetworks, given_networks
 from pipeline.train.ppo import PPO
-from pipeline.train.ranks import Ranks
 from pipeline.train.refits.chains import Chains
-from pipeline.train.refits.choice import LEAST_STEPS
-from pipeline.train.refits.inner_chains import are_alike, empty_chains_in
-from pipeline.train.refits.raw_steps import raw_steps, sample_size
-from pipeline.train.refits.refitting import Refit, RefitError, carry_over
+from pipeline.train.refits.edit import LEAST_STEPS, Edit
+from pipeline.train.refits.folding import Fold, fold
+from pipeline.train.refits.outputs import Networks
+from pipeline.train.refits.raw_steps import raw_steps
+from pipeline.train.refits.refusals import FAILURES, refusing, restoring
+from pipeline.train.refits.reports import Report
 from pipeline.train.refits.window import Window
-from pipeline.train.setup import fill_lazy_layers
+from pipeline.train.refits.wiring import Wiring
+from pipeline.train.setup import try_networks
 from pipeline.train.spare_envs import SpareEnvs
 
 _STEPS_FOR_REWARDS = 64  # Few, because a schedule may edit the rewards after every update.
-_LEAST_ROWS_OF_A_RANK = 64
+_CLOSE = 1e-3  # A fold that changes less than this, a tenth of a usual update, is not distilled.
+
+
+class Host(NamedTuple):
+    """What a refit needs of the trainer.
+
+    Attributes:
+        keeper: Takes the run as it was before the edit. The result is entered if that loses
+            something, and left once the new networks are ready.
+    """
+
+    watch: Watch
+    keeper: Callable[[], AbstractContextManager[None]]
 
 
 class Refitter:
     """Keeps a run's latest raw steps, and its chains as the networks know them.
 
     Args:
-        is_resumed: Whether the networks have learned from steps that it will never get.
+        has_learned: Whether the networks have learned from steps that it will never get.
     """
 
     def __init__(
@@ -47,11 +67,12 @@ class Refitter:
         spare: SpareEnvs,
         ppo: PPO,
         make_networks: MakeNetworks | None,
-        is_resumed: bool,
+        host: Host,
+        has_learned: bool,
     ) -> None:
-        self._env, self._spare, self._make_networks = env, spare, make_networks
-        self._ranks, self._has_trained = ppo.ranks, is_resumed
-        self._window, self._lacks_earlier_steps = self._new_window(), is_resumed
+        self._env, self._spare, self._make_networks, self._host = env, spare, make_networks, host
+        self._ranks, self._has_trained = ppo.ranks, has_learned
+        self._window, self._lacks_earlier_steps = self._new_window(), has_learned
         self.remember(ppo)
 
     def remember(self, ppo: PPO) -> None:
@@ -71,31 +92,29 @@ class Refitter:
         """Whether observations or actions may have another meaning than the networks know."""
         return self._chains.base_is_edited() or not self._chains.mean_the_same()
 
-    def follow_edit(self, ppo: PPO) -> tuple[PPO, Refit | None]:
+    def follow_edit(self, ppo: PPO) -> tuple[PPO, Report | None]:
         """Return the learner for the edited chains. One that is refused is undone, and raises."""
-        chains = self._chains
+        chains, report = self._chains, None
         if not self._ranks.any(self.is_due()):
             if len(self._window) and self._ranks.any(chains.have_other_rewards()):
                 self._warm_statistics()
             return ppo, None
-        is_inside, refit = self._ranks.any(chains.base_is_edited()), None
+        is_inside = self._ranks.any(chains.base_is_edited())
+        keeps_steps = False
         if self._ranks.any(not self._is_meant_for_new_chain(ppo)):
             try:
-                ppo, refit = self._refitted(ppo, is_inside)
+                with refusing(chains, (ppo.actor, ppo.critic)), keeping_globals(ppo.device):
+                    ppo, report, keeps_steps = self._refitted(ppo, is_inside)
             except BaseException:
-                chains.undo()
                 self.remember(ppo)
                 raise
-        if is_inside:
+        if is_inside or (report is not None and not keeps_steps):
             self._window, self._lacks_earlier_steps = self._new_window(), True
-        return ppo, refit
+        return ppo, report
 
     def _warm_statistics(self) -> None:
-        steps = self._window.steps()[:, -_STEPS_FOR_REWARDS:]
-        self._chains.warm_statistics(_from_all_ranks(steps, self._ranks))
-        self._note_equal_statistics()
-
-    def _note_equal_statistics(self) -> None:
+        steps = self._window.steps_of_all_ranks()[:, -_STEPS_FOR_REWARDS:]
+        self._chains.warm_statistics(steps, steps)
         self._ranks.note_equal_statistics(layer.transform for layer in layers_of(self._env)[1])
 
     def _is_meant_for_new_chain(self, ppo: PPO) -> bool:
@@ -108,83 +127,107 @@ class Refitter:
         are_replaced = not any(x.equal(old) for x, old in self._weights.items())
         if self._has_trained:
             return are_replaced and self._chains.have_same_settings()
-        return are_replaced or self._make_networks is None
+        is_default = self._make_networks is None
+        return are_replaced or (is_default and have_same_actions(before, core.layout.specs))
 
-    def _refitted(self, ppo: PPO, is_inside: bool) -> tuple[PPO, Refit]:
-        inner = self._chains.inner
-        new_rows = inner.new() if is_inside else []
-        if not is_inside:
-            window = self._whole_window(ppo)
-        elif new_rows and not self._ranks.any(not (are_alike(inner.old) and are_alike(new_rows))):
-            bare = empty_chains_in(self._spare.like_trained(ppo.config.envs))
-            self._chains.reach_inside(new_rows[0], chain_core_of(TransformedEnv(bare)).base_specs())
-            window = self._filled(self._new_window(), bare, ppo)
+    def _refitted(self, ppo: PPO, is_inside: bool) -> tuple[PPO, Report, bool]:
+        """Also say whether the actions of the latest steps still mean what they did."""
+        keeping, moments = self._host.keeper(), ppo.optimizer.moments_by_parameter()
+        distiller = Distiller(self._chains, self._spare, ppo, self._host.watch)
+        steps = self._whole_window(distiller, ppo, is_inside).steps_of_all_ranks()
+        if self._is_blank():
+            folded, returns, keeps_steps = self._for_blank(steps, ppo), Returns(), False
         else:
-            raise RefitError(
-                "The envs of the batch have different chains or statistics, so no one refit suits "
-                "them all. Put that chain around the batch, or pass refit=False."
+            edit = Edit.of(self._chains, steps)
+            old: Any = (ppo.actor, ppo.critic)
+            # The default networks are folded in place.
+            teacher = Teacher(
+                self._chains.old, *(old if self._make_networks else copy.deepcopy(old))
             )
-        steps = _from_all_ranks(window.steps(), self._ranks)
-        moments = ppo.optimizer.moments_by_parameter()
-        rebuild = self._make_networks and functools.partial(self._rebuilt, ppo.device)
-        limit = ("refit_max_kl", math.inf if self._is_blank() else ppo.config.refit_max_kl)
-        (actor, critic), changes, refit = carry_over(
-            self._chains, steps, (ppo.actor, ppo.critic), limit, rebuild
-        )
-        if new_rows:
-            inner.load(new_rows[0])
-        self._note_equal_statistics()
+            folded, returns, keeps_steps = (
+                self._fold(edit, ppo),
+                Returns(),
+                edit.translation.is_plain,
+            )
+            if folded.loses:
+                with keeping:
+                    returns = self._distilled(distiller, teacher, edit, folded)
+        distiller.finish(self._env)
+
+        actor, critic = folded.networks
         successor = PPO(actor, critic, ppo.config, ppo.ranks)
         successor.adapted_rate = ppo.adapted_rate
         successor.optimizer.moments["step"].copy_(ppo.optimizer.moments["step"])
         for name, earlier in moments.items():
-            parts = [changes.moment_of(x, name, earlier) for x in successor.networks.parameters()]
-            successor.optimizer.moments[name].copy_(torch.cat([x.reshape(-1) for x in parts]))
-        return successor, refit
+            every = successor.networks.parameters()
+            parts = [folded.changes.moment_of(x, name, earlier).reshape(-1) for x in every]
+            successor.optimizer.moments[name].copy_(torch.cat(parts))
+        report = Report(folded.refit, folded.loses, returns, distiller.budget.spent)
+        return successor, report, keeps_steps
+
+    def _fold(self, edit: Edit, ppo: PPO) -> Fold:
+        """Where no fold can be made, return new networks for a student."""
+        networks, max_kl = (ppo.actor, ppo.critic), ppo.config.refit_max_kl
+        limit = math.inf if max_kl is None else max_kl
+        rebuild = self._make_networks and functools.partial(self._rebuilt, ppo.device)
+        try:
+            with restoring(networks):
+                folded = fold(edit, networks, rebuild)
+        except FAILURES:
+            if limit < math.inf or ppo.config.refit_steps == 0:
+                raise
+            specs = edit.plans[1].after
+            folded = Fold.afresh(rebuild(specs) if rebuild else self._like(ppo, edit))
+        folded.check("refit_max_kl", limit)
+        return folded
+
+    def _distilled(
+        self, distiller: Distiller, teacher: Teacher, edit: Edit, folded: Fold
+    ) -> Returns:
+        is_fold = folded.shift < math.inf
+        if distiller.budget.total:
+            return distiller.teach(teacher, edit, folded.networks, is_fold, folded.error < _CLOSE)
+        if not is_fold:
+            raise ValueError("The policy has to learn its new actions, but refit_steps is 0.")
+        return Returns()
 
     def _is_blank(self) -> bool:
         """Whether the actor is a default one, as it was drawn."""
         is_new = not self._has_trained and self._make_networks is None
         return is_new and all(x.equal(old) for x, old in self._weights.items())
 
+    def _for_blank(self, steps: Any, ppo: PPO) -> Fold:
+        """Such networks have nothing to lose."""
+        networks = ppo.actor, ppo.critic
+        try:
+            with restoring(networks):
+                return fold(Edit.of(self._chains, steps), networks)
+        except FAILURES:
+            specs = chain_core_of(self._env).specs_after_chain()
+            return Fold.afresh(build_networks(specs, network_options(ppo.config)))
+
+    def _like(self, ppo: PPO, edit: Edit) -> Networks:
+        """Return new default networks with the options of the old."""
+        wiring = Wiring(*edit.plans)
+        keys = {f"{name}_keys": wiring.inputs_of(x) for name, x in ppo.networks.items()}  # type: ignore[arg-type]
+        options = dataclasses.replace(ppo.actor.options, **keys)
+        return [each.to(ppo.device) for each in build_networks(edit.plans[1].after, options)]
+
     def _rebuilt(self, device: torch.device, specs: FrameSpecs) -> list[nn.Module]:
         assert self._make_networks is not None
         networks: Any = given_networks(self._make_networks, specs)
-        fill_lazy_layers(networks[0], networks[1], specs)
+        try_networks(networks[0], networks[1], specs)
         return [each.to(device) for each in networks]
 
     def _new_window(self) -> Window:
         return Window(self._env.batch_size.numel(), self._ranks)
 
-    def _whole_window(self, ppo: PPO) -> Window:
+    def _whole_window(self, distiller: Distiller, ppo: PPO, is_inside: bool) -> Window:
+        """Play behind the old chain the episodes that it lacks."""
         window = self._window
+        if is_inside:
+            distiller.reach_inside(", or pass refit=False")
+            window = distiller.new_window()
         if len(window) < LEAST_STEPS or (self._lacks_earlier_steps and not window.is_complete):
-            self._filled(window, layers_of(self._env)[0], ppo)
+            distiller.fill(window, self._chains.old, (ppo.actor, ppo.critic), ppo.explorer)
         return window
-
-    def _filled(self, window: Window, bare: EnvBase, ppo: PPO) -> Window:
-        """Play whole episodes behind the old chain. They count for nothing else."""
-        chain = self._chains.old.shared_copy()
-        for _, leaf in running_leaves(chain):
-            if (moments := moments_in(leaf)) is None or moments.learned_keys():
-                set_frozen(leaf, True)
-        env = TransformedEnv(bare, chain, keep_raw=True)
-        carry_memory(env, ppo.actor, ppo.critic)
-        env.reset(seed=int(torch.randint(2**30, ())))
-        length = max(sample_size(bare.specs) // env.batch_size.numel(), 2 * LEAST_STEPS)
-        while True:
-            steps = env.rollout(
-                length, ppo.explorer(env), break_when_any_done=False, auto_reset=False
-            )
-            window.add(raw_steps(steps, env.specs))
-            if window.is_complete:
-                return window
-
-
-def _from_all_ranks(steps: TensorDict, ranks: Ranks) -> TensorDict:
-    """Return the same steps on each rank, so that all make the same fit."""
-    if ranks.size == 1:
-        return steps
-    own = flatten(steps[: max(len(steps) // ranks.size, _LEAST_ROWS_OF_A_RANK)])
-    joined = cat_frames(ranks.gather({key: x.to("cpu", copy=True) for key, x in own.items()}))
-    return nest({key: x.to(own[key].device) for key, x in joined.items()}, joined[DONE].shape[:2])

@@ -38,15 +38,23 @@ def outputs_of(networks: Networks, data: TensorDict) -> dict[str, Tensor]:
     return outputs
 
 
-def check_outputs(old: dict[str, Tensor], new: dict[str, Tensor], unexplained: float) -> None:
+def drifts(old: dict[str, Tensor], new: dict[str, Tensor]) -> dict[str, float]:
+    """Return how far each output has moved, as a share of its mean square."""
+    return {
+        name: float((new[name] - x).square().mean() / (x.square().mean() + 1e-8))
+        for name, x in old.items()
+        if name in new and x.shape == new[name].shape
+    }
+
+
+def check_drifts(moved: dict[str, float], unexplained: float) -> None:
     """Raise if an output has moved far more than the loss in the inputs can account for."""
-    for name in (name for name in old if name in new and old[name].shape == new[name].shape):
-        error, size = (new[name] - old[name]).square().mean(), old[name].square().mean()
-        if error > (_ROUNDING + _GREATEST_GAIN * unexplained) * size + 1e-12:
+    for name, drift in moved.items():
+        if drift > _ROUNDING + _GREATEST_GAIN * unexplained:
             raise ValueError(
-                f"{name} would change by {float(error.sqrt()):.2g}, although its inputs can be "
-                "rebuilt. A first layer cannot take up an offset if it has no bias or pads with "
-                "zeros, and inputs must reach nothing but such layers."
+                f"{name} would change by {drift**0.5:.0%}, although its inputs can be rebuilt. A "
+                "first layer cannot take up an offset if it has no bias or pads with zeros, and "
+                "inputs must reach nothing but such layers."
             )
 
 

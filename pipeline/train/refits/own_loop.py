@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from tensordict import TensorDictBase
 from torch import nn
 from torch.optim import Optimizer
 
+from pipeline.arguments import as_number
 from pipeline.envs import TransformedEnv
 from pipeline.envs.transformed import layers_of
 from pipeline.keys import RAW, time_dim
 from pipeline.models import carry_memory
 from pipeline.train.ranks import Ranks
 from pipeline.train.refits.chains import Chains
+from pipeline.train.refits.edit import Edit
+from pipeline.train.refits.folding import Refit, fold
 from pipeline.train.refits.layers import layers_in
 from pipeline.train.refits.raw_steps import raw_steps
-from pipeline.train.refits.refitting import MAX_KL, Refit, RefitError, as_max_kl, carry_over
+from pipeline.train.refits.refusals import RefitError, refusing
 from pipeline.train.refits.window import Window
 from pipeline.transforms import Compose
 
@@ -27,13 +31,13 @@ def refit(
     data: TensorDictBase,
     *networks: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer] = (),
-    max_kl: float = MAX_KL,
+    max_kl: float = 0.05,
 ) -> Refit:
     """Call ``edit(env.transform)``, and change the networks in place to suit their new inputs.
 
     If the old inputs are an affine function of the new, the networks give the same outputs as
     before. Otherwise they get the best fit, and the result says how much was lost, as its
-    ``unexplained`` and ``kl``.
+    ``unexplained`` and ``kl``. A default actor also follows actions that are rescaled or reordered.
 
     Args:
         data: A recent rollout of ``env``, which must have ``keep_raw=True``. The refit is judged on
@@ -59,7 +63,8 @@ def refit(
     """
     optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer)
     _check_arguments(env, edit, data, networks)
-    limit, layers = ("max_kl", as_max_kl("max_kl", max_kl)), layers_of(env)[1]
+    max_kl = max_kl if max_kl == math.inf else as_number("max_kl", max_kl)
+    layers = layers_of(env)[1]
     # "raw" comes from under the outermost chain that keeps it.
     chains = Chains(env, max(index for index, each in enumerate(layers) if each.keep_raw))
     window = Window(env.batch_size.numel(), Ranks(together=False))
@@ -76,11 +81,13 @@ def refit(
             'It changes a chain under the one that keeps "raw", so the raw steps no longer hold. '
             "Edit the chain that it is given."
         )
-    _, changes, result = carry_over(chains, window.steps(), networks, limit)
+    with refusing(chains, networks):
+        folded = fold(Edit.of(chains, window.steps()), networks)
+        folded.check("max_kl", max_kl)
     carry_memory(env, *networks)
     for each in optimizers:
-        changes.update(each, _added_parameters(each, networks, earlier))
-    return result
+        folded.changes.update(each, _added_parameters(each, networks, earlier))
+    return folded.refit
 
 
 def _added_parameters(

@@ -8,7 +8,20 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
-from pipeline.keys import DONE, FLAGS, NEXT, RAW, REWARD, VALID, Frame, Key, flatten, join, nest
+from pipeline.keys import (
+    DONE,
+    FLAGS,
+    NEXT,
+    RAW,
+    REWARD,
+    TIME,
+    VALID,
+    Frame,
+    Key,
+    flatten,
+    join,
+    nest,
+)
 from pipeline.specs import Categorical, FrameSpecs, TensorSpec
 from pipeline.specs.masks import is_continuous
 from pipeline.transforms.default_keys import is_mask
@@ -18,10 +31,17 @@ _MOST_STEPS, _LEAST_STEPS, _MOST_ELEMENTS = 4096, 256, 2**22
 
 def raw_steps(rollout: TensorDictBase, specs: FrameSpecs) -> TensorDict:
     """Return a rollout's ``"raw"`` as ``[rows, time]``, with the policy's actions in ``specs``."""
-    raw = rollout[RAW]
-    leaves = flatten(raw) | {key: rollout[key] for key in specs.action_keys}
-    shape = (rollout.shape[:-1].numel(), rollout.shape[-1])
-    return nest({k: x.reshape(shape + x.shape[rollout.ndim :]) for k, x in leaves.items()}, shape)
+    leaves = flatten(rollout[RAW]) | {key: rollout[key] for key in specs.action_keys}
+    return _by_row(leaves, rollout.shape)
+
+
+def by_row(rollout: TensorDictBase) -> TensorDict:
+    return _by_row(flatten(rollout), rollout.shape).refine_names(None, TIME)
+
+
+def _by_row(leaves: Frame, batch: torch.Size) -> TensorDict:
+    shape = (batch[:-1].numel(), batch[-1])
+    return nest({key: x.reshape(shape + x.shape[len(batch) :]) for key, x in leaves.items()}, shape)
 
 
 def single_steps(data: TensorDict) -> TensorDict:

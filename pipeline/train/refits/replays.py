@@ -14,17 +14,21 @@ from pipeline.arrays.values import CPU, as_tensor
 from pipeline.engine.draws import Draw, Generators
 from pipeline.engine.plan import Plan, Step
 from pipeline.engine.recorded.replay import Replay
+from pipeline.engine.recorded.routes import with_carried
 from pipeline.keys import DONE, NEXT, STEP_INDEX, TIME, VALID, Frame, flatten, nest
 from pipeline.seeds import keeping_globals, seed_globals
 from pipeline.specs.frame import chosen_actions
 
 
-def replayed(plan: Plan, steps: TensorDict, learns: bool = False) -> Frame:
+def replayed(
+    plan: Plan, steps: TensorDict, learns: bool = False, draw: Draw | None = None
+) -> Frame:
     """Return what the plan writes. A transform that draws for itself gets the same each time."""
-    replay = Replay(plan, draw=same_draws(plan), learns=learns)
+    replay, data = Replay(plan, draw or same_draws(plan), learns), flatten(steps)
     with keeping_globals(CPU):
         seed_globals(0)
-        return replay.run(replay.inputs(flatten(steps)), tuple(steps.shape), axis=1)
+        given = replay.inputs(data | with_carried(data, plan.after))
+        return replay.run(given, tuple(steps.shape), axis=1)
 
 
 def same_draws(plan: Plan) -> Draw:
@@ -42,9 +46,9 @@ def same_draws(plan: Plan) -> Draw:
     return draw
 
 
-def roots_from(plan: Plan, steps: TensorDict) -> TensorDict:
+def roots_from(plan: Plan, steps: TensorDict, draw: Draw | None = None) -> TensorDict:
     """Return what the networks would have been given, as ``[rows, time]``."""
-    written = replayed(plan, steps)
+    written = replayed(plan, steps, draw=draw)
     roots = {k: as_tensor(written[k], plan.after[k].device) for k in plan.after.observation_keys}
     actions = chosen_actions(plan.after)
     roots |= {key: steps[key] for key in (*actions, DONE, VALID) if key in steps}

@@ -5,12 +5,14 @@ from __future__ import annotations
 import torch
 from tensordict import TensorDict
 
+from pipeline.arrays.values import cat_frames
 from pipeline.keys import DONE, NEXT, STEP_INDEX, TRUNCATED, Frame, flatten, nest
 from pipeline.train.ranks import Ranks
 
 _ENOUGH_STEPS, _LONGEST_ROW = 4096, 4096
 _MOST_ELEMENTS = 2**24
 _LEAST_ROWS, _SHORTEST_ROW = 16, 16  # However large the observations are.
+_LEAST_ROWS_OF_A_RANK = 64
 
 
 class Window:
@@ -39,6 +41,17 @@ class Window:
         parts = self._parts
         joined = {key: torch.cat([part[key] for part in parts], 1) for key in parts[-1]}
         return nest(joined, (len(self._rows), len(self)))
+
+    def steps_of_all_ranks(self) -> TensorDict:
+        """Return the same steps on each rank, so that all make the same fit."""
+        steps, ranks = self.steps(), self._ranks
+        if ranks.size == 1:
+            return steps
+        own = flatten(steps[: max(len(steps) // ranks.size, _LEAST_ROWS_OF_A_RANK)])
+        joined = cat_frames(ranks.gather({key: x.to("cpu", copy=True) for key, x in own.items()}))
+        return nest(
+            {key: x.to(own[key].device) for key, x in joined.items()}, joined[DONE].shape[:2]
+        )
 
     def add(self, steps: TensorDict) -> None:
         """Add the ``[rows, time]`` that follow those so far."""

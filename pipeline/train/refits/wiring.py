@@ -12,17 +12,29 @@ from pipeline.engine.plan import Plan
 from pipeline.keys import Key, as_key
 from pipeline.models.actor_critic import Actor, Critic
 from pipeline.models.encoder import Encoder, Input
-from pipeline.models.fit import keys_read
+from pipeline.models.fit import have_same_actions, keys_read
 from pipeline.models.networks import default_keys
 from pipeline.models.recurrent import Recurrent
+from pipeline.specs import FrameSpecs
+from pipeline.specs.frame import chosen_actions
 from pipeline.train.refits.moments import Changes
+
+
+def with_actions_of(old: FrameSpecs, new: FrameSpecs) -> FrameSpecs:
+    """Return the specs for networks that read the new observations, and write the old actions."""
+    if have_same_actions(old, new):
+        return new
+    specs = new.without(*chosen_actions(new))
+    for key in chosen_actions(old):
+        specs = specs.with_action(key, old[key])
+    return specs
 
 
 class Wiring:
     """Follows entries from one plan to another, by the names of the entries that they come from."""
 
     def __init__(self, old: Plan, new: Plan) -> None:
-        self._old, self._new = old.after, new.after
+        self._old, self._new = old.after, with_actions_of(old.after, new.after)
         self._old_sources, self._new_sources = old.sources(), new.sources()
         self._added = [key for key in new.after.observation_keys if key not in old.after]
 
@@ -31,7 +43,7 @@ class Wiring:
         actors = [each for each in networks if isinstance(each, Actor)]
         for critic in (each for each in networks if isinstance(each, Critic)):
             for actor in (actor for actor in actors if actor.encoder is critic.encoder):
-                if self._inputs_of(actor) != self._inputs_of(critic):
+                if self.inputs_of(actor) != self.inputs_of(critic):
                     critic.encoder = copy.deepcopy(actor.encoder)
                     copies = zip(critic.encoder.parameters(), actor.encoder.parameters())
                     changes.origins.update(copies)
@@ -45,13 +57,14 @@ class Wiring:
                 self._rename_inputs(network)
                 continue
             if network.encoder not in encoders:
-                keys = self._inputs_of(network)
+                keys = self.inputs_of(network)
                 inputs = {key: Input.of(self._new[key], all(follows)) for key in keys}
                 encoder = network.encoder.with_inputs(inputs)
                 encoders[network.encoder] = encoder.to(next(network.parameters()).device)
             network.read_through(encoders[network.encoder], self._new)
 
-    def _inputs_of(self, network: Actor | Critic) -> list[Key]:
+    def inputs_of(self, network: Actor | Critic) -> list[Key]:
+        """Return what a default network is to read, which is nothing that was kept from it."""
         read, side = list(network.encoder.inputs), isinstance(network, Critic)
         own = self._sources_of(read)
         withheld = self._sources_of(self._old.observation_keys) - own

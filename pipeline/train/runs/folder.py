@@ -16,6 +16,7 @@ from pipeline.train.runs.checkpoints import Checkpoint, saved_digest
 
 _LOCK_NAME = ".lock"
 _BEST = "best"
+_LOCK_SECONDS = 0.2  # Whoever asks whether a run is locked holds the lock for a moment.
 
 
 class RunFolder:
@@ -38,7 +39,7 @@ class RunFolder:
         if self._lock is not None:
             yield
             return
-        lock = filelock.FileLock(self.path / _LOCK_NAME, timeout=0)
+        lock = filelock.FileLock(self.path / _LOCK_NAME, timeout=_LOCK_SECONDS)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -75,11 +76,19 @@ class RunFolder:
 
     def _set_outdated_best_aside(self) -> None:
         if self._best_until is not None and (self.path / _BEST).exists():
-            name = f"{_BEST}-before-{self._best_until}"
-            names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
-            places = (self.path / each for each in names)
-            (self.path / _BEST).rename(next(each for each in places if not each.exists()))
+            (self.path / _BEST).rename(self._free_place(f"{_BEST}-before-{self._best_until}"))
         self._best_until = None
+
+    @uninterrupted
+    def keep_before_edit(self, checkpoint: Checkpoint) -> None:
+        """Write a run of its own, with the metrics so far."""
+        place = self._free_place(f"before-{checkpoint.run['step']}")
+        checkpoint.save(place)
+        metrics.copy_metrics(self.path, place, checkpoint.run["step"])
+
+    def _free_place(self, name: str) -> Path:
+        names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        return next(self.path / each for each in names if not (self.path / each).exists())
 
     def best_return(self) -> float:
         """Return the ``eval_return`` of the best checkpoint, which may be newer than the last."""
@@ -99,3 +108,14 @@ class RunFolder:
                 f"Another trainer has saved in {self.path} since this one read it. Resume the run "
                 "again, to go on from there."
             )
+
+
+def is_locked(run: Path) -> bool:
+    """Whether a trainer is running in this folder."""
+    try:
+        if run.is_dir():
+            with filelock.FileLock(run / _LOCK_NAME, timeout=0):
+                return False
+    except filelock.Timeout:
+        return True
+    return False

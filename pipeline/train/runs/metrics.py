@@ -51,13 +51,21 @@ def _check_types(row: dict[str, Any]) -> None:
             raise TypeError
 
 
+def copy_metrics(source: Path, target: Path, step: int) -> None:
+    """Give the folder ``target`` the metrics that ``source`` has up to this step."""
+    rows = read_metrics(source) if (source / FILE_NAME).exists() else []
+    write_atomically(target / FILE_NAME, b"".join(_line(x) for x in rows if x["step"] <= step))
+
+
 class MetricsLog:
     """Appends to a run's metrics, after dropping any from beyond the step that it goes on from."""
 
     def __init__(self, folder: Path, step: int) -> None:
         self._file = folder / FILE_NAME
-        rows = read_metrics(folder) if self._file.exists() else []
-        write_atomically(self._file, b"".join(_line(row) for row in rows if row["step"] <= step))
+        copy_metrics(folder, folder, step)
+        lines = self._file.read_bytes().splitlines(keepends=True)
+        self._row = json.loads(lines[-1]) if lines else {}
+        self._row_start = sum(map(len, lines[:-1]))
         self._events: Path | None = None
         if importlib.util.find_spec("tensorboard"):
             self._events = folder / f"events.out.tfevents.{time.time_ns()}"
@@ -79,7 +87,7 @@ class MetricsLog:
             if name not in self._row
             or (name != "step" and isinstance(value, (int, float)) and value != self._row[name])
         }
-        if added:
+        if added and self._row:
             self._row |= added
             _append(self._file, _line({"version": VERSION, **self._row}), self._row_start)
             self._add_numbers(added)

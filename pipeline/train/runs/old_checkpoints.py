@@ -53,7 +53,12 @@ def _stored_apart(entry: Run) -> Json:
 
 
 def _from_version_4(run: Run) -> Run:
-    """A user's class could have the name of a built-in, and one switch stood for three options."""
+    """A user's class could have the name of a built-in, and one switch stood for three options.
+
+    ``refit_max_kl`` had a default.
+    """
+    if run["config"].get("refit_max_kl") == 0.05:
+        run["config"]["refit_max_kl"] = None
     if networks := run["networks"]:
         is_old = networks.pop("first_rules")
         networks.update(follows_masks=not is_old, reads_stacked_images=not is_old)

@@ -34,7 +34,8 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
     """Draw return and explained variance against steps, to a ``.png``, ``.svg`` or ``.pdf``.
 
     Runs that differ only in their seed become one line for their mean, in a band from the lowest
-    to the highest. Dashed lines mark the edits of the chain.
+    to the highest. Dashed lines mark the edits of the chain. Where one lost something, a ring and a
+    dot mark the returns before and after it.
 
     For example, ``plot_runs(["runs/seed0", "runs/seed1"], "curves.png")``.
     """
@@ -51,6 +52,8 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
             )
             if group.edits:
                 _mark_edits(axes, group.edits, line.get_color())
+            if name == "mean_return":
+                _mark_refits(axes, group.runs, line.get_color())
         axes.set(xlabel="Env steps", title=title)
         axes.locator_params(axis="x", nbins=6)  # More labels of six digits would overlap.
         axes.grid(alpha=0.3)
@@ -71,6 +74,15 @@ def _mark_edits(axes: Any, steps: list[int], colour: Any) -> None:
         axes.text(step, 0.98, " edit", transform=on_x, color=colour, va="top", fontsize=9)
 
 
+def _mark_refits(axes: Any, runs: list[Metrics], colour: Any) -> None:
+    """Draw a ring at the return before each refit that measured it, and a dot at that after."""
+    for name, size, filling in ("before", 70, "none"), ("after", 16, colour):
+        steps, values = aligned(runs, f"refit_return_{name}")
+        if len(steps):
+            style = {"s": size, "facecolors": filling, "edgecolors": colour, "zorder": 3}
+            axes.scatter(steps, values.mean(0), gid=f"refit_return_{name}", **style)
+
+
 def group_runs(runs: Iterable[Folder]) -> list[Group]:
     """Return each set of runs that had the same options and chains."""
     groups: dict[str, list[tuple[str, str, list[int], Metrics]]] = {}
@@ -83,8 +95,12 @@ def group_runs(runs: Iterable[Folder]) -> list[Group]:
         options = {name: value for name, value in options.items() if name not in _INCIDENTAL}
         edits = [step for step, _ in saved["chains"][1:]]
         member = (options["env_id"], Path(run).resolve().name, edits, rows)
-        recipe = json.dumps([encode(options, keep_tuples=True), saved["chains"]], sort_keys=True)
-        groups.setdefault(recipe, []).append(member)
+        recipe = [
+            encode(options, keep_tuples=True),
+            saved["chains"],
+            saved.get("had_teacher", False),
+        ]
+        groups.setdefault(json.dumps(recipe, sort_keys=True), []).append(member)
     if not groups:
         raise ValueError("Give at least one run to plot.")
     env_ids = [members[0][0] for members in groups.values()]

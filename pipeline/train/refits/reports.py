@@ -1,0 +1,35 @@
+"""What a run says and logs of a refit, or of its start from a teacher."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from pipeline.train.distilling.distiller import Returns
+from pipeline.train.refits.folding import Refit
+
+
+class Report(NamedTuple):
+    """``fold`` is None for a start from a teacher, and ``steps`` counts all env steps."""
+
+    fold: Refit | None
+    loses: bool
+    returns: Returns
+    steps: int
+
+    def metrics(self) -> dict[str, float]:
+        figures = {} if self.fold is None else self.fold._asdict()
+        figures |= {"return_before": self.returns.teacher, "return_after": self.returns.kept}
+        figures |= {"steps": self.steps}
+        return {f"refit_{name}": x for name, x in figures.items() if x is not None}
+
+    def __str__(self) -> str:
+        returns = self.returns
+        sentences = [] if self.fold is None else [f"{self.fold}."]
+        means = [f"{x:,.1f} for the {who}" for who, x in returns._asdict().items() if x is not None]
+        if means:
+            sentences += [f"The return is {', '.join(means)}."]
+        if returns.fold is not None and returns.student is not None:
+            sentences += [f"The {'fold' if returns.keeps_fold else 'student'} is kept."]
+        if self.steps:
+            sentences += [f"That took {self.steps:,} env steps."]
+        return " ".join(sentences)

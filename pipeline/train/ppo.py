@@ -33,6 +33,7 @@ from pipeline.train.networks import act, acting_on, action_key_of, for_networks
 from pipeline.train.ranks import Ranks
 
 _RATE_FACTOR, _LEAST_RATE, _GREATEST_RATE = 1.5, 1e-5, 1e-2  # For target_kl, as in rsl_rl.
+_KL_OF_DISTILLED = 0.01
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _FINITE_DATA = (
     "the data is finite, so lower the learning rate, or normalise observations and rewards"
@@ -44,6 +45,8 @@ class PPO:
 
     Attributes:
         adapted_rate: The learning rate that ``target_kl`` has led to.
+        is_distilled: Whether the networks have had a teacher. Such a policy can be far sharper
+            than the learning rate expects, so that is lowered for as long as the KL is high.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class PPO:
         self.optimizer = VectorAdam(self.networks, config.max_grad_norm)
         self._built_as = self._layers()
         self.adapted_rate = torch.tensor(config.learning_rate, device=self.device)
+        self.is_distilled = False
         self.gae = GAE(config.gamma, config.lmbda, critic)
         self._critic_remembers = writes_memory(critic)
         # An update has to find from these what they gave while the data was collected.
@@ -73,6 +77,11 @@ class PPO:
         compiled = Compiled(self._written_by_policy, self.device) if config.compile else None
         self._compiled_policy = compiled
         self.copy_first_ranks_networks()
+
+    def note_distilled(self) -> None:
+        """Begin with the least learning rate, which rises as far as the policy bears it."""
+        self.is_distilled = True
+        self.adapted_rate = torch.full_like(self.adapted_rate, _LEAST_RATE)
 
     def copy_first_ranks_networks(self) -> None:
         """Equal gradients keep equal weights, but not what a callback or a layer itself changes."""
@@ -198,10 +207,13 @@ class PPO:
 
     def _learn(self, samples: Frame, learning_rate: float) -> dict[str, Tensor]:
         reports, target = [], self.config.target_kl
+        greatest = _GREATEST_RATE if target else learning_rate
+        target = target or (_KL_OF_DISTILLED if self.is_distilled else None)
         for result in self._minibatch_gradients(samples):
             reports.append(result["report"])
             if target is not None:
-                self.adapted_rate = _adapted(self.adapted_rate, result["report"][-1], target)
+                kl = result["report"][-1]
+                self.adapted_rate = _adapted(self.adapted_rate, kl, target).clamp_max(greatest)
             rate = self.adapted_rate if target else learning_rate
             self.optimizer.descend(result["gradient"], rate)
         adapted = {"learning_rate": self.adapted_rate} if target else {}
@@ -268,7 +280,7 @@ def _shuffled(count: int, size: int, together: int, device: torch.device) -> lis
 
 def _adapted(rate: Tensor, kl: Tensor, target: float) -> Tensor:
     lower = (rate / _RATE_FACTOR).clamp_min(_LEAST_RATE)
-    higher = (rate * _RATE_FACTOR).clamp_max(_GREATEST_RATE)
+    higher = rate * _RATE_FACTOR
     return torch.where(kl > 2 * target, lower, higher.where((kl < target / 2) & (kl > 0), rate))
 
 

@@ -59,13 +59,15 @@ def saved_learner(ppo: PPO, has_default_networks: bool) -> Checkpoint:
     frozen = [name for name, x in ppo.networks.named_parameters() if not x.requires_grad]
     rules = _network_rules(ppo.actor, ppo.critic) if has_default_networks else None
     tensors = ppo.state_dict() | _under("random", global_states(ppo.device))
-    return Checkpoint({"networks": rules, "frozen_parameters": frozen}, tensors)
+    run = {"networks": rules, "frozen_parameters": frozen, "is_distilled": ppo.is_distilled}
+    return Checkpoint(run, tensors)
 
 
 def restore_learner(ppo: PPO, saved: Checkpoint) -> None:
     for name in saved.run.get("frozen_parameters", ()):
         ppo.networks.get_parameter(name).requires_grad_(False)
     ppo.load_state_dict(saved.tensors)
+    ppo.is_distilled = saved.run.get("is_distilled", False)
     set_global_states(saved.under("random."), ppo.device)
 
 

@@ -407,7 +407,9 @@ class Trainer:
             self._refits.append(Report(None, False, returns, steps))
             self._display.end_refit()
             self._display.say(f"Distilled the teacher. {self._refits[-1]}")
-        return PPO(self.actor, self.critic, self.config, self._ranks)
+        ppo = PPO(self.actor, self.critic, self.config, self._ranks)
+        ppo.note_distilled()
+        return ppo
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every

@@ -68,6 +68,7 @@ class Distiller:
         self.budget = Budget(total, ppo.ranks, watch)
         self.bare: EnvBase = spare.trained
         self.inner_row: Row | None = None
+        self.has_distilled = False
 
     def reach_inside(self, advice: str) -> None:
         """Take the chains inside the batch as a part of the whole, on envs that lack them."""
@@ -137,6 +138,7 @@ class Distiller:
             left = budget.total - budget.spent - max(for_student, judge.cost)
             steps = max(left, budget.total // 3)
             distil(teacher, edit, networks, self.bare, self._config, budget, steps)
+            self.has_distilled = True
             returns = returns._replace(student=judge.mean_return(new, actor))
             if returns.keeps_fold:
                 kept.load_state_dict(as_folded)

@@ -29,7 +29,7 @@ _MOST_ELEMENTS = 2**24  # In the observations of one rollout.
 _PASSES, _LEARNING_RATE = 40, 3e-3
 _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES = 10, 5e-4
 _MINIBATCH, _MINIBATCH_OF_IMAGES, _MINIBATCHES_IN_A_PASS = 256, 64, 200
-_STEPS_BETWEEN_LOOKS = 50
+_LEAST_SEQUENCES, _STEPS_BETWEEN_LOOKS = 4, 50
 
 
 def distil(
@@ -56,6 +56,7 @@ def distil(
     passes, rate, size = _PASSES, _LEARNING_RATE, max(samples // _MINIBATCHES_IN_A_PASS, _MINIBATCH)
     if any(is_image(specs[key]) for each in networks for key in keys_read(each, specs)):
         passes, rate, size = _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES, _MINIBATCH_OF_IMAGES
+    size = max(size, _LEAST_SEQUENCES * student.length)
     # The teacher's own steps are many, and teach least.
     counts = [math.ceil(passes * rows * sum(each) / size) for each in (*rounds[:1], *rounds)]
     rates = iter(torch.linspace(rate, 0, sum(counts) + 1).tolist())

@@ -62,7 +62,7 @@ class Student:
         self._specs, self._gae = specs, GAE(config.gamma, _LAMBDA, critic)
         self._keys = [*keys_read(actor, specs), *keys_read(critic, specs)]
         self._through_time = writes_memory(actor) or writes_memory(critic)
-        self._length, self._most = length if self._through_time else 1, samples
+        self.length, self._most = length if self._through_time else 1, samples
         self._lessons: Frame = {}
         self._added = self._fitted = 0
         self._spreads: Frame = {}
@@ -123,7 +123,7 @@ class Student:
         return torch.cat([centre - spread, centre + spread], 2)
 
     def _store(self, lesson: Frame) -> None:
-        length, time = self._length, lesson[_KNOWN].shape[1]
+        length, time = self.length, lesson[_KNOWN].shape[1]
         pieces = {
             key: x[:, time % length :].reshape(-1, *[length] * self._through_time, *x.shape[2:])
             for key, x in lesson.items()
@@ -143,7 +143,7 @@ class Student:
 
     def minibatches(self, count: int, size: int) -> list[Tensor]:
         """Return the places of each. Its first half is from the lessons since the last call."""
-        room, half = len(self._lessons[_KNOWN]), max(size // self._length // 2, 4)
+        room, half = len(self._lessons[_KNOWN]), size // self.length // 2
         new, self._fitted = min(self._added - self._fitted, room), self._added
         recent = self._added - 1 - torch.randint(new, (count, half))
         every = torch.randint(min(self._added, room), (count, half))

@@ -156,7 +156,9 @@ class Refitter:
 
         actor, critic = folded.networks
         successor = PPO(actor, critic, ppo.config, ppo.ranks)
-        successor.adapted_rate = ppo.adapted_rate
+        successor.adapted_rate, successor.is_distilled = ppo.adapted_rate, ppo.is_distilled
+        if distiller.has_distilled:
+            successor.note_distilled()
         successor.optimizer.moments["step"].copy_(ppo.optimizer.moments["step"])
         for name, earlier in moments.items():
             every = successor.networks.parameters()

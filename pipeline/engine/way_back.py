@@ -24,7 +24,7 @@ from pipeline.specs.spec import fits_numpy
 _ENCODES, _INVERTS = {"encode", "encode_for"}, {"inverse", "inverse_for", "inverse_tensor"}
 _MOST_CHOICES, _NEWTON_STEPS, _HALVINGS = 4096, 30, 8
 _NUDGE = 0.01  # For finite differences. It is large because actions are float32.
-_TOLERANCE, _LEAST_FOUND = 1e-3, 0.99
+_ROUNDING, _TOLERANCE, _LEAST_FOUND = 1e-6, 1e-3, 0.99
 
 
 def encoded(stage: Stage, actions: Frame, state: State) -> Frame:
@@ -69,13 +69,15 @@ def searched(node: Node, frame: Frame, state: State) -> Frame:
     search = _Search(
         inverse, {k: s.to(CPU) for k, s in specs.items()}, _batch(frame, node.input_specs)
     )
-    if not search.finds_what_it_has_sent():
+    found = search.nearest({key: as_tensor(x, CPU) for key, x in frame.items()})
+    # What is missed may be out of the policy's reach. What inverse has given cannot be.
+    if search.share_found() < 1 and not search.finds_what_it_has_sent():
         raise NoWayBackError(
             f"The {type(node).__name__} has no encode, and the way from the env's actions back to "
             "the policy's cannot be found through its inverse. Define encode(frame, state), which "
             "returns the policy's actions that come nearest."
         )
-    return for_hook(search.nearest({key: as_tensor(x, CPU) for key, x in frame.items()}))
+    return for_hook(found)
 
 
 def _batch(actions: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[int, ...]:
@@ -96,10 +98,13 @@ class _Search:
         self._generator = torch.Generator().manual_seed(0)
 
     def finds_what_it_has_sent(self) -> bool:
-        sent = self._inverse(self._drawn(self._batch))
-        wanted, found = self._vector(sent), self._vector(self._inverse(self.nearest(sent)))
-        is_found = ((found - wanted).abs() <= _TOLERANCE * wanted.abs().mean(0)).all(-1)
-        return bool(is_found.double().mean() >= _LEAST_FOUND)
+        self.nearest(self._inverse(self._drawn(self._batch)))
+        return self.share_found() >= _LEAST_FOUND
+
+    def share_found(self, tolerance: float = _TOLERANCE) -> float:
+        """Return the share of the rows in which the last search has reached what was wanted."""
+        size = self._wanted.square().sum(-1).nanmean()
+        return float((self._error <= tolerance**2 * size).double().mean())
 
     def nearest(self, wanted: Frame) -> Frame:
         self._wanted = self._vector(wanted)
@@ -118,6 +123,8 @@ class _Search:
                 for other in self._other_choices(key):
                     self._keep_where_better({key: other})
         for _ in range(_NEWTON_STEPS):
+            if self.share_found(_ROUNDING) == 1:
+                break
             earlier = self._error
             self._newton_step()
             if not (self._error < 0.99 * earlier).any():

@@ -136,7 +136,7 @@ class TrainConfig:
     ray: bool = False
     """Step the envs on Ray: in as many actors as workers, or else as the cluster has cores."""
     refit_steps: int | None = None
-    """Env steps for each distilling: 50,000, or 1,000 for each env if that is more."""
+    """The budget of env steps for each distilling, which is 50,000 for most runs."""
 
     def __post_init__(self) -> None:
         options = vars(self)

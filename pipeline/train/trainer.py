@@ -389,7 +389,7 @@ class Trainer:
             refitter, self._evaluator = None, None
             if config.refit:
                 has_learned = self.step > 0 or self._had_teacher
-                host = Host(self._watch_refit, self._keeper)
+                host = Host(self._watch_refit, self._keeper, self._had_teacher)
                 refitter = Refitter(self.env, spare, ppo, networks, host, has_learned)
             self._learner = Learner(self.env, ppo, refitter, self._after_edit)
             self._note_env()

@@ -72,6 +72,35 @@ def test_networks_on_the_device_train_on_envs_on_the_host(name, any_device, tmp_
     assert main(["eval", str(tmp_path), "--episodes", "1"]) == 0
 
 
+@pytest.mark.parametrize("memory", [None, "gru"])
+@pytest.mark.parametrize("where", ["host", "device"])
+def test_a_policy_on_the_device_is_distilled(where, memory, tmp_path):
+    def make(n):
+        return TensorEnv(Counters(lengths=[5] * n, device=GPU if where == "device" else "cpu"))
+
+    def controller(root):
+        return root.set("action", torch.full_like(root["observation"], 0.45))
+
+    sizes = {
+        "device": GPU,
+        "refit_steps": 300,
+        "memory": memory,
+        "memory_size": 8 if memory else 64,
+    }
+    with Trainer(
+        small("counters", out=tmp_path, **sizes), env=make, start_from=controller
+    ) as trainer:
+        trainer.save()
+    flip = T.UnaryTransform([], in_keys_inv=["action"], fn=torch.neg, inv_fn=torch.neg)
+    edits = [flip], [T.ActionSmoothing(0.9), T.Delay(1, [], ["action"])], [T.ActionDiscretizer(9)]
+    with Trainer(small("counters", **sizes), env=make, start_from=tmp_path) as trainer:
+        for members in edits:
+            trainer.env.transform[:] = [*members, T.LastAction()]
+            trainer.save()
+        assert trainer.update()["refit_return_after"] == 15
+        assert (trainer.actor.get_dist(trainer.env.reset().to(GPU)).mode == 6).all()  # 0.33 to 0.56
+
+
 def test_a_users_networks_train_on_the_device(any_device, tmp_path):
     config = small(device=GPU, out=tmp_path)
     train_edit_resume_and_export(tmp_path, config, networks=parts.recurrent_networks)

@@ -1,5 +1,6 @@
 """What each of two processes does for test_ranks.py. It leaves what it found in a file."""
 
+import json
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from pipeline.train import TrainConfig, Trainer
 from pipeline.train.defaults import with_defaults
 from pipeline.train.ppo import PPO
 from pipeline.train.ranks import Ranks
+from tests.train.worlds import Wave, follow_the_wave
 
 SMALL = {"envs": 2, "rollout_steps": 16, "minibatch_size": 16, "epochs": 2}
 
@@ -70,6 +72,24 @@ def train(folder):
     return {"states": states, "metrics": metrics, "observations": observations, "counts": counts}
 
 
+def distil(folder):
+    """Start from a function, and then take new actions from a request."""
+    config = TrainConfig("Wave-v0", steps=192, out=folder, refit_steps=3000, **SMALL)
+    bins = json.dumps(T.to_config(T.Compose(T.ActionDiscretizer(21))))
+
+    def ask(trainer):
+        if trainer.step == 64 and not torch.distributed.get_rank():
+            (folder / "requests").mkdir()
+            (folder / "requests/1.chain").write_text(bins)
+        metrics.append(trainer.metrics)
+
+    metrics, before = [], Wave.steps
+    with Trainer(config, start_from=follow_the_wave) as trainer:
+        started = Wave.steps - before
+        trainer.train(ask)
+        return {"taught": state_of(trainer), "refits": metrics[0], "started": started}
+
+
 def disagree(folder, rank):
     sweeps = {
         "seed: rank 0 has 0, and rank 1 has 1": {"seed": rank},
@@ -114,6 +134,7 @@ if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     rank = torch.distributed.get_rank()
     found = {"update": update(Ranks(), slice(2 * rank, 2 * rank + 2)), **train(folder / "run")}
+    found |= distil(folder / "taught")
     disagree(folder / "run", rank)
     come_alone_and_then_late(rank)
     torch.save(found, folder / f"{rank}.pt")

@@ -1,4 +1,4 @@
-"""With default options, an edit of a running chain keeps the policy, or is undone and refused."""
+"""An edit of a running chain keeps the policy. With a limit, it may be refused."""
 
 import copy
 import json
@@ -71,18 +71,14 @@ class Relative(T.Transform):
 
 
 @pytest.mark.parametrize(
-    ("member", "reason"),
-    [
-        (T.ActionScaling(), "not of the actions"),
-        (Relative(), "what the policy's actions do"),
-        (T.Delay(2, in_keys_inv=["action"]), "what the policy's actions do"),
-    ],
+    "member", [T.ActionDiscretizer(3), Relative(), T.Delay(2, in_keys_inv=["action"])]
 )
-def test_an_edit_of_what_actions_do_is_undone_and_the_run_is_saved_without_it(
-    member, reason, tmp_path
+def test_an_edit_of_actions_above_the_limit_is_undone_and_the_run_is_saved_without_it(
+    member, tmp_path
 ):
-    with Trainer(small("Pendulum-v1", out=tmp_path), transform=T.VecNorm()) as trainer:
-        with pytest.raises(ValueError, match=f"was refused.*{reason}"):
+    config = small("Pendulum-v1", out=tmp_path, refit_max_kl=0.05)
+    with Trainer(config, transform=T.VecNorm()) as trainer:
+        with pytest.raises(ValueError, match="was refused.*what the policy's actions do"):
             trainer.train(lambda trainer: trainer.env.transform.append(member))
         saved = Checkpoint.load(tmp_path)
         assert (saved.run["step"], len(saved.chain()), len(trainer.env.transform)) == (32, 1, 1)
@@ -99,8 +95,12 @@ def test_an_edit_that_leaves_the_deployed_actions_alone_is_taken(member):
 
 def test_an_untrained_policy_has_nothing_to_lose():
     with Trainer(small("Pendulum-v1"), transform=T.Compose()) as trainer:
+        trainer.env.transform.append(T.ActionDiscretizer(3))
+        assert "refit_return_after" not in trainer.update()
+    with Trainer(small("Range-v0"), transform=T.Compose()) as trainer:
         trainer.env.transform.append(T.ActionScaling())
-        assert "refit_kl" not in trainer.update()
+        trainer.update()
+        assert trainer.actor.get_dist(trainer.env.reset()).mode.abs().max() < 0.1
     with Trainer(small("Pendulum-v1"), transform=T.Compose()) as trainer:
         trainer.env.transform.extend([Relative(), T.CatFrames(2, -1)])
         assert trainer.update()["refit_unexplained"] == 0
@@ -208,7 +208,7 @@ def test_a_refused_edit_inside_the_batch_is_undone_there(batch):
         sharpen(trainer)
         trainer.env.edit_transforms(lambda chain: chain.append(T.ClipTransform(low=0, high=0)))
 
-    with Trainer(small(), env=inside(batch, plain_norm())) as trainer:
+    with Trainer(small(refit_max_kl=0.05), env=inside(batch, plain_norm())) as trainer:
         sharpen(trainer)
         with pytest.raises(ValueError, match="was refused.*raise refit_max_kl"):
             trainer.train(blind)
@@ -249,7 +249,7 @@ def test_a_loss_in_the_last_rows_of_a_large_batch_is_seen():
 
     sizes = {"envs": 128, "rollout_steps": 8, "steps": 2048, "minibatch_size": 1024}
     with pytest.raises(ValueError, match="loses what the policy needs"):
-        train("tasks", T.Compose(), drop, make, hidden_sizes=(), **sizes)
+        train("tasks", T.Compose(), drop, make, hidden_sizes=(), refit_max_kl=0.05, **sizes)
 
 
 @pytest.mark.parametrize("is_resumed", [False, True])
@@ -262,6 +262,7 @@ def test_a_refit_is_judged_on_the_step_counts_of_whole_episodes(is_resumed, tmp_
         linear.bias.data.copy_(torch.tensor([0.0, -20]))
 
     sizes = {"envs": 64, "steps": 64 * 16 * 20, "minibatch_size": 1024, "epochs": 1}
+    sizes["refit_max_kl"] = 0.05
     config = small("Counting-v0", env_kwargs={"length": 300}, hidden_sizes=(), **sizes)
     chain = T.Compose(T.StepCounter(), T.Select("step_count"))
     trainer = Trainer(TrainConfig(**vars(config) | {"out": tmp_path}), transform=chain)

@@ -29,7 +29,11 @@ def test_two_ranks_train_one_policy(tmp_path):
     assert whole[0]["learning_rate"] < 0.002
     torch.testing.assert_close(first["update"], whole, rtol=1e-4, atol=1e-5)
 
-    for name in "update", "states":
+    assert first["refits"] == second["refits"] and first["refits"]["refit_return_after"] > 22
+    assert first["started"] == second["started"] and 1300 < first["started"] <= 1500
+    assert (tmp_path / "taught/before-64").is_dir()
+
+    for name in "update", "states", "taught":
         torch.testing.assert_close(first[name], second[name], rtol=0, atol=0)
     assert first["metrics"] == second["metrics"] and len(first["states"]) == 4
     assert not any(map(torch.equal, first["observations"], second["observations"]))

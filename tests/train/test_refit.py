@@ -12,7 +12,7 @@ from tensordict import nn as tdnn
 from torch import nn
 
 import pipeline.transforms as T
-from pipeline.envs import GymEnv, SerialEnv, TensorEnv, TransformedEnv
+from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TensorEnv, TransformedEnv
 from pipeline.keys import flatten
 from pipeline.models import carry_memory, make_actor_critic
 from pipeline.train import Trainer, export_policy, load_policy, main, read_metrics, refit
@@ -20,6 +20,7 @@ from pipeline.train.runs.plotting import group_runs
 from tests.tensor_toys import MODES, Counters, on_tensors
 from tests.toys import Counting, Opaque, Sampling
 from tests.train import parts
+from tests.train.replays import Tape
 from tests.train.worlds import Masked, small, train
 
 
@@ -238,13 +239,78 @@ def test_a_loss_is_measured_and_above_the_limit_everything_is_put_back():
     assert result.kl == pytest.approx(kl, rel=0.15) and 0.3 < result.unexplained <= 1
 
 
-@pytest.mark.parametrize("member", [T.ActionScaling(), T.ActionDiscretizer(3)])
-def test_an_edit_of_the_actions_is_refused(member):
+ON_ACTIONS = {"in_keys": [], "in_keys_inv": ["action"]}
+
+
+def mapping_actions(function):
+    return T.UnaryTransform(**ON_ACTIONS, fn=torch.clone, inv_fn=function)
+
+
+def in_the_env(make, chain, actor):
+    """Return the likeliest actions as they arrive in an env."""
+    tape = Tape(make())
+    env = TransformedEnv(GymWrapper(tape), chain.frozen_copy())
+    env.set_seed(5)
+    with tdnn.set_interaction_type(tdnn.InteractionType.DETERMINISTIC):
+        env.rollout(12, actor, break_when_any_done=False)
+    return np.array([step[-1] for step in tape.steps])
+
+
+def arm():
+    box = gym.spaces.Box(np.float32([-1, 2]), np.float32([1, 6]))
+    return Sampling(gym.spaces.Box(-1, 1, (3,)), box)
+
+
+def dials():
+    return Sampling(gym.spaces.Box(-1, 1, (3,)), gym.spaces.MultiDiscrete([3, 4]))
+
+
+ACTION_EDITS = {
+    "scaling": (arm, lambda: T.ActionScaling(), {}),
+    "a line": (arm, lambda: T.ObservationNorm([3, 0], [-2, 10], **ON_ACTIONS), {}),
+    "a line, squashed": (arm, lambda: T.ObservationNorm(3, -2, **ON_ACTIONS), {"squash": True}),
+    "a user's, without encode": (arm, lambda: mapping_actions(lambda x: 1 - x.flip(-1) / 4), {}),
+    "a new name": (arm, lambda: T.Rename([], [], ["action"], [("motor", "torque")]), {}),
+    "a new shape": (arm, lambda: T.UnsqueezeTransform(-1, **ON_ACTIONS), {}),
+    "another order of choices": (dials, lambda: Rotating(), {}),
+}
+
+
+class Rotating(T.Transform):
+    def inverse(self, frame):
+        return {"action": (frame["action"] + 1) % torch.tensor([3, 4])}
+
+
+@pytest.mark.parametrize("name", ACTION_EDITS)
+def test_an_affine_edit_of_the_actions_is_folded_into_the_head(name):
+    make, member, options = ACTION_EDITS[name]
+    env = batch(make, [T.LastAction()])
+    actor, critic = sharpened(*make_actor_critic(env, **options))
+    before, data = in_the_env(make, env.transform, actor), collect(env, actor, critic)
+    assert refit(env, add(member()), data, actor, critic).kl < 1e-6
+    np.testing.assert_allclose(in_the_env(make, env.transform, actor), before, atol=1e-4)
+    assert len(np.unique(before, axis=0)) > 1
+
+
+def test_the_noise_of_the_actions_and_the_inputs_that_show_them_follow_their_scale():
+    env = batch(arm, [T.LastAction()])
+    actor, critic = sharpened(*make_actor_critic(env))
+    before, data = in_the_env(arm, env.transform, actor), collect(env, actor, critic)
+    log_std = actor.get_dist(env.reset()).log_std.clone()
+    line = T.ObservationNorm(0, [-2, 10], **ON_ACTIONS)
+    refit(env, lambda chain: chain.insert(0, line), data, actor, critic)
+    np.testing.assert_allclose(in_the_env(arm, env.transform, actor), before, atol=1e-4)
+    grown = actor.get_dist(env.reset()).log_std - log_std
+    torch.testing.assert_close(grown.exp(), torch.tensor([2.0, 10]))
+
+
+def test_without_a_trainer_actions_that_cannot_be_folded_are_refused():
     env = batch(lambda: GymEnv("Pendulum-v1"), [])
     actor, critic = make_actor_critic(env)
-    with pytest.raises(ValueError, match="not of the actions"):
-        refit(env, add(member), collect(env, actor, critic, 16), actor, critic)
-    assert not len(env.transform)
+    heads, data = actor.heads, collect(env, actor, critic, 16)
+    with pytest.raises(ValueError, match="what the policy's actions do"):
+        refit(env, add(T.ActionDiscretizer(3)), data, actor, critic)
+    assert not len(env.transform) and actor.heads is heads
 
 
 def test_new_statistics_are_warmed_and_those_that_still_fit_are_kept():
@@ -446,7 +512,7 @@ def test_a_refused_edit_leaves_the_run_as_it_was(tmp_path, capsys):
     with Trainer.resume(tmp_path / "run") as trainer:
         assert trainer.step == 1024 and isinstance(trainer.env.transform[0], T.VecNorm)
         assert "refit_kl" not in trainer.train()
-    assert main([*words.replace("/run", "/other").split(), "--refit-max-kl", "inf"]) == 0
+    assert main([*words.replace("/run", "/other").split(), "--refit-steps", "0"]) == 0
     assert "Refitted the networks at step 1,024: 100.0% of an input" in capsys.readouterr().out
     assert read_metrics(tmp_path / "other")[0]["refit_unexplained"] == 1
     assert load_policy(tmp_path / "other").act(np.zeros(4, np.float32)) in (0, 1)

@@ -101,12 +101,64 @@ class Range(gym.Env):
         return np.zeros(1, np.float32), -abs(float(action[0]) - 22), True, False, {}
 
 
+class Wave(gym.Env):
+    """The action is to follow a sine, whose phase shows. It ends after 25 steps."""
+
+    observation_space = spaces.Dict(phase=spaces.Box(-1, 1, (2,)), noise=spaces.Box(-1, 1, (1,)))
+    action_space = spaces.Box(-2, 2, (1,))
+    steps = 0  # Of all instances.
+
+    def observe(self):
+        noise = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return {"phase": np.float32([np.sin(self.phase), np.cos(self.phase)]), "noise": noise}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.phase, self.time = self.np_random.uniform(0, 7), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward = 1 - abs(float(action[0]) - np.sin(self.phase))
+        self.phase, self.time, Wave.steps = self.phase + 0.7, self.time + 1, Wave.steps + 1
+        return self.observe(), reward, False, self.time == 25, {}
+
+
+def follow_the_wave(root):
+    return root.set("action", root["phase"][..., :1])
+
+
+class Cue(gym.Env):
+    """Each of 8 steps pays for naming the cue. It flashes in the first, and the hint keeps it."""
+
+    observation_space = spaces.Dict(flash=spaces.Box(-1, 1, (1,)), hint=spaces.Box(-1, 1, (1,)))
+    action_space = spaces.Discrete(2)
+
+    def observe(self):
+        hint = np.float32([2 * self.cue - 1])
+        return {"flash": hint * (self.time == 0), "hint": hint}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.time = self.np_random.integers(2), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), float(action == self.cue), self.time == 8, False, {}
+
+
+def take_the_hint(root):
+    return root.set("action", root["hint"][..., 0] > 0)
+
+
 def register(name, make):
     if name not in gym.registry:
         gym.register(name, make, disable_env_checker=True)
 
 
 register("Counting-v0", Counting)
+register("Wave-v0", Wave)
+register("Cue-v0", Cue)
 register("Bandit-v0", Bandit)
 register("Masked-v0", Masked)
 register("Range-v0", Range)

@@ -19,6 +19,7 @@ from pipeline.engine.way_back import encoded
 from pipeline.keys import DONE, NEXT, VALID, Frame, Key, flatten, is_under
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
+from pipeline.specs.spec import effective
 
 _LONGEST_LAG = 64
 # Gives the actions for a time, or for all times, and the state of the last stage by then.
@@ -135,9 +136,10 @@ class _Recorder(Replay):
 
 
 def random_actions(specs: FrameSpecs, batch: torch.Size) -> Frame:
-    """Return the same for equal specs."""
+    """Return such as no clip cuts, which are the same for equal specs."""
     generator = torch.Generator().manual_seed(0)
-    return {key: specs[key].rand(batch, generator=generator) for key in chosen_actions(specs)}
+    unclipped = {key: effective(specs[key]).to(specs[key].device) for key in chosen_actions(specs)}
+    return {key: spec.rand(batch, generator=generator) for key, spec in unclipped.items()}
 
 
 def with_carried(actions: Frame, specs: FrameSpecs) -> Frame:

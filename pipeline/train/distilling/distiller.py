@@ -33,7 +33,8 @@ from pipeline.train.refits.window import Window
 from pipeline.train.spare_envs import SpareEnvs
 from pipeline.transforms import Compose
 
-_LEAST_BUDGET, _BUDGET_FOR_AN_ENV = 50_000, 1000
+_USUAL_BUDGET, _BUDGET_FOR_AN_ENV = 50_000, 1000
+_LEAST_BUDGET, _BUDGET_FOR_A_STEP = 2000, 4
 _LEAST_JUDGED, _MOST_JUDGED, _BUDGET_FOR_A_JUDGED = 4, 64, 12_500
 
 
@@ -58,13 +59,18 @@ class Distiller:
 
     Args:
         ppo: The run's, for its options and its ranks.
+        is_own_teacher: Whether all that is taught was learned in this run, which may be short.
     """
 
-    def __init__(self, chains: Chains, spare: SpareEnvs, ppo: PPO, watch: Watch) -> None:
+    def __init__(
+        self, chains: Chains, spare: SpareEnvs, ppo: PPO, watch: Watch, is_own_teacher: bool
+    ) -> None:
         self._chains, self._spare, self._config = chains, spare, ppo.config
         total = ppo.config.refit_steps
         if total is None:
-            total = max(_LEAST_BUDGET, _BUDGET_FOR_AN_ENV * ppo.config.envs * ppo.ranks.size)
+            total = max(_USUAL_BUDGET, _BUDGET_FOR_AN_ENV * ppo.config.envs * ppo.ranks.size)
+            if is_own_teacher:
+                total = min(total, max(_BUDGET_FOR_A_STEP * ppo.config.steps, _LEAST_BUDGET))
         self.budget = Budget(total, ppo.ranks, watch)
         self.bare: EnvBase = spare.trained
         self.inner_row: Row | None = None
@@ -99,7 +105,9 @@ class Distiller:
     ) -> None:
         """Add whole episodes of a policy behind ``chain``."""
         player, budget = Player(self.bare, chain, networks, self.budget), self.budget
-        enough = min(sample_size(self.bare.specs), most_steps / budget.ranks.size)
+        enough = min(
+            sample_size(self.bare.specs), (budget.total or math.inf) / 4 / budget.ranks.size
+        )
         length = max(int(enough) // self.bare.batch_size.numel(), 2 * LEAST_STEPS)
         while True:
             window.add(raw_steps(player.play(length, policy_for(player.env)), player.env.specs))
@@ -161,7 +169,7 @@ def start_from(
 ) -> tuple[Returns, int]:
     """Distil a teacher into a run's new networks. Also return the env steps that it took."""
     chains = Chains(env)
-    distiller = Distiller(chains, spare, ppo, watch)
+    distiller = Distiller(chains, spare, ppo, watch, is_own_teacher=False)
     if not distiller.budget.total:
         raise ValueError("start_from needs env steps to learn from, but refit_steps is 0.")
     if is_run(source):

@@ -30,6 +30,7 @@ from pipeline.models.fit import writes_memory
 from pipeline.objectives import policy
 from pipeline.objectives.networks import overwrite_fillers
 from pipeline.specs.frame import chosen_actions
+from pipeline.specs.masks import is_continuous
 from pipeline.train.distilling.teachers import Teacher
 from pipeline.train.networks import act, action_key_of, for_networks
 from pipeline.train.refits.edit import Edit
@@ -103,14 +104,16 @@ class Tutor:
                 said = self._ask_networks(roots)
             else:
                 said = old if has_acted else self._ask_function(roots)
-        draws: Frame = {}
+        likeliest, draws = translated({key: said[key] for key in keys}), {}
         if teacher.is_random:
             each = [translated({k: said["draws"][k][:, :, i] for k in keys}) for i in range(_DRAWS)]
-            draws = {key: torch.stack([x[key] for x in each], 2) for key in each[0]}
+            draws = {key: torch.stack([x[key] for x in each], 2) for key in likeliest}
+        for key in () if translation.is_plain else draws:
+            # A bin at the edge gets all that lies beyond it, and must not become the likeliest.
+            if not is_continuous(translation.new.after[key]):
+                draws[key][:, :, : _DRAWS // 2] = likeliest[key].unsqueeze(2)
         values = None if teacher.critic is None else said["state_value"]
-        return Answers(
-            translated({k: said[k] for k in keys}), draws, translation.known(old), values
-        )
+        return Answers(likeliest, draws, translation.known(old), values)
 
     def _ask_function(self, roots: TensorDict) -> TensorDict:
         roots = roots.exclude(VALID)

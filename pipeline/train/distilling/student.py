@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ _LAMBDA = 0.98  # Above PPO's, so that a new critic needs fewer rounds to look f
 _INSIDE = 0.995  # Of the way to a bound, at which a squashed distribution still has a density.
 _IMPOSSIBLE = -1e8  # The log-probability of an action that the student's mask forbids.
 # Under a teacher without a distribution, it leaves the other choices a few percent for exploring.
-_ENTROPY_COEFF = 0.25
+_ENTROPY_COEFF = 0.35
 
 
 class Student:
@@ -101,25 +100,20 @@ class Student:
                 self._spreads[key] = (head.sample() - head.sample()).square().mean(0).div(2).sqrt()
                 if (bounds := bounds_of(spec)) and not _reaches_beyond(head, bounds):
                     low, high = (side.to(self._spreads[key]) for side in bounds)
-                    margin = ((high - low) * (1 - _INSIDE) / 2).nan_to_num(posinf=1e-6)
-                    self._limits[key] = low + margin, high - margin
+                    self._limits[key] = low, high
 
     def _targets(self, key: Key, likeliest: Tensor, draws: Tensor | None) -> Tensor:
         """Return as ``[rows, time, targets]`` the actions that it is to find likely."""
         centre = likeliest.unsqueeze(2)
         if key not in self._spreads:
             return centre if draws is None else torch.cat([centre, draws], 2)
-        spread = self._spreads[key]
+        # Two points have the mean and the variance of the draws, and none of their noise.
+        spread = self._spreads[key] if draws is None else draws.std(2, keepdim=True)
         if key in self._limits:
             low, high = self._limits[key]
-            if draws is not None:
-                return draws.clamp(low, high)
-            centre = centre.clamp(low, high)
+            margin = ((high - low) * (1 - _INSIDE) / 2).nan_to_num(posinf=1e-6)
+            centre = centre.clamp(low + margin, high - margin)
             spread = spread.minimum((centre - low).minimum(high - centre) / 2)
-        elif draws is not None:  # Around the likeliest action, they add no noise to the mean.
-            return centre + (draws - draws.mean(2, keepdim=True)) / math.sqrt(
-                1 - 1 / draws.shape[2]
-            )
         return torch.cat([centre - spread, centre + spread], 2)
 
     def _store(self, lesson: Frame) -> None:

@@ -18,7 +18,6 @@ from pipeline.models.fit import have_same_actions
 from pipeline.seeds import keeping_globals
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
-from pipeline.specs.spec import effective
 from pipeline.train.refits.affine import fit_affine
 from pipeline.train.refits.choice import Choice, Sets
 from pipeline.train.refits.edit import Edit
@@ -123,11 +122,11 @@ def _folded(edit: Edit, networks: Networks, rebuild: Rebuild | None) -> Fold:
     if rebuild is None:
         wiring.separate_encoders(networks, changes)
     old_roots, old_data = choice.old(old_plan)
-    taken = {key: edit.old_steps[key] for key in chosen_actions(old.after)}
-    draws = [taken | actions_of(networks, old_roots) for _ in range(2)]
     old_inputs = Sets(*(_inputs(networks, data) for data in old_data))
     old_policy = draws_of(networks, choice.judged(old_roots))
     old_outputs = outputs_of(networks, old_data.held_out)
+    taken = {key: edit.old_steps[key] for key in chosen_actions(old.after)}
+    draws = [taken | actions_of(networks, old_roots) for _ in range(2)]
 
     if rebuild is None:
         wiring.connect(networks)
@@ -178,10 +177,8 @@ def _with_new_actions(
 
 def _same_actions(edit: Edit) -> tuple[Frame, Frame]:
     """Return rows of random actions for the old chain, and those that do the same in the new."""
-    specs, steps = edit.plans[0].after, edit.old_steps
-    for key in chosen_actions(specs):
-        specs = specs.with_action(key, effective(specs[key]))
-    old = random_actions(specs, steps.shape)
+    steps = edit.old_steps
+    old = random_actions(edit.plans[0].after, steps.shape)
     new = edit.translation.in_states_of(steps, edit.new_steps)(old)
     known = edit.translation.known(steps)[..., 0].cpu()
     old, new = (

@@ -52,6 +52,7 @@ class Host(NamedTuple):
 
     watch: Watch
     keeper: Callable[[], AbstractContextManager[None]]
+    had_teacher: bool
 
 
 class Refitter:
@@ -133,7 +134,9 @@ class Refitter:
     def _refitted(self, ppo: PPO, is_inside: bool) -> tuple[PPO, Report, bool]:
         """Also say whether the actions of the latest steps still mean what they did."""
         keeping, moments = self._host.keeper(), ppo.optimizer.moments_by_parameter()
-        distiller = Distiller(self._chains, self._spare, ppo, self._host.watch)
+        distiller = Distiller(
+            self._chains, self._spare, ppo, self._host.watch, not self._host.had_teacher
+        )
         steps = self._whole_window(distiller, ppo, is_inside).steps_of_all_ranks()
         if self._is_blank():
             folded, returns, keeps_steps = self._for_blank(steps, ppo), Returns(), False

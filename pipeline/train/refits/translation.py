@@ -52,10 +52,12 @@ class Translation:
         specs = [route.specs(level) for route, level in zip(self._routes, levels)]
         if _kinds(specs[0]) != _kinds(specs[1]):
             return False
-        actions = random_actions(specs[0], steps.shape)
+        actions, others = (random_actions(each, steps.shape) for each in specs)
         for key in (key for key in actions if is_continuous(specs[0][key])):
-            actions[key][:, 1::2] *= _FAR
-            actions[key] = specs[1][key].project(specs[0][key].project(actions[key]))
+            actions[key][:, 1::3], actions[key][:, 2::3] = (
+                others[key][:, 1::3],
+                _FAR * others[key][:, 2::3],
+            )
         one, other = (
             route.passage(steps, actions, level).levels[0]
             for route, level in zip(self._routes, levels)

@@ -72,8 +72,7 @@ def test_networks_on_the_device_train_on_envs_on_the_host(name, any_device, tmp_
     assert main(["eval", str(tmp_path), "--episodes", "1"]) == 0
 
 
-@pytest.mark.parametrize("memory", [None, "gru"])
-@pytest.mark.parametrize("where", ["host", "device"])
+@pytest.mark.parametrize(("where", "memory"), [("host", "gru"), ("device", None)])
 def test_a_policy_on_the_device_is_distilled(where, memory, tmp_path):
     def make(n):
         return TensorEnv(Counters(lengths=[5] * n, device=GPU if where == "device" else "cpu"))

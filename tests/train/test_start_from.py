@@ -166,7 +166,7 @@ def test_a_bad_teacher_is_refused_before_the_folder_is_made(source, error, messa
 def test_the_command_shows_the_distilling_and_a_plot_keeps_such_runs_apart(
     teacher, tmp_path, capsys
 ):
-    words = "train Wave-v0 --steps 64 --envs 2 --refit-steps 1000 --out".split()
+    words = ["train", "Wave-v0", "--steps", "64", "--envs", "2", "--refit-steps", "1000", "--out"]
     assert main([*words, f"{tmp_path}/a", "--start-from", str(teacher)]) == 0
     shown = capsys.readouterr().out
     assert " of 1,000 env steps" in shown and "Distilled the teacher. The return is 24." in shown

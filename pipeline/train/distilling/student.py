@@ -30,6 +30,7 @@ _TARGETS, _KNOWN, _VALUE = "_targets", "_known", "_value"
 _MOST_BYTES = 2**30
 _LAMBDA = 0.98  # Above PPO's, so that a new critic needs fewer rounds to look far ahead.
 _INSIDE = 0.995  # Of the way to a bound, at which a squashed distribution still has a density.
+_LEAST_SPREAD = 0.1  # Of the one that the student has at first.
 _IMPOSSIBLE = -1e8  # The log-probability of an action that the student's mask forbids.
 # Under a teacher without a distribution, it leaves the other choices a few percent for exploring.
 _ENTROPY_COEFF = 0.35
@@ -108,7 +109,9 @@ class Student:
         if key not in self._spreads:
             return centre if draws is None else torch.cat([centre, draws], 2)
         # Two points have the mean and the variance of the draws, and none of their noise.
-        spread = self._spreads[key] if draws is None else draws.std(2, keepdim=True)
+        spread = self._spreads[key]
+        if draws is not None:  # A teacher with bins may always draw the same.
+            spread = draws.std(2, keepdim=True).maximum(_LEAST_SPREAD * spread)
         if key in self._limits:
             low, high = self._limits[key]
             margin = ((high - low) * (1 - _INSIDE) / 2).nan_to_num(posinf=1e-6)

@@ -26,8 +26,12 @@ def keys_read(network: object, specs: FrameSpecs) -> list[Key]:
     return [key for key in present if any(is_under(key, branch) for branch in wanted)]
 
 
+def memory_written(network: nn.Module) -> list[Key]:
+    return [key for key in as_keys(getattr(network, "out_keys", ())) if is_under(key, NEXT)]
+
+
 def writes_memory(network: nn.Module) -> bool:
-    return any(is_under(key, NEXT) for key in as_keys(getattr(network, "out_keys", ())))
+    return bool(memory_written(network))
 
 
 class Fit:

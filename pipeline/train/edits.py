@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from pipeline.envs import TransformedEnv
+from pipeline.envs.batches.undo import Undo
+from pipeline.envs.transformed import chain_core_of
 from pipeline.models.fit import Fit
 from pipeline.train.chain_changes import change_chain
 from pipeline.train.refits.chains import without_statistics
@@ -57,3 +60,16 @@ class Edits:
                     fit.check(specs)
             except (KeyError, TypeError, ValueError) as error:
                 raise ValueError(f"The chain for step {step} cannot be used. {error}") from error
+
+
+@contextlib.contextmanager
+def undone_if_raising(env: TransformedEnv) -> Iterator[None]:
+    """Put the chain of ``env`` back, also where no refit does."""
+    core = chain_core_of(env)
+    undo = Undo([core])
+    try:
+        yield
+    except BaseException:
+        undo.restore()
+        core.note_edit()
+        raise

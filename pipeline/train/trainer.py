@@ -20,7 +20,6 @@ from tensordict.nn import TensorDictModuleBase
 from pipeline.engine.modes import restoring_modes
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
-from pipeline.envs.batches.undo import Undo
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models.fit import Fit
 from pipeline.seeds import seed_globals
@@ -32,7 +31,7 @@ from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import ResolvedConfig, default_chain
 from pipeline.train.distilling import distiller
 from pipeline.train.distilling.teachers import Source
-from pipeline.train.edits import Edits
+from pipeline.train.edits import Edits, undone_if_raising
 from pipeline.train.evaluation import EndlessEpisodeError
 from pipeline.train.evaluator import Evaluator
 from pipeline.train.learner import Learner, share_chains
@@ -49,7 +48,8 @@ from pipeline.train.runs.folder import RunFolder
 from pipeline.train.runs.metrics import MetricsLog, as_json
 from pipeline.train.runs.requests import oldest_request
 from pipeline.train.runs.saved_chains import chain_to_config
-from pipeline.train.saved_parts import restore_learner, saved_env, saved_learner, saved_options
+from pipeline.train.saved_parts import restore_learner, saved_learner, saved_options
+from pipeline.train.saver import Saver
 from pipeline.train.signals import deferred_signals
 from pipeline.train.simulators import EnvMaker, MakeBatch, without_module
 from pipeline.train.spare_envs import SpareEnvs
@@ -103,6 +103,7 @@ class Trainer:
     _learner: Learner
     _collector: Collector
     _live: LiveRun
+    _saver: Saver
     _evaluator: Evaluator | None
 
     def __init__(
@@ -312,7 +313,7 @@ class Trainer:
         if self._learner.is_edited():
             self._learner.follow_edits()
         if self._folder is not None:
-            self._folder.save(self._checkpoint())
+            self._folder.save(self._saver.checkpoint())
         self._saved_at, self._has_unsaved_updates = time.monotonic(), False
 
     def close(self) -> None:
@@ -354,7 +355,7 @@ class Trainer:
         progress: bool = False,
     ) -> None:
         given = setup.with_state_for_critic(given, factory)
-        maker = self._maker = EnvMaker(given.env_id, given.env_kwargs, factory, given.device)
+        maker = EnvMaker(given.env_id, given.env_kwargs, factory, given.device)
         config, batch = setup.start_envs(given, maker, self._ranks)
         if networks is not None:  # The default would be untrue of them.
             config = dataclasses.replace(config, hidden_sizes=None)
@@ -366,13 +367,15 @@ class Trainer:
         self._has_unsaved_updates = False
         spare = SpareEnvs(maker, config, layers_of(batch)[0])
         with setup.closing_on_error(batch, spare), _torch_threads(config.threads):
-            self._origin = core_of(batch).origin()
+            origin = core_of(batch).origin()
             if saved is not None:
-                saved.check_spaces(self._origin)
+                saved.check_spaces(origin)
                 saved.restore_env(batch)
             chain = default_chain(config, batch.specs, maker.is_atari) if chain is None else chain
             self.env = TransformedEnv(batch, chain, keep_raw=True)
             share_chains(self.env, self._ranks)
+            from_factory = factory is not None
+            self._saver = Saver(self.env, origin, from_factory, self._edits, self._saved_progress)
             self._collector = Collector(self.env, config.log_info, self._ranks)
             self.actor, self.critic = setup.make_networks(self.env, config, networks, saved)
             self._has_default_networks = networks is None
@@ -409,6 +412,7 @@ class Trainer:
             self._display.say(f"Distilled the teacher. {self._refits[-1]}")
         ppo = PPO(self.actor, self.critic, self.config, self._ranks)
         ppo.note_distilled()
+        self._has_unsaved_updates = True
         return ppo
 
     def _evaluate_if_due(self, before: int) -> None:
@@ -431,14 +435,14 @@ class Trainer:
             return
         self.metrics["eval_return"] = score
         self._display.say(f"Evaluated at step {self.step:,}: return {score:.2f}")
-        evaluator.keep_if_best(score, self._checkpoint)
+        evaluator.keep_if_best(score, self._saver.checkpoint)
 
     def _edit(self, callback: Callable[[Trainer], object] | None) -> None:
         """Make the edits that are due. If one fails, save the run as it was before them."""
         if not (self._edits.are_due(self._edits_due_by) or callback):
             return
         folder = self._folder
-        before = None if folder is None else self._checkpoint()
+        before = None if folder is None else self._saver.checkpoint()
         with self._saving_if_refused():
             try:
                 self._make_planned_edits()
@@ -489,15 +493,13 @@ class Trainer:
         request = self._ranks.from_first(lambda: oldest_request(folder.path) if folder else None)
         if request is None:
             return
-        core, earlier = chain_core_of(self.env), len(self._refits)
-        undo = Undo([core])
+        earlier = len(self._refits)
         try:
-            wanted = chain_to_config(parse_chain(request.content, "that was handed over"))
-            change = change_chain(self.env.transform, wanted)
-            self._learner.follow_edits()
+            with undone_if_raising(self.env):
+                wanted = chain_to_config(parse_chain(request.content, "that was handed over"))
+                change = change_chain(self.env.transform, wanted)
+                self._learner.follow_edits()
         except FAILURES as error:
-            undo.restore()
-            core.note_edit()
             is_applied, text = False, str(error)
             self._display.say(f"Refused a chain at step {self.step:,}. {text}")
         else:
@@ -515,24 +517,17 @@ class Trainer:
             raise _Abandoned
 
     def _keeper(self) -> contextlib.AbstractContextManager[None]:
-        """Take the run as it was before the edit, for the case that this loses something."""
         if self._folder is None:
             return contextlib.nullcontext()
-        return self._keeping(self._folder, self._checkpoint_with(self._env_before_edit))
-
-    @contextlib.contextmanager
-    def _keeping(self, folder: RunFolder, before: Checkpoint) -> Iterator[None]:
-        folder.save(before)  # Distilling takes long, and may be killed.
-        yield
-        later = list(self._edits.after(self._edits_due_by).items())
-        folder.keep_before_edit(Checkpoint(before.run | {"edits": later}, before.tensors))
+        return self._saver.keeper(self._folder, self._edits_due_by)
 
     def _after_edit(self, refit: Report | None) -> None:
         if refit is not None:
             ppo = self._learner.ppo
             vars(self).update(actor=ppo.actor, critic=ppo.critic)
             self._refits.append(refit)
-            self._has_unsaved_updates |= refit.loses
+            if refit.loses:  # It was dear, so the next chance to save is taken.
+                self._has_unsaved_updates, self._saved_at = True, -math.inf
             self._display.end_refit()
             self._display.say(f"Refitted the networks at step {self.step:,}: {refit}")
         self._edits.note(self.env.transform, self.step)
@@ -551,32 +546,19 @@ class Trainer:
             log.amend(self.metrics)
 
     def _note_env(self) -> None:
-        """An edit comes without notice, so what it will change is taken beforehand."""
         if self._folder is not None and self.config.refit:
-            self._env_before_edit = self._saved_env()
+            self._saver.note_env(self.step)
 
-    def _saved_env(self) -> Checkpoint:
-        self._edits.note(self.env.transform, self.step)  # Freezing a member is no edit.
-        batch, from_factory = self.env.base_env, self._maker.factory is not None
-        if from_factory and not batch.is_closed:  # Its chains may have changed.
-            self._origin = core_of(batch).origin()
-        return saved_env(self.env, self._origin, from_factory)
-
-    def _checkpoint(self) -> Checkpoint:
-        return self._checkpoint_with(self._saved_env())
-
-    def _checkpoint_with(self, env: Checkpoint) -> Checkpoint:
+    def _saved_progress(self) -> Checkpoint:
         learner = saved_learner(self._learner.ppo, self._has_default_networks)
         run = {
             "config": saved_options(self.config),
             "step": self.step,
             "metrics": as_json(self.metrics),
             "recent_returns": list(self._recent),
-            "chains": self._edits.past,
-            "edits": list(self._edits.planned.items()),
             "had_teacher": self._had_teacher,
         }
-        return Checkpoint(run | learner.run | env.run, learner.tensors | env.tensors)
+        return Checkpoint(run | learner.run, learner.tensors)
 
     def _restore(self, ppo: PPO, saved: Checkpoint) -> None:
         restore_learner(ppo, saved)

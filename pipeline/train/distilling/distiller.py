@@ -105,9 +105,8 @@ class Distiller:
     ) -> None:
         """Add whole episodes of a policy behind ``chain``."""
         player, budget = Player(self.bare, chain, networks, self.budget), self.budget
-        enough = min(
-            sample_size(self.bare.specs), (budget.total or math.inf) / 4 / budget.ranks.size
-        )
+        quarter = (budget.total or math.inf) / 4 / budget.ranks.size
+        enough = min(sample_size(self.bare.specs), quarter)
         length = max(int(enough) // self.bare.batch_size.numel(), 2 * LEAST_STEPS)
         while True:
             window.add(raw_steps(player.play(length, policy_for(player.env)), player.env.specs))

@@ -16,17 +16,14 @@ from pipeline.engine.draws import draw_as_deployed
 from pipeline.engine.modes import evaluating, interacting
 from pipeline.engine.plan import Plan
 from pipeline.keys import (
-    NEXT,
     STEP_INDEX,
     VALID,
     Frame,
-    as_keys,
     flatten,
-    is_under,
     nest,
     without_next,
 )
-from pipeline.models.fit import writes_memory
+from pipeline.models.fit import memory_written, writes_memory
 from pipeline.objectives import policy
 from pipeline.objectives.networks import overwrite_fillers
 from pipeline.specs.frame import chosen_actions
@@ -143,7 +140,7 @@ def with_memory(roots: TensorDict, raw: TensorDict, networks: Sequence[nn.Module
     if VALID in roots:
         roots = overwrite_fillers(roots, roots[VALID])
     remembering = [each for each in networks if writes_memory(each)]
-    written = [k for each in remembering for k in as_keys(each.out_keys) if is_under(k, NEXT)]  # type: ignore[arg-type]
+    written = [key for each in remembering for key in memory_written(each)]
     if not written:
         return roots
     roots, goes_on = roots.clone(), raw[STEP_INDEX].to(roots[without_next(written[0])].device) > 0

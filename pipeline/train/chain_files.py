@@ -32,7 +32,7 @@ def parse_chain(content: bytes, file: str) -> Compose:
     except RecursionError:
         raise ValueError(f"The chain {file} is nested too deeply.") from None
     except ValueError as error:
-        raise ValueError(f"In {file}: {error}") from error
+        raise ValueError(f"In the chain {file}: {error}") from error
     for leaf in leaves_of(chain):  # No policy has been trained on an older file's default keys yet.
         set_takes_all(leaf, False)
     return chain

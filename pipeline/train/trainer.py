@@ -496,7 +496,7 @@ class Trainer:
         earlier = len(self._refits)
         try:
             with undone_if_raising(self.env):
-                wanted = chain_to_config(parse_chain(request.content, "that was handed over"))
+                wanted = chain_to_config(parse_chain(request.content, "file"))
                 change = change_chain(self.env.transform, wanted)
                 self._learner.follow_edits()
         except FAILURES as error:

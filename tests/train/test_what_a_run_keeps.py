@@ -63,9 +63,9 @@ def test_a_block_that_ends_in_an_error_leaves_the_checkpoint_alone(tmp_path):
 
 
 def test_closing_saves_the_updates_before_an_edit_that_it_refuses(tmp_path):
-    trainer = Trainer(small("Pendulum-v1", out=tmp_path), transform=T.Compose())
+    trainer = Trainer(small("Pendulum-v1", out=tmp_path, refit_max_kl=1), transform=T.Compose())
     trainer.update()
-    trainer.env.transform.append(T.ActionScaling())
+    trainer.env.transform.append(T.ActionDiscretizer(3))
     with pytest.raises(ValueError, match="was refused"):
         trainer.close()
     saved = Checkpoint.load(tmp_path)

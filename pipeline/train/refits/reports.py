@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from pipeline.train.distilling.distiller import Returns
@@ -25,6 +26,8 @@ class Report(NamedTuple):
     def __str__(self) -> str:
         returns = self.returns
         sentences = [] if self.fold is None else [f"{self.fold}."]
+        if self.fold is not None and self.fold.kl == math.inf and returns.fold is None:
+            sentences = ["No fold can follow the edit."]
         means = [f"{x:,.1f} for the {who}" for who, x in returns._asdict().items() if x is not None]
         if means:
             sentences += [f"The return is {', '.join(means)}."]

@@ -113,7 +113,7 @@ class RunFolder:
 def is_locked(run: Path) -> bool:
     """Whether a trainer is running in this folder."""
     try:
-        if run.is_dir():
+        if (run / _LOCK_NAME).exists():
             with filelock.FileLock(run / _LOCK_NAME, timeout=0):
                 return False
     except filelock.Timeout:

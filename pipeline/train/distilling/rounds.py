@@ -26,8 +26,7 @@ from pipeline.train.returns import count_worlds
 _ROUNDS, _LEAST_LENGTH = 20, 32
 _MOST_ELEMENTS = 2**24  # In the observations of one rollout.
 # Each new sample pays for this many in minibatches. Images cost far more, and are learned slower.
-_PASSES, _LEARNING_RATE = 40, 3e-3
-_LEAST_WORK, _MOST_PASSES = 256_000, 160  # Few samples get more passes.
+_PASSES, _LEARNING_RATE = 120, 3e-3
 _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES = 10, 5e-4
 _MINIBATCH, _MINIBATCH_OF_IMAGES, _MINIBATCHES_IN_A_PASS = 256, 64, 200
 _LEAST_SEQUENCES, _STEPS_BETWEEN_LOOKS = 4, 50
@@ -54,8 +53,7 @@ def distil(
     student = Student(networks, config, ranks, specs, sequence, samples)
     tutor = Tutor(teacher, edit, bare.batch_size, device)
 
-    passes, rate = min(max(_PASSES, _LEAST_WORK // (rows * time)), _MOST_PASSES), _LEARNING_RATE
-    size = max(samples // _MINIBATCHES_IN_A_PASS, _MINIBATCH)
+    passes, rate, size = _PASSES, _LEARNING_RATE, max(samples // _MINIBATCHES_IN_A_PASS, _MINIBATCH)
     if any(is_image(specs[key]) for each in networks for key in keys_read(each, specs)):
         passes, rate, size = _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES, _MINIBATCH_OF_IMAGES
     size = max(size, _LEAST_SEQUENCES * student.length)

@@ -34,7 +34,7 @@ CASES = {
     "symlog": [Case("HalfCheetah-v5", "symlog")],
     "seven_bins": [Case("HalfCheetah-v5", name) for name in ("seven_bins", "seven_levels")],
     "memory": [Case("Pendulum-v1", "angle_only", ("--memory", "gru"))],
-    "pixels": [Case("CartPole-v1", "frames_only", PIXELS, n) for n in (10_000, 20_000, 30_000)],
+    "pixels": [Case("CartPole-v1", "frames_only", PIXELS, n) for n in (10_000, 20_000, 50_000)],
 }
 
 

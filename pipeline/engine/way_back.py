@@ -103,31 +103,32 @@ class _Search:
 
     def share_found(self, tolerance: float = _TOLERANCE) -> float:
         """Return the share of the rows in which the last search has reached what was wanted."""
-        size = self._wanted.square().sum(-1).nanmean()
-        return float((self._error <= tolerance**2 * size).double().mean())
+        return float(self._is_within(tolerance).double().mean())
+
+    def _is_within(self, tolerance: float) -> Tensor:
+        return self._error <= tolerance**2 * self._size
 
     def nearest(self, wanted: Frame) -> Frame:
         self._wanted = self._vector(wanted)
+        self._size = self._wanted.square().sum(-1).nanmean()
         # The env's action itself is the answer for a clip, and for all that is passed on.
         self._best = self._drawn(())
         for key, spec in self._specs.items():
             start = self._best[key] = self._best[key].expand((*self._batch, *spec.shape))
-            if key in wanted and (wanted[key].shape, wanted[key].dtype) == (
-                start.shape,
-                start.dtype,
-            ):
+            is_alike = key in wanted and wanted[key].shape == start.shape
+            if is_alike and wanted[key].dtype == spec.dtype:
                 self._best[key] = spec.project(wanted[key])
         self._error = self._misses(self._best).square().sum(-1).nan_to_num(torch.inf)
         for key, spec in self._specs.items():
             if not is_continuous(spec):
                 for other in self._other_choices(key):
-                    self._keep_where_better({key: other})
+                    self._keep_where_better({key: other}, self._error)
         for _ in range(_NEWTON_STEPS):
             if self.share_found(_ROUNDING) == 1:
                 break
             earlier = self._error
             self._newton_step()
-            if not (self._error < 0.99 * earlier).any():
+            if not (self._error < earlier).any():
                 break
         return self._best
 
@@ -142,15 +143,15 @@ class _Search:
     def _misses(self, changed: Frame) -> Tensor:
         return self._vector(self._inverse(self._best | changed)) - self._wanted
 
-    def _keep_where_better(self, changed: Frame) -> bool:
-        """Return whether all rows that still miss have gained."""
+    def _keep_where_better(self, changed: Frame, error_below: Tensor) -> Tensor:
+        """Return the rows that have been changed."""
         error = self._misses(changed).square().sum(-1)
-        is_better = error < self._error
+        is_better = error < error_below
         for key, value in changed.items():
             rows = is_better.reshape((*self._batch, *[1] * self._specs[key].ndim))
             self._best[key] = value.where(rows, self._best[key])
         self._error = error.where(is_better, self._error)
-        return bool((is_better | (self._error == 0)).all())
+        return is_better
 
     def _other_choices(self, key: Key) -> Iterator[Tensor]:
         spec = self._specs[key]
@@ -176,18 +177,20 @@ class _Search:
                 for (key, spec), part in zip(specs.items(), parts)
             }
 
-        x, misses, slopes = (
-            self._vector({key: self._best[key] for key in specs}),
-            self._misses({}),
-            [],
-        )
+        x = self._vector({key: self._best[key] for key in specs})
+        misses, reach, slopes = self._misses({}), x.abs().clamp_min(1), []
         for column, unit in enumerate(torch.eye(x.shape[1], dtype=x.dtype)):
-            nudge = _NUDGE * x.abs().clamp_min(1) * unit
+            nudge = _NUDGE * reach * unit
             above, below = as_actions(x + nudge), as_actions(x - nudge)
             width = (self._vector(above) - self._vector(below))[:, column, None]
             slopes.append((self._misses(above) - self._misses(below)) / width)
         jacobian = torch.stack(slopes, -1).nan_to_num(0, 0, 0)
         step = (torch.linalg.pinv(jacobian) @ misses.nan_to_num(0, 0, 0)[..., None])[..., 0]
+        # An inverse that saturates gains a little from ever larger actions. That is not enough.
+        least_gain = (self._error / 100).clamp_max(_TOLERANCE * self._size)
+        goal = torch.where(self._is_within(_TOLERANCE), self._error / 100, self._error - least_gain)
         for halving in range(_HALVINGS):
-            if self._keep_where_better(as_actions(x - step / 2**halving)):
+            tried = as_actions(x - step.clamp(-reach, reach) / 2**halving)
+            goal = goal.where(~self._keep_where_better(tried, goal), 0)
+            if (self._is_within(_TOLERANCE) | (goal == 0)).all():
                 return

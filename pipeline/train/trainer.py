@@ -230,8 +230,8 @@ class Trainer:
         self.save()
         log = None if self._folder is None else MetricsLog(self._folder.path, self.step)
         self._edit(None)
-        if self._is_finished:  # No update will log an edit that came with resuming.
-            self._log_refits(log)
+        if self._is_finished:  # An edit may have come with resuming.
+            self._end_turn(log)
         while not (self._is_finished or self._is_interrupted()):
             before = self.step
             self.update()
@@ -246,11 +246,14 @@ class Trainer:
             self._display.show(self.metrics)
             self._edit(callback)
             self._answer_request(log)
-            if self._is_finished and self._evaluator and self._evaluator.best_is_outdated:
-                self._evaluate(self._evaluator)
-            self._log_refits(log)
-            if time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
-                self.save()
+            self._end_turn(log)
+
+    def _end_turn(self, log: MetricsLog | None) -> None:
+        if self._is_finished and self._evaluator and self._evaluator.best_is_outdated:
+            self._evaluate(self._evaluator)
+        self._log_refits(log)
+        if time.monotonic() - self._saved_at >= self.config.checkpoint_seconds:
+            self.save()
 
     def _is_interrupted(self) -> bool:
         if is_interrupted := self._ranks.any(bool(self._signals)):
@@ -289,9 +292,9 @@ class Trainer:
             "mean_return": statistics.fmean(self._recent) if self._recent else None,
             **losses,
             **of_rollout,
-            **self._refit_metrics(),
             "returns": returns,
         }
+        self._log_refits(None)
         self._has_unsaved_updates = True
         self._note_env()
         self._live.is_training = not self._is_finished
@@ -361,7 +364,7 @@ class Trainer:
             config = dataclasses.replace(config, hidden_sizes=None)
         self.config, self.step, self.metrics = config, 0, {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._refits: list[Report] = []  # Until they are in the metrics.
+        self._reports: list[Report] = []  # Until they are in the metrics.
         self._signals = []
         self._display = Progress(0, config.steps, enabled=False)
         self._has_unsaved_updates = False
@@ -407,9 +410,9 @@ class Trainer:
             returns, steps = distiller.start_from(
                 teacher, self.env, spare, ppo, make, self._watch_refit
             )
-            self._refits.append(Report(None, False, returns, steps))
+            self._reports.append(Report(None, False, returns, steps))
             self._display.end_refit()
-            self._display.say(f"Distilled the teacher. {self._refits[-1]}")
+            self._display.say(f"Distilled the teacher. {self._reports[-1]}")
         ppo = PPO(self.actor, self.critic, self.config, self._ranks)
         ppo.note_distilled()
         self._has_unsaved_updates = True
@@ -493,19 +496,20 @@ class Trainer:
         request = self._ranks.from_first(lambda: oldest_request(folder.path) if folder else None)
         if request is None:
             return
-        earlier = len(self._refits)
+        earlier = len(self._reports)
         try:
             with undone_if_raising(self.env):
                 wanted = chain_to_config(parse_chain(request.content, "file"))
                 change = change_chain(self.env.transform, wanted)
+                text = f"Edited the running chain at step {self.step:,}: {change}."
+                self._display.say(text)
                 self._learner.follow_edits()
         except FAILURES as error:
             is_applied, text = False, str(error)
             self._display.say(f"Refused a chain at step {self.step:,}. {text}")
         else:
-            is_applied, text = True, f"Edited the running chain at step {self.step:,}: {change}."
-            self._display.say(text)
-            text += "".join(f"\nRefitted the networks: {each}" for each in self._refits[earlier:])
+            is_applied = True
+            text += "".join(f"\nRefitted the networks: {each}" for each in self._reports[earlier:])
             self._log_refits(log)
             self.save()
         if folder is not None:
@@ -521,27 +525,23 @@ class Trainer:
             return contextlib.nullcontext()
         return self._saver.keeper(self._folder, self._edits_due_by)
 
-    def _after_edit(self, refit: Report | None) -> None:
-        if refit is not None:
+    def _after_edit(self, report: Report | None) -> None:
+        if report is not None:
             ppo = self._learner.ppo
             vars(self).update(actor=ppo.actor, critic=ppo.critic)
-            self._refits.append(refit)
-            if refit.loses:  # It was dear, so the next chance to save is taken.
+            self._reports.append(report)
+            if report.loses:  # It was dear, so the next chance to save is taken.
                 self._has_unsaved_updates, self._saved_at = True, -math.inf
             self._display.end_refit()
-            self._display.say(f"Refitted the networks at step {self.step:,}: {refit}")
+            self._display.say(f"Refitted the networks at step {self.step:,}: {report}")
         self._edits.note(self.env.transform, self.step)
         self._note_env()
         if self._evaluator is not None:
-            self._evaluator.follow_edit(self.actor, refit, self.step)
-
-    def _refit_metrics(self) -> dict[str, float]:
-        refits, self._refits = self._refits, []
-        metrics = {name: x for each in refits for name, x in each.metrics().items()}
-        return metrics and metrics | {"refit_steps": sum(each.steps for each in refits)}
+            self._evaluator.follow_edit(self.actor, report, self.step)
 
     def _log_refits(self, log: MetricsLog | None) -> None:
-        self.metrics.update(self._refit_metrics())
+        while self._reports:
+            self._reports.pop(0).add_to(self.metrics)
         if log:
             log.amend(self.metrics)
 

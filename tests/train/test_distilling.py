@@ -89,6 +89,11 @@ class StairsWithEncode(Stairs):
         return {"action": -frame["action"]}
 
 
+class Saturating(T.Transform):
+    def inverse(self, frame):
+        return {"action": 2 * frame["action"].tanh()}
+
+
 def angle(x):
     return torch.atan2(x[..., :1], x[..., 1:])
 
@@ -102,6 +107,7 @@ EDITS = {
     "a filter behind a lag": (first(T.ActionSmoothing(0.8), T.Delay(1, **ACTION)), 23),
     "relative actions": (last(Relative(), T.LastAction()), 22),
     "bins": (lambda chain: chain.__setitem__(0, T.ActionDiscretizer(21)), 23),
+    "a user's, which saturates": (last(Saturating(**ACTION)), 23),
     "a user's, with encode": (last(StairsWithEncode()), 23),
 }
 
@@ -162,6 +168,31 @@ def test_the_run_from_before_a_loss_is_kept_whole_and_the_plot_marks_the_edit(ru
     plot_runs(run, run / "plot.svg")
     marks = 'id="edits', 'id="refit_return_before', 'id="refit_return_after'
     assert all(mark in (run / "plot.svg").read_text() for mark in marks)
+
+
+def test_several_refits_in_one_update_are_logged_as_one(run):
+    before = Wave.steps
+    for member in T.Exclude("phase"), T.Delay(1):
+        edited(run, last(member), refit_steps=600)
+    edited(run, lambda chain: chain.__setitem__(0, T.ActionDiscretizer(3)))
+    edited(run, last(T.CatFrames(2, -1)))
+    row = read_metrics(run)[-1]
+    assert row["refit_return_before"] > 24 > 12 > row["refit_return_after"]
+    assert (row["refit_steps"], row["refit_kl"]) == (Wave.steps - before, None)
+
+
+def test_an_edit_of_a_finished_run_is_evaluated_and_gives_a_new_best(tmp_path):
+    edited(taught(tmp_path, eval_every=200), last(T.Exclude("phase")), refit_steps=600)
+    assert played(tmp_path / "best-before-200") > 24 > 12 > played(tmp_path / "best")
+    assert read_metrics(tmp_path)[-1]["eval_return"] < 12
+
+
+def test_if_the_rewards_are_edited_too_the_critic_learns_their_values(run):
+    """The first state of an episode is worth several rewards, each of which is now about -5."""
+    with Trainer.resume(run) as trainer:
+        trainer.env.transform.extend([T.Delay(1, ["phase"]), T.RewardScaling(-5, 0.1)])
+        trainer.save()
+        assert trainer.critic(trainer.env.reset())["state_value"].max() < -20
 
 
 def test_an_edit_that_loses_nothing_is_only_folded(run):

@@ -9,6 +9,7 @@ from tensordict.nn import InteractionType, set_interaction_type
 
 import pipeline.transforms as T
 from pipeline.envs import GymEnv, PettingZooEnv, SerialEnv, TransformedEnv
+from pipeline.models import make_actor_critic
 from pipeline.train import TrainConfig, Trainer, evaluate, load_policy, main, read_metrics
 from pipeline.train.runs.plotting import group_runs
 from tests.agent_toys import Shifts
@@ -153,6 +154,7 @@ def test_a_run_that_does_not_fit_is_refused_before_the_folder_is_made(name, teac
         (lambda root: root["phase"], ValueError, "must set 'action'"),
         (lambda root: root.set("action", root["phase"]), ValueError, r"takes \(2, 1\)"),
         (lambda root: root.set("action", root["noise"] * torch.nan), ValueError, "not in Bounded"),
+        (make_actor_critic(GymEnv("Wave-v0"))[0], TypeError, "cannot teach without its chain"),
         (3, TypeError, "start_from takes the folder of a run"),
         ("nowhere", FileNotFoundError, "not the folder of a run"),
     ],

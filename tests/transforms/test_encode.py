@@ -105,6 +105,7 @@ MOVES = torch.tensor([[0.0, 0.0], [2.0, 0.0], [0.0, 2.0]])
         (Unbounded(2), lambda x: x / 100 + 1, [-50, 100]),
         (Unbounded(2), lambda x: x @ MIXING, [0.5, -1]),
         (Unbounded(2), lambda x: 4 * x.tanh(), [np.arctanh(0.125), np.arctanh(0.5)]),
+        (Unbounded(2), lambda x: x**3, [0.5 ** (1 / 3), 2 ** (1 / 3)]),
         (Bounded(-1, 1, (2,)), lambda x: 1.5 * x, [1 / 3, 1]),
         (Categorical(3), lambda x: MOVES[x], 2),
         (OneHot(3), lambda x: x.float() @ MOVES, [0, 0, 1]),
@@ -115,6 +116,12 @@ def test_without_encode_the_way_back_is_found_through_inverse(spec, function, ex
     found = encode(Mapping(spec, function), [[0.5, 2.0]] * 50)
     assert found.dtype == spec.dtype
     np.testing.assert_allclose(found[7].double(), expected, rtol=1e-4)
+
+
+def test_an_action_out_of_reach_comes_back_as_a_modest_one_that_saturates():
+    found = encode(Mapping(Unbounded(2), torch.tanh), [[1.0, 3.0], [-1.5, 0.5]] * 25)
+    assert found.abs().max() < 10
+    np.testing.assert_allclose(found[:2].tanh(), [[1, 1], [-1, 0.5]], atol=0.05)
 
 
 def test_the_search_is_given_the_state_and_the_kind_of_value_that_inverse_takes():

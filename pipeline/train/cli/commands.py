@@ -149,7 +149,11 @@ class _Edit:
     """A JSON chain. Transforms that stay keep their statistics."""
 
     def execute(self) -> int:
-        print(edit_run(self.run, self.chain))
+        try:
+            print(edit_run(self.run, self.chain))
+        except KeyboardInterrupt:
+            _complain("The chain is withdrawn. If the run has begun the edit, it still makes it.")
+            raise
         return 0
 
 

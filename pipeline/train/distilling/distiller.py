@@ -177,7 +177,7 @@ def start_from(
             distiller.reach_inside("")
         teacher = run.teacher(chains.base_specs, ppo.device)
     else:
-        teacher = function_as_teacher(source, chains.base_specs, ppo.device)
+        teacher = function_as_teacher(source, chains.base_specs)
     acting = functools.partial(
         acting_on, device_of(teacher.policy), functools.partial(act, teacher.policy)
     )

@@ -31,6 +31,7 @@ _MOST_BYTES = 2**30
 _LAMBDA = 0.98  # Above PPO's, so that a new critic needs fewer rounds to look far ahead.
 _INSIDE = 0.995  # Of the way to a bound, at which a squashed distribution still has a density.
 _LEAST_SPREAD = 0.1  # Of the one that the student has at first.
+_MOST_SPREAD = 3  # Times the median distance of the draws from the likeliest action.
 _IMPOSSIBLE = -1e8  # The log-probability of an action that the student's mask forbids.
 # Under a teacher without a distribution, it leaves the other choices a few percent for exploring.
 _ENTROPY_COEFF = 0.35
@@ -110,8 +111,10 @@ class Student:
             return centre if draws is None else torch.cat([centre, draws], 2)
         # Two points have the mean and the variance of the draws, and none of their noise.
         spread = self._spreads[key]
-        if draws is not None:  # A teacher with bins may always draw the same.
-            spread = draws.std(2, keepdim=True).maximum(_LEAST_SPREAD * spread)
+        if draws is not None:
+            # A draw that is out of the student's reach can come back huge, and bins may not vary.
+            usual = _MOST_SPREAD * (draws - centre).abs().median(2, keepdim=True).values
+            spread = draws.std(2, keepdim=True).minimum(usual).maximum(_LEAST_SPREAD * spread)
         if key in self._limits:
             low, high = self._limits[key]
             margin = ((high - low) * (1 - _INSIDE) / 2).nan_to_num(posinf=1e-6)
@@ -121,10 +124,8 @@ class Student:
 
     def _store(self, lesson: Frame) -> None:
         length, time = self.length, lesson[_KNOWN].shape[1]
-        pieces = {
-            key: x[:, time % length :].reshape(-1, *[length] * self._through_time, *x.shape[2:])
-            for key, x in lesson.items()
-        }
+        shape = (-1, length) if self._through_time else (-1,)
+        pieces = {k: x[:, time % length :].reshape(shape + x.shape[2:]) for k, x in lesson.items()}
         if not self._lessons:
             size = sum(x[0].numel() * x.element_size() for x in pieces.values())
             room = max(min(self._most // length, _MOST_BYTES // size), 1)

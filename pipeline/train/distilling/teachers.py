@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from tensordict import TensorDictBase
+from tensordict.nn import InteractionType
 from torch import Tensor, nn
 
 from pipeline.arrays.values import as_array, as_tensor
+from pipeline.engine.modes import interacting
 from pipeline.engine.node import State
 from pipeline.engine.plan import resolve
 from pipeline.envs.policies import Policy
@@ -131,14 +133,17 @@ def is_run(source: object) -> bool:
     return isinstance(source, (str, os.PathLike, deployed.Policy))
 
 
-def function_as_teacher(function: object, specs: FrameSpecs, device: torch.device) -> Teacher:
+def function_as_teacher(function: object, specs: FrameSpecs) -> Teacher:
     if not callable(function):
         raise TypeError(
             "start_from takes the folder of a run, a loaded policy, or a function that sets the "
             f"action in a TensorDict, but got {function!r:.80}."
         )
-    if isinstance(function, nn.Module) and hasattr(function, "get_dist"):
-        return Teacher(Compose(), copy.deepcopy(function).to(device).eval())
+    if hasattr(function, "get_dist"):
+        raise TypeError(
+            "An actor cannot teach without its chain, so give start_from the folder of its run. If "
+            "it reads the env's own observations, pass lambda root: actor(root)."
+        )
     return Teacher(Compose(), _Controller(function, specs))
 
 
@@ -151,7 +156,8 @@ class _Controller:
     def __call__(self, root: TensorDictBase) -> TensorDictBase:
         given = root.clone()
         try:
-            result = self._function(given)
+            with interacting(InteractionType.DETERMINISTIC):
+                result = self._function(given)
         except KeyError as error:
             reason = " ".join(map(str, error.args))
             raise MissingKeyError(

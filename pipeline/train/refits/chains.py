@@ -16,6 +16,7 @@ from pipeline.envs.chain_core import PreparedChain
 from pipeline.envs.core import Prepared
 from pipeline.envs.origin import have_equal_state
 from pipeline.envs.transformed import chain_core_of, layers_of
+from pipeline.keys import REWARD
 from pipeline.models.support import support_for
 from pipeline.pickles import is_built_in
 from pipeline.specs import FrameSpecs
@@ -114,6 +115,11 @@ class Chains:
     def have_other_rewards(self) -> bool:
         """Given that they mean the same, say whether they have been edited at all."""
         return self._cores[-1].prepare().provenance != self._prepared[-1].provenance
+
+    def keep_reward(self) -> bool:
+        """Whether the same transforms make it, so that the old critic's values still hold."""
+        now, then = self._cores[-1].prepare(), self._prepared[-1]
+        return now.provenance.get(REWARD) == then.provenance.get(REWARD)
 
     def warm_statistics(self, old_steps: TensorDict, steps: TensorDict) -> None:
         """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs.

@@ -134,24 +134,16 @@ class Refitter:
     def _refitted(self, ppo: PPO, is_inside: bool) -> tuple[PPO, Report, bool]:
         """Also say whether the actions of the latest steps still mean what they did."""
         keeping, moments = self._host.keeper(), ppo.optimizer.moments_by_parameter()
-        distiller = Distiller(
-            self._chains, self._spare, ppo, self._host.watch, not self._host.had_teacher
-        )
+        is_own_teacher = not self._host.had_teacher
+        distiller = Distiller(self._chains, self._spare, ppo, self._host.watch, is_own_teacher)
         steps = self._whole_window(distiller, ppo, is_inside).steps_of_all_ranks()
+        returns, keeps_steps = Returns(), False
         if self._is_blank():
-            folded, returns, keeps_steps = self._for_blank(steps, ppo), Returns(), False
+            folded = self._for_blank(steps, ppo)
         else:
             edit = Edit.of(self._chains, steps)
-            old: Any = (ppo.actor, ppo.critic)
-            # The default networks are folded in place.
-            teacher = Teacher(
-                self._chains.old, *(old if self._make_networks else copy.deepcopy(old))
-            )
-            folded, returns, keeps_steps = (
-                self._fold(edit, ppo),
-                Returns(),
-                edit.translation.is_plain,
-            )
+            teacher, keeps_steps = self._as_teacher(ppo), edit.translation.is_plain
+            folded = self._fold(edit, ppo)
             if folded.loses:
                 with keeping:
                     returns = self._distilled(distiller, teacher, edit, folded)
@@ -169,6 +161,12 @@ class Refitter:
             successor.optimizer.moments[name].copy_(torch.cat(parts))
         report = Report(folded.refit, folded.loses, returns, distiller.budget.spent)
         return successor, report, keeps_steps
+
+    def _as_teacher(self, ppo: PPO) -> Teacher:
+        actor, critic = ppo.actor, ppo.critic
+        if self._make_networks is None:  # These are folded in place.
+            actor, critic = copy.deepcopy((actor, critic))
+        return Teacher(self._chains.old, actor, critic if self._chains.keep_reward() else None)
 
     def _fold(self, edit: Edit, ppo: PPO) -> Fold:
         """Where no fold can be made, return new networks for a student."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pipeline.train.distilling.distiller import Returns
 from pipeline.train.refits.folding import Refit
@@ -17,11 +17,16 @@ class Report(NamedTuple):
     returns: Returns
     steps: int
 
-    def metrics(self) -> dict[str, float]:
-        figures = {} if self.fold is None else self.fold._asdict()
-        figures |= {"return_before": self.returns.teacher, "return_after": self.returns.kept}
-        figures |= {"steps": self.steps}
-        return {f"refit_{name}": x for name, x in figures.items() if x is not None}
+    def add_to(self, metrics: dict[str, Any]) -> None:
+        """Several refits in one update count as one, which lost as much as the worst."""
+        for name, figure in () if self.fold is None else self.fold._asdict().items():
+            earlier = metrics.get(f"refit_{name}", 0.0)  # A saved infinity is None.
+            metrics[f"refit_{name}"] = math.inf if earlier is None else max(earlier, figure)
+        if self.returns.teacher is not None:
+            metrics.setdefault("refit_return_before", self.returns.teacher)
+        if self.returns.kept is not None:
+            metrics["refit_return_after"] = self.returns.kept
+        metrics["refit_steps"] = metrics.get("refit_steps", 0) + self.steps
 
     def __str__(self) -> str:
         returns = self.returns

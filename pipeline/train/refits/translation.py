@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from typing import NamedTuple
 
 from tensordict import TensorDict
 from torch import Tensor
@@ -26,6 +27,21 @@ from pipeline.specs.spec import effective
 _FAR = 10  # Times a usual action, so that a clip shows.
 
 
+class _Side(NamedTuple):
+    """One chain's route, and the level in it at which actions mean the same as in the other's."""
+
+    route: Route
+    level: int
+
+    @property
+    def policys(self) -> FrameSpecs:
+        return self.route.specs(self.route.top)
+
+    def passage(self, steps: TensorDict) -> Passage:
+        """Follow the policy's actions in these steps."""
+        return self.route.passage(steps, _chosen(steps, self.policys), self.route.top)
+
+
 class Translation:
     """Goes toward the env only as far as the two chains differ, as tried on some raw ``steps``.
 
@@ -37,53 +53,29 @@ class Translation:
 
     def __init__(self, old: Plan, new: Plan, steps: TensorDict) -> None:
         self.old, self.new = old, new
-        self._routes = Route(old, draw_as_deployed), Route(new, draw_as_deployed)
-        pairs = itertools.product(*(range(route.top + 1) for route in self._routes))
-        from_policy = sorted(pairs, key=sum, reverse=True)
-        self._levels = next(pair for pair in from_policy if self._meet_at(pair, steps))
-        self.is_plain = self._levels == from_policy[0]
-        for route in () if self.is_plain else self._routes:
-            route.find_lags(steps)
-
-    def _meet_at(self, levels: tuple[int, ...], steps: TensorDict) -> bool:
-        """Whether the same actions at these levels give the env the same."""
-        if not any(levels):
-            return True
-        specs = [route.specs(level) for route, level in zip(self._routes, levels)]
-        if _kinds(specs[0]) != _kinds(specs[1]):
-            return False
-        actions, others = (random_actions(each, steps.shape) for each in specs)
-        for key in (key for key in actions if is_continuous(specs[0][key])):
-            actions[key][:, 1::3], actions[key][:, 2::3] = (
-                others[key][:, 1::3],
-                _FAR * others[key][:, 2::3],
-            )
-        one, other = (
-            route.passage(steps, actions, level).levels[0]
-            for route, level in zip(self._routes, levels)
+        routes = Route(old, draw_as_deployed), Route(new, draw_as_deployed)
+        pairs = itertools.product(
+            *([_Side(x, level) for level in range(x.top + 1)] for x in routes)
         )
-        bounds = {key: effective(self.old.before[key]) for key in chosen_actions(self.old.before)}
-        return all(x.project(one[key]).equal(x.project(other[key])) for key, x in bounds.items())
+        from_policy = sorted(pairs, key=lambda pair: -sum(side.level for side in pair))
+        self._old, self._new = next(pair for pair in from_policy if _meet(pair[0], pair[1], steps))
+        self.is_plain = (self._old, self._new) == from_policy[0]
+        for route in () if self.is_plain else routes:
+            route.find_lags(steps)
 
     def for_new(self, old_steps: TensorDict) -> TensorDict:
         """Return steps that were taken behind the old chain, as if behind the new one."""
-        return self._retaken(old_steps, 0, 1)
+        return old_steps if self.is_plain else _retaken(old_steps, self._old, self._new)
 
     def for_old(self, new_steps: TensorDict) -> TensorDict:
         """The reverse. If the old chain looks at no action, they are zeros, and need no encode."""
-        if self.is_plain or _reads_actions(self.old):
-            return self._retaken(new_steps, 1, 0)
+        if self.is_plain:
+            return new_steps
+        if _reads_actions(self.old):
+            return _retaken(new_steps, self._new, self._old)
         specs = self.old.after
         zeros = {key: specs[key].zero(new_steps.shape) for key in chosen_actions(specs)}
         return _with_actions(new_steps, chosen_actions(self.new.after), zeros)
-
-    def _retaken(self, steps: TensorDict, source: int, target: int) -> TensorDict:
-        if self.is_plain:
-            return steps
-        met = self._passage(source, steps).levels[self._levels[source]]
-        route = self._routes[target]
-        actions = _chosen(route.taken(steps, met, self._levels[target]), route.specs(route.top))
-        return _with_actions(steps, chosen_actions((self.old, self.new)[source].after), actions)
 
     def in_states_of(
         self, old_steps: TensorDict, new_steps: TensorDict
@@ -91,27 +83,47 @@ class Translation:
         """Return the function from any actions of the old policy's in these steps to the new."""
         if self.is_plain:
             return lambda actions: actions
-        passages = self._passage(0, old_steps), self._passage(1, new_steps)
+        old, new = self._old, self._new
+        old_passage, new_passage = old.passage(old_steps), new.passage(new_steps)
 
         def translated(actions: Frame) -> Frame:
-            old, new = self._routes
-            actions = {key: x.to(self.old.after[key].device) for key, x in actions.items()}
-            met = old.inward(actions, passages[0], self._levels[0])
-            return _chosen(new.outward(met, passages[1], self._levels[1]), self.new.after)
+            actions = {key: x.to(old.policys[key].device) for key, x in actions.items()}
+            met = old.route.inward(actions, old_passage, old.level)
+            return _chosen(new.route.outward(met, new_passage, new.level), new.policys)
 
         return translated
 
     def known(self, steps: TensorDict) -> Tensor:
         """Return the steps that have a translation, which a lag takes from those at an edge."""
-        late, early = (route.lags(level) for route, level in zip(self._routes, self._levels))
+        late, early = (side.route.lags(side.level) for side in (self._old, self._new))
         known = in_one_episode(steps, 0)
         for lag in (*(-lag for lag in late), *early):
             known = shifted(known, lag) & in_one_episode(steps, lag)
         return known
 
-    def _passage(self, side: int, steps: TensorDict) -> Passage:
-        route = self._routes[side]
-        return route.passage(steps, _chosen(steps, route.specs(route.top)), route.top)
+
+def _meet(old: _Side, new: _Side, steps: TensorDict) -> bool:
+    """Whether the same actions at these levels give the env the same."""
+    if not (old.level or new.level):
+        return True
+    specs, new_specs = (side.route.specs(side.level) for side in (old, new))
+    if _kinds(specs) != _kinds(new_specs):
+        return False
+    # They are in turn from the old range, from the new one, and from far outside.
+    actions, others = random_actions(specs, steps.shape), random_actions(new_specs, steps.shape)
+    for key in (key for key in actions if is_continuous(specs[key])):
+        actions[key][:, 1::3] = others[key][:, 1::3]
+        actions[key][:, 2::3] = _FAR * others[key][:, 2::3]
+    one, other = (x.route.passage(steps, actions, x.level).levels[0] for x in (old, new))
+    envs = old.route.specs(0)
+    clamps = {key: effective(envs[key]).project for key in chosen_actions(envs)}
+    return all(clamp(one[key]).equal(clamp(other[key])) for key, clamp in clamps.items())
+
+
+def _retaken(steps: TensorDict, source: _Side, target: _Side) -> TensorDict:
+    met = source.passage(steps).levels[source.level]
+    actions = _chosen(target.route.taken(steps, met, target.level), target.policys)
+    return _with_actions(steps, chosen_actions(source.policys), actions)
 
 
 def _kinds(specs: FrameSpecs) -> dict[Key, object]:

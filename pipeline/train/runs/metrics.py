@@ -85,7 +85,11 @@ class MetricsLog:
             name: value
             for name, value in as_json(metrics).items()
             if name not in self._row
-            or (name != "step" and isinstance(value, (int, float)) and value != self._row[name])
+            or (
+                name != "step"
+                and isinstance(value, (int, float, type(None)))
+                and value != self._row[name]
+            )
         }
         if added and self._row:
             self._row |= added

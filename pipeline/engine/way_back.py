@@ -24,7 +24,7 @@ from pipeline.specs.spec import fits_numpy
 _ENCODES, _INVERTS = {"encode", "encode_for"}, {"inverse", "inverse_for", "inverse_tensor"}
 _MOST_CHOICES, _NEWTON_STEPS, _HALVINGS = 4096, 30, 8
 _NUDGE = 0.01  # For finite differences. It is large because actions are float32.
-_ROUNDING, _TOLERANCE, _LEAST_FOUND = 1e-6, 1e-3, 0.99
+_ROUNDING, _TOLERANCE, _LEAST_GAIN, _LEAST_FOUND = 1e-6, 1e-3, 1e-4, 0.99
 
 
 def encoded(stage: Stage, actions: Frame, state: State) -> Frame:
@@ -186,11 +186,13 @@ class _Search:
             slopes.append((self._misses(above) - self._misses(below)) / width)
         jacobian = torch.stack(slopes, -1).nan_to_num(0, 0, 0)
         step = (torch.linalg.pinv(jacobian) @ misses.nan_to_num(0, 0, 0)[..., None])[..., 0]
+        is_done = self._keep_where_better(as_actions(x - step), self._error / 100)  # As on a line.
         # An inverse that saturates gains a little from ever larger actions. That is not enough.
-        least_gain = (self._error / 100).clamp_max(_TOLERANCE * self._size)
-        goal = torch.where(self._is_within(_TOLERANCE), self._error / 100, self._error - least_gain)
+        is_spent = jacobian.norm(dim=1) * reach < _TOLERANCE * misses.norm(dim=1, keepdim=True)
+        step = step.clamp(-reach, reach).masked_fill(is_spent, 0)
+        goal = self._error - (self._error / 100).clamp_max(_LEAST_GAIN * self._size)
         for halving in range(_HALVINGS):
-            tried = as_actions(x - step.clamp(-reach, reach) / 2**halving)
-            goal = goal.where(~self._keep_where_better(tried, goal), 0)
-            if (self._is_within(_TOLERANCE) | (goal == 0)).all():
+            if (is_done := is_done | self._is_within(_TOLERANCE)).all():
                 return
+            tried = as_actions(x - step / 2**halving)
+            is_done = is_done | self._keep_where_better(tried, goal.masked_fill(is_done, 0))

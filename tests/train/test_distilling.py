@@ -236,6 +236,7 @@ def test_the_critic_is_carried_over(tmp_path):
         assert (values(trainer) - before).abs().mean() < 0.15 * before.std()
 
 
+@pytest.mark.slow
 def test_a_student_with_memory_makes_up_for_a_dropped_entry(tmp_path):
     taught(tmp_path, [T.Exclude("flash")], "Cue-v0", take_the_hint, memory="gru", rollout_steps=16)
     edited(tmp_path, lambda chain: chain.__setitem__(0, T.Exclude("hint")))

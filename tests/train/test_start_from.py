@@ -104,7 +104,11 @@ def test_chains_inside_the_batch_keep_the_statistics_of_each_run(tmp_path):
         assert played(tmp_path / name) > 23
 
 
-@pytest.mark.parametrize("options", [{"memory": "gru"}, {"critic_keys": ["state"]}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [pytest.param({"memory": "gru"}, marks=pytest.mark.slow), {"critic_keys": ["state"]}],
+    ids=str,
+)
 def test_agents_that_come_and_go_learn_from_a_function_of_their_whole_batch(options):
     shapes = set()
 

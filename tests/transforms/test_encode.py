@@ -103,6 +103,7 @@ MOVES = torch.tensor([[0.0, 0.0], [2.0, 0.0], [0.0, 2.0]])
     [
         (Unbounded(2), torch.neg, [-0.5, -2]),
         (Unbounded(2), lambda x: x / 100 + 1, [-50, 100]),
+        (Unbounded(2), lambda x: x / 10_000, [5000, 20_000]),
         (Unbounded(2), lambda x: x @ MIXING, [0.5, -1]),
         (Unbounded(2), lambda x: 4 * x.tanh(), [np.arctanh(0.125), np.arctanh(0.5)]),
         (Unbounded(2), lambda x: x**3, [0.5 ** (1 / 3), 2 ** (1 / 3)]),

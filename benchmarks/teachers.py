@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from benchmarks.learning import pipeline
 
-SEEDS = (3, 4, 5)  # The settings were chosen on seed 0.
+SEEDS = (3, 4, 5)  # The settings were chosen on seeds 0 and 1.
 EPISODES = 20
 IMPORTS = ("--import", "examples.edits")
 PIXELS = ("--env-kwargs", '{"from_pixels": true}')
@@ -34,7 +34,7 @@ CASES = {
     "symlog": [Case("HalfCheetah-v5", "symlog")],
     "seven_bins": [Case("HalfCheetah-v5", name) for name in ("seven_bins", "seven_levels")],
     "memory": [Case("Pendulum-v1", "angle_only", ("--memory", "gru"))],
-    "pixels": [Case("CartPole-v1", "frames_only", PIXELS, n) for n in (10_000, 20_000, 50_000)],
+    "pixels": [Case("CartPole-v1", "frames_only", PIXELS, n * 10_000) for n in (1, 2, 3, 5)],
 }
 
 

@@ -125,7 +125,10 @@ def test_agents_that_come_and_go_learn_from_a_function_of_their_whole_batch(opti
         assert trainer.update()["refit_return_after"] == trainer.metrics["refit_return_before"]
         with set_interaction_type(InteractionType.DETERMINISTIC):
             data = trainer.env.rollout(8, trainer.actor, break_when_any_done=False)
-    assert (data["action"] == torch.arange(3)[:, None])[data["valid"][..., 0]].all()
+    # Behind the lag, the choice at an agent's last step never reaches the env, and has no teacher.
+    arrives = (data["valid"] & ~data["next", "done"])[..., 0]
+    assert arrives.sum() == 5 * 2 * (1 + 3 + 2)
+    assert (data["action"] == torch.arange(3)[:, None])[arrives].all()
     assert shapes == {(5, 3), (4, 3)}
 
 

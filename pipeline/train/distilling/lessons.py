@@ -105,9 +105,9 @@ class Tutor:
         if teacher.is_random:
             each = [translated({k: said["draws"][k][:, :, i] for k in keys}) for i in range(_DRAWS)]
             draws = {key: torch.stack([x[key] for x in each], 2) for key in likeliest}
-        for key in () if translation.is_plain else draws:
+        for key in draws:
             # A bin at the edge gets all that lies beyond it, and must not become the likeliest.
-            if not is_continuous(translation.new.after[key]):
+            if not (translation.is_plain or is_continuous(translation.new.after[key])):
                 draws[key][:, :, : _DRAWS // 2] = likeliest[key].unsqueeze(2)
         values = None if teacher.critic is None else said["state_value"]
         return Answers(likeliest, draws, translation.known(old), values)

@@ -60,8 +60,9 @@ class Translation:
         from_policy = sorted(pairs, key=lambda pair: -sum(side.level for side in pair))
         self._old, self._new = next(pair for pair in from_policy if _meet(pair[0], pair[1], steps))
         self.is_plain = (self._old, self._new) == from_policy[0]
-        for route in () if self.is_plain else routes:
-            route.find_lags(steps)
+        if not self.is_plain:
+            for route in routes:
+                route.find_lags(steps)
 
     def for_new(self, old_steps: TensorDict) -> TensorDict:
         """Return steps that were taken behind the old chain, as if behind the new one."""

@@ -17,7 +17,7 @@ from pipeline.arrays.functions import (
     zeros_like,
 )
 from pipeline.arrays.histories import add_discounted, push_frame
-from pipeline.arrays.images import Resampler, channels_first, gray
+from pipeline.arrays.images import Resampler, channels_first, cropped, gray
 
 __all__ = [
     "Constant",
@@ -30,6 +30,7 @@ __all__ = [
     "channels_first",
     "check_finite",
     "checked_indices",
+    "cropped",
     "full_like",
     "gray",
     "library_of",

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from pipeline.arrays.jit import Kernel
@@ -33,6 +35,21 @@ def channels_first(x: Array, dtype: torch.dtype, divisor: int = 1) -> Array:
     out = np.empty((*batch, channels, height, width), NUMPY_DTYPES[dtype])
     _channels_first.run(x.ravel(), out.ravel(), height * width, channels, divisor)
     return out
+
+
+def cropped(x: Array, top: Array, left: Array, rows: int, columns: int) -> Array:
+    """Cut each row of a batch of ``[..., H, W]`` at its own corner, given as int64 ``[*batch]``."""
+    *leading, height, width = x.shape
+    images = x.reshape(math.prod(top.shape), math.prod(leading[top.ndim :]), height, width)
+    top, left = top.reshape(-1), left.reshape(-1)
+    if isinstance(x, Tensor):
+        ys = (top[:, None] + torch.arange(rows, device=top.device))[:, None, :, None]
+        xs = (left[:, None] + torch.arange(columns, device=top.device))[:, None, None, :]
+        parts = images.take_along_dim(ys.to(x.device), 2).take_along_dim(xs.to(x.device), 3)
+    else:
+        windows = sliding_window_view(images, (rows, columns), (2, 3))
+        parts = windows[np.arange(len(images)), :, top, left]
+    return parts.reshape(*leading, rows, columns)
 
 
 def gray(x: Array) -> Array:

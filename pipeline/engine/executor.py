@@ -92,6 +92,6 @@ def _move_statistics(step: Step) -> None:
     """Bring them to the inputs' device. A frozen copy leaves them with the one that learns."""
     transform, moments = step.transform, moments_in(step.transform)
     if moments is not None and not (transform.frozen and len(moments.users) > 1):
-        devices = {key: step.before[key].device for key in step.keys.in_keys or ()}
+        devices = {key: step.before[key].device for key in step.measured}
         # The meta device would lose what has been learned.
         moments.move({key: to for key, to in devices.items() if to.type != "meta"}, transform)

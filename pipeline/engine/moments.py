@@ -63,10 +63,12 @@ class Moments:
             if not table.is_meta and self.views.get(key, table)[TOTAL, COUNT] > 0
         ]
 
-    def check_fit(self, specs: Mapping[Key, TensorSpec]) -> None:
-        """Raise if what has been learned does not fit these inputs."""
+    def check_fit(self, specs: Mapping[Key, TensorSpec], may_lack: bool) -> None:
+        """Raise if what has been learned does not fit these inputs, which ``may_lack`` some."""
         misfits = [
-            k for k, shape in self.shapes.items() if k not in specs or specs[k].shape != shape
+            key
+            for key, shape in self.shapes.items()
+            if (specs[key].shape != shape if key in specs else not may_lack)
         ]
         for key in misfits:
             if key in self.learned_keys():

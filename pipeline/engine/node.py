@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from inspect import getmro
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ class Node(nn.Module):
     render: Callable[..., Frame]
     inverse: Callable[..., Frame]
     encode: Callable[..., Frame]
+    fit_statistics: Callable[[Callable[[], Iterable[Frame]]], None]
 
     check_settings: Callable[[], None]
     choose_keys: Callable[[FrameSpecs], Keys]
@@ -66,6 +67,8 @@ class Node(nn.Module):
     frozen: bool
     is_pairwise: bool
     draws_mark_start: bool
+    chunk_length: int
+    moves_entries: bool
     settings_that_keep_state: tuple[str, ...]
     settings_that_keep_meaning: tuple[str, ...]
     settings_in_state_dict: tuple[str, ...]
@@ -104,6 +107,24 @@ def env_of(node: Node) -> ChainHolder | None:
 
 def moments_in(node: Node) -> Moments | None:
     return None if node.statistics is None else moments_of(node.statistics)
+
+
+def is_fitted(node: Node) -> bool:
+    """Whether its statistics come from ``fit`` alone, and from no live step."""
+    return overrides(type(node), "fit_statistics")
+
+
+def measured_keys(node: Node, keys: Keys, specs: FrameSpecs) -> tuple[Key, ...]:
+    """Return the inputs of which it has statistics, if it has any."""
+    actions = keys.in_keys_inv if is_fitted(node) and not specs.recorded else None
+    return (*(keys.in_keys or ()), *(actions or ()))
+
+
+def note_new_statistics(node: Node) -> None:
+    """That is an edit of each copy that shares them."""
+    moments = moments_in(node)
+    for user in {node, *(moments.users if moments else ())}:
+        note_edit(user)
 
 
 # Whose code the hooks are.

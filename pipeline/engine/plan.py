@@ -18,6 +18,8 @@ from pipeline.engine.node import (
     Revisions,
     active_hooks,
     changes_in,
+    is_fitted,
+    measured_keys,
     moments_in,
     on_trial,
     running_leaves,
@@ -66,6 +68,11 @@ class Step:
     @cached_property
     def name(self) -> str:
         return describe(self.position, self.transform)
+
+    @property
+    def measured(self) -> tuple[Key, ...]:
+        """The inputs of which it has statistics, if it has any."""
+        return measured_keys(self.transform, self.keys, self.before)
 
     @property
     def inverse_takes_state(self) -> bool:
@@ -170,6 +177,13 @@ class Plan:
     before: FrameSpecs
     after: FrameSpecs
 
+    @property
+    def reads_actions(self) -> bool:
+        """Whether any entry or statistic depends on the actions."""
+        actions = {key for step in self.steps for key in step.received}
+        readers = [step for step in self.steps if step.writes or "learn" in step.hooks]
+        return any(not actions.isdisjoint(s.reads) and s.hooks - {"inverse"} for s in readers)
+
     def truncator(self) -> Step | None:
         """Return the first step that declares that it ends episodes."""
         return next((s for s in self.steps if set(s.keys.writes or ()) & set(FLAGS)), None)
@@ -211,7 +225,7 @@ class Plan:
             vars(step.transform).update(step.attributes, input_specs=step.before)
             if (moments := moments_in(step.transform)) is not None:
                 moments.users.add(step.transform)
-                for key in step.keys.in_keys or ():
+                for key in step.measured:
                     moments.allocate(key, step.before[key].shape, step.before[key].device)
         return self
 
@@ -233,11 +247,15 @@ class Plan:
             } | written
         return origins, provenance
 
-    def lookback(self) -> dict[Key, Lookback]:
-        """Return, for the reward and each output observation, what it needs of earlier steps."""
+    def lookback(self, env_actions: bool = False) -> dict[Key, Lookback]:
+        """Return, for the reward and each output observation, what it needs of earlier steps.
+
+        Args:
+            env_actions: Whether those are known, and need not be worked out from the policy's.
+        """
         needs: dict[Key, Lookback] = {}
         for index, step in enumerate(self.steps):
-            needs |= _lookback_of_actions(self.steps[index + 1 :], step)
+            needs |= _lookback_of_actions([] if env_actions else self.steps[index + 1 :], step)
             written = {}
             for key, sources in step.flows():
                 inherited = [needs[source] for source in sources if source in needs]
@@ -288,7 +306,23 @@ def resolve(chain: Node, specs: FrameSpecs) -> Plan:
         except (KeyError, IndexError, TypeError, ValueError, RuntimeError) as error:
             raise _explained(error, describe(position, transform), after) from error
         after = steps[-1].after
+    if any(step.transform.moves_entries for step in steps):
+        _check_moved_last(steps)
     return Plan(chain, steps, specs, after)
+
+
+def _check_moved_last(steps: list[Step]) -> None:
+    moved_by: dict[Key, Step] = {}
+    for step in steps:
+        for key, sources in step.flows() if step.keys.in_keys else ():
+            mover = next((moved_by[each] for each in sources if each in moved_by), None)
+            if mover is not None and step.history and "update" in step.hooks:
+                raise ValueError(
+                    f"The {mover.name} moves each frame on its own, and the {step.name} would "
+                    "then join frames that do not line up. Swap the two."
+                )
+            if mover is not None or step.transform.moves_entries:
+                moved_by[key] = mover or step
 
 
 def _resolve_step(position: Position, transform: Node, specs: FrameSpecs) -> Step:
@@ -305,7 +339,8 @@ def _resolve_step(position: Position, transform: Node, specs: FrameSpecs) -> Ste
                 f"It cannot both read and rename the action {key!r}. Use two transforms."
             )
     if (moments := moments_in(trial)) is not None:
-        moments.check_fit({key: specs[key] for key in keys.in_keys or ()})
+        measured = {key: specs[key] for key in measured_keys(trial, keys, specs)}
+        moments.check_fit(measured, may_lack=is_fitted(trial))
     return Step(
         position=position,
         transform=transform,

@@ -13,6 +13,7 @@ from numpy import ndarray
 
 from pipeline.arrays.moments import (
     COUNT,
+    MEAN,
     TOTAL,
     add_samples,
     deviation,
@@ -110,6 +111,14 @@ class Statistics:
 
         return standardised
 
+    def mean_and_deviation(self, key: Key, like: Array) -> tuple[Array, Array]:
+        """Return them in float64, of the kind of ``like``. This is quick enough for a hook."""
+        table = self._moments.views.get(key)
+        if type(like) is not ndarray or table is None or not table[TOTAL, COUNT]:
+            return self.mean(key, like), self.var(key, like) ** 0.5
+        mean, m2 = table[TOTAL, MEAN:].reshape(2, *self._moments.shapes[key])
+        return mean.copy(), np.sqrt(m2 / table[TOTAL, COUNT])
+
     def _for_kernels(self, spec: TensorSpec) -> Mapping[Key, ndarray]:
         return {} if spec.dtype == torch.float16 else self._moments.views  # Numba lacks float16.
 
@@ -148,7 +157,9 @@ class Statistics:
 
     def _shaped(self, key: Key, values: torch.Tensor, like: Array) -> Array:
         values = values.reshape(self._moments.shapes[key])
-        return as_numpy(values) if isinstance(like, NUMPY) else values
+        if isinstance(like, NUMPY):
+            return as_numpy(values)
+        return values if like is None else values.to(like.device)
 
     def _known(self, name: Key) -> Key:
         key = as_key(name)

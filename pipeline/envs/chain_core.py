@@ -19,6 +19,7 @@ from pipeline.engine.modes import plain_torch, restoring_modes
 from pipeline.engine.node import State, env_of
 from pipeline.engine.ownership import ChainHolder, adopt, owners_of, release
 from pipeline.engine.plan import Plan, Provenance, StateOrigin, resolve
+from pipeline.engine.recorded.checks import waiting_for_fit
 from pipeline.engine.work import Received
 from pipeline.envs.base import EnvBase, core_of, keeping_statistics
 from pipeline.envs.core import Core, Episode, Prepared, StateDict, StateHolder
@@ -55,12 +56,13 @@ class PreparedChain(Prepared):
 
     @cached_property
     def executor(self) -> Executor:
+        adapt = self._adapt or (lambda stage: stage)
         return Executor(
             self.plan,
             on_tensors=self.layout.on_tensors,
             start=self.base.count,
             draw=self._generators.draw,
-            adapt=self._adapt,
+            adapt=lambda stage: adapt(waiting_for_fit(stage)),
         )
 
     def chains(self) -> list[Chain]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pipeline.arrays import library_of
 from pipeline.arrays.values import Array, can_read_freely
-from pipeline.engine.recorded.replay import can_follow
+from pipeline.engine.recorded.episodes import can_follow
 from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
 from pipeline.keys import NEXT, RAW, STEP_INDEX, Key, flatten, join, path
 

@@ -17,6 +17,7 @@ from pipeline.transforms.catalogue.casting import (
     Embed,
     OneHotEncode,
 )
+from pipeline.transforms.catalogue.chunks import ActionChunk
 from pipeline.transforms.catalogue.endings import (
     RandomTruncationTransform,
     ReplaceNonFinite,
@@ -24,7 +25,14 @@ from pipeline.transforms.catalogue.endings import (
 )
 from pipeline.transforms.catalogue.episodes import InitTracker, StepCounter, TensorDictPrimer
 from pipeline.transforms.catalogue.history import CatFrames, LastAction, TimeMaxPool
-from pipeline.transforms.catalogue.images import CenterCrop, Crop, GrayScale, Resize, ToTensorImage
+from pipeline.transforms.catalogue.images import (
+    CenterCrop,
+    Crop,
+    GrayScale,
+    RandomCrop,
+    Resize,
+    ToTensorImage,
+)
 from pipeline.transforms.catalogue.imperfections import (
     ActionSmoothing,
     AddNoise,
@@ -32,6 +40,7 @@ from pipeline.transforms.catalogue.imperfections import (
     StickyAction,
 )
 from pipeline.transforms.catalogue.normalization import RewardNorm, VecNorm
+from pipeline.transforms.catalogue.ranges import RangeNorm
 from pipeline.transforms.catalogue.reward_terms import LineariseRewards
 from pipeline.transforms.catalogue.rewards import (
     RewardClipping,
@@ -74,6 +83,7 @@ from pipeline.transforms.tensor import TensorTransform
 Exclude, Rename, Select = ExcludeTransform, RenameTransform, SelectTransform
 
 __all__ = [
+    "ActionChunk",
     "ActionClip",
     "ActionDiscretizer",
     "ActionMask",
@@ -104,7 +114,9 @@ __all__ = [
     "ObservationNorm",
     "OneHotEncode",
     "PermuteTransform",
+    "RandomCrop",
     "RandomTruncationTransform",
+    "RangeNorm",
     "Rename",
     "RenameTransform",
     "ReplaceNonFinite",

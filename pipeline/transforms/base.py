@@ -18,11 +18,15 @@ from pipeline.engine.node import (
     author_of,
     declare_keys,
     moments_in,
+    note_new_statistics,
     original_of,
     set_frozen,
     takes_arrays,
 )
-from pipeline.engine.recorded.actions import run_inverse
+from pipeline.engine.recorded.actions import Whose
+from pipeline.engine.recorded.batches import Recorded
+from pipeline.engine.recorded.fitting import fitted_copies
+from pipeline.engine.recorded.inverses import run_inverse
 from pipeline.engine.recorded.transitions import run_recorded
 from pipeline.engine.statistics import Statistics
 from pipeline.engine.way_back import searched
@@ -81,6 +85,9 @@ class Transform(Node):
         settings_that_keep_meaning: Those whose change lets that of later transforms go on.
         settings_in_state_dict: The switches that give its saved tensors their meaning.
         draws_mark_start: Whether its first draw is 1 in an env's first episodes, and later 0.
+        chunk_length: If not 0, each action in ``out_keys_inv`` holds so many consecutive ones of
+            the env's, along its first dimension.
+        moves_entries: Whether it shifts each frame at random, so that none may be stacked later.
         frozen: Whether it has been stopped from learning. A chain is if all its members are.
         declared_keys: The ``Keys`` that it was given.
         bound_keys: The ``Keys`` with their defaults, once its chain has resolved.
@@ -97,6 +104,8 @@ class Transform(Node):
     settings_that_keep_meaning: tuple[str, ...] = ()
     settings_in_state_dict: tuple[str, ...] = ()
     draws_mark_start = False
+    chunk_length = 0
+    moves_entries = False
     frozen = False
 
     _reads_only = False  # Made by shared_copy(frozen=True), so no other copy can unfreeze it.
@@ -155,7 +164,7 @@ class Transform(Node):
         """
         return frame
 
-    # The way back, which only learning from a teacher needs.
+    # What only learning from a teacher or a dataset needs.
 
     def encode(self, frame: Frame, state: Any = None) -> Frame:
         """Map a frame of the env's actions to the policy's that come nearest.
@@ -163,6 +172,13 @@ class Transform(Node):
         By default they are searched for through ``inverse``, which raises if that fails.
         """
         return searched(self, frame, state)
+
+    def fit_statistics(self, read: Callable[[], Iterable[Frame]]) -> None:
+        """Set ``statistics`` in ``fit``, for a subclass that has no ``learn``.
+
+        Each call of ``read`` goes through the data, and gives arrays of shape ``[n, *shape]`` for
+        ``in_keys`` and ``in_keys_inv``.
+        """
 
     # What is asked once, when the chain resolves.
 
@@ -198,21 +214,53 @@ class Transform(Node):
         data: TensorDictBase,
         specs: FrameSpecs | Composite | None = None,
         *,
+        actions: Whose | None = None,
         pad: bool = False,
     ) -> TensorDictBase:
         """Return recorded ``data`` with its root and ``"next"`` transformed.
 
         Episodes begin where raw steps say so, and in other data at step 0 and after each end.
-        Actions stay as they are, nothing is learned, and neither ``data`` nor any live env changes.
+        Nothing is learned, and neither ``data`` nor any live env changes.
 
         Args:
             data: Transitions. A chain with history needs a dimension named ``"time"``.
             specs: The ``specs`` or the ``observation_spec`` of the env that produced the data.
                 By default, the specs last resolved if they fit, and otherwise inferred ones.
+            actions: ``"env"`` if the recorded actions are the env's, which then come out as the
+                policy's. ``"policy"`` leaves them as they are. That is the default, unless the
+                data marks them as the env's, or their shape shows that they are no chunks.
             pad: Where raw steps lack the earlier ones that the chain needs, go on as if their
                 episode began there.
         """
-        return run_recorded(self, data, specs, pad=pad)
+        return run_recorded(self, data, specs, actions=actions, pad=pad)
+
+    def fit(
+        self: T,
+        data: Recorded,
+        specs: FrameSpecs | Composite | None = None,
+        *,
+        actions: Whose | None = None,
+        pad: bool = False,
+    ) -> T:
+        """Replace the statistics of each transform by those of raw ``data``, and return this chain.
+
+        Each observation counts once, without decay. The transforms are fitted in turn, each on
+        the final output of those before it. One that is frozen keeps what it has learned. If
+        anything fails, nothing changes.
+
+        Args:
+            data: A TensorDict, a ``ReplayBuffer``, or TensorDicts that can be iterated over again,
+                as a list or a ``DataLoader`` can. An episode may go on from one to the next.
+            specs, actions, pad: As in a call of the chain.
+
+        >>> from tensordict import TensorDict
+        >>> from pipeline.transforms import VecNorm
+        >>> data = TensorDict(x=torch.tensor([1.0, 3.0]), batch_size=[2])
+        >>> VecNorm().fit(data)(data)["x"]
+        tensor([-1.,  1.])
+        """
+        take_statistics(fitted_copies(self, data, specs, actions, pad))
+        return self
 
     def inv(self, data: TensorDictBase, specs: FrameSpecs | None = None) -> TensorDictBase:
         """Return a copy of recorded ``data`` with the policy's actions as the env takes them.
@@ -302,7 +350,7 @@ class Transform(Node):
         for leaf in leaves_of(self):
             if (moments := moments_in(leaf)) is not None:
                 moments.reset()
-                ownership.note_edit(leaf)
+                note_new_statistics(leaf)
 
     def all_reduce(self, group: ProcessGroup | None = None) -> None:
         """Merge the statistics of all ranks of a ``torch.distributed`` group.
@@ -393,6 +441,19 @@ class Transform(Node):
 def leaves_of(chain: Transform) -> list[Transform]:
     """Return the transforms in ``chain`` that do the work, at any depth."""
     return [cast(Transform, leaf) for _, leaf in all_leaves(chain)]
+
+
+@uninterrupted
+def take_statistics(copies: Mapping[Node, Node]) -> None:
+    """Load each transform from its fitted copy, or raise and load none."""
+    states = {leaf: fitted.state_dict() for leaf, fitted in copies.items()}
+    try:
+        for leaf, state in states.items():
+            state_format.check(leaf, state)
+    except ValueError as error:
+        raise ValueError(f"The data does not fit the env that the chain is in. {error}") from None
+    for leaf, state in states.items():
+        state_format.load_checked(leaf, state, strict=True, assign=False)
 
 
 def reads_only(transform: Transform) -> bool:

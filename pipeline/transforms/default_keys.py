@@ -72,6 +72,12 @@ class ChoosesMeasurements:
     def _candidates(self, specs: FrameSpecs) -> list[Key]:
         return specs.observation_keys if self.takes_all else measurements(specs)
 
+    def _float_candidates(self, specs: FrameSpecs) -> tuple[Key, ...]:
+        keys = tuple(key for key in self._candidates(specs) if specs[key].dtype.is_floating_point)
+        if not keys:
+            raise ValueError("There is no float observation to normalise. Pass in_keys.")
+        return keys
+
 
 def takes_all(transform: object) -> bool | None:
     """Return whether its default keys spare no observation, or ``None`` if it uses none."""

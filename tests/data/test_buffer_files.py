@@ -16,7 +16,7 @@ from tensordict import TensorDict
 
 from pipeline.data import ReplayBuffer
 from pipeline.envs import GymEnv, TransformedEnv
-from pipeline.transforms import CatFrames
+from pipeline.transforms import ActionScaling, CatFrames
 from tests.toys import assert_same
 
 # Capacity 4, after five steps through the observations 1, 2, 3, 4, end, 11, 12, 13.
@@ -34,6 +34,16 @@ def test_a_file_of_version_1_loads_with_its_episodes_and_priorities():
     assert steps["next", "reward"][:, 0].tolist() == [3.5, 3, 2, 2]
     batch = buffer.sample(50)
     torch.testing.assert_close(batch["weight"][:, 0], 1 / batch["index"])
+
+
+def test_a_file_of_version_2_goes_on_taking_actions_as_the_envs():
+    # It holds the actions 2 and 4.
+    buffer = ReplayBuffer.load(VERSION_1.with_name("buffer-v2.zip"), ActionScaling(loc=2, scale=2))
+    buffer.extend(
+        TensorDict(observation=torch.ones(1, 1), action=torch.zeros(1, 1), batch_size=[1])
+    )
+    assert buffer.actions == "env" and buffer[:]["action"].tolist() == [[0], [1], [-1]]
+    assert ReplayBuffer.load(VERSION_1).actions is None
 
 
 @pytest.mark.parametrize("alpha", [None, 0.6])
@@ -84,7 +94,7 @@ def as_npy(values):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
         ({"format": "other"}, "format is 'other'"),
         ({"count": 3}, "previous does not have shape"),
         ({"settings": {}}, "not a whole file"),

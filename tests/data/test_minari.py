@@ -210,5 +210,5 @@ def test_a_buffer_with_a_chain_gives_back_the_live_steps():
 def test_steps_say_where_they_stand_and_that_their_actions_are_the_envs():
     data = from_minari(record(gym.make("Pendulum-v1", max_episode_steps=2), 5)[1])
     assert data["index_in_episode"].flatten().tolist() == [0, 1, 0, 1, 0]
-    with pytest.raises(ValueError, match="are the env's, and the ActionScaling"):
-        ActionScaling()(data)
+    scaled = ActionScaling()(data, specs=GymWrapper(gym.make("Pendulum-v1")).specs)
+    assert scaled["action"].equal(data["action"] / 2)

@@ -11,7 +11,7 @@ import torch
 
 from pipeline import transforms as T
 from pipeline.data import ReplayBuffer
-from pipeline.envs import GymEnv, GymWrapper, SerialEnv, TransformedEnv
+from pipeline.envs import GymWrapper, SerialEnv, TransformedEnv
 from pipeline.objectives import n_step_transitions
 from tests.data.test_buffer_chains import KEY, live_env, noise, rollout
 from tests.toys import Counting, Opaque, assert_same
@@ -279,23 +279,6 @@ def test_statistics_that_have_seen_nothing_are_refused_until_they_have():
     norm.statistics.update({KEY: raw[KEY]})
     for out in norm(raw), buffer[:]:
         torch.testing.assert_close(out[KEY], torch.tensor([[-1.0], [1.0]]))
-
-
-@pytest.mark.parametrize("in_env", [False, True])
-def test_the_envs_actions_pass_a_clip_and_are_refused_by_a_scaling(in_env):
-    data = GymEnv("Pendulum-v1").rollout(3).set("is_env_action", torch.ones(3, 1, dtype=torch.bool))
-    chain = T.Compose(T.ActionClip())
-    env = TransformedEnv(GymEnv("Pendulum-v1"), chain) if in_env else None
-    (buffer := ReplayBuffer(9, chain)).extend(data)
-    assert chain(data)["action"].equal(data["action"]) and buffer[:]["action"].equal(data["action"])
-    chain.insert(0, T.ActionScaling())
-    for use in chain, buffer.extend, lambda _: buffer.sample(1):
-        with pytest.raises(ValueError, match="are the env's, and the ActionScaling"):
-            use(data)
-    with pytest.raises(ValueError, match="the env's already"):
-        chain.inv(data)
-    assert chain(data.exclude("is_env_action"))["action"].equal(data["action"])
-    del env
 
 
 @pytest.mark.parametrize("more", [[], [T.OneHotEncode(["action"], num_classes=2)]])

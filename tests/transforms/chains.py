@@ -14,12 +14,15 @@ from torch import nn
 
 from pipeline import transforms as T
 from pipeline.envs import GymWrapper, SerialEnv
-from pipeline.keys import NEXT, is_under
+from pipeline.keys import NEXT, is_under, nest
 from pipeline.specs import Bounded, Categorical, MultiCategorical, Unbounded
+from pipeline.specs.frame import chosen_actions
+from pipeline.specs.spec import mask_key_of
 from tests.toys import Opaque, Sampling
 
 # fmt: off
 TABLE = {
+    T.ActionChunk: lambda p: T.ActionChunk(2, p.of(None, 1), p.action(unmasked)),
     T.ActionClip: lambda p: T.ActionClip(p.action(real)),
     T.ActionDiscretizer: lambda p: T.ActionDiscretizer(3, *p.action(boxed), *p.new(), p.of("median", "low", "high")),
     T.ActionMask: lambda p: T.ActionMask(*p.action(maskable), p.named("mask", Sampler.mask)),
@@ -48,7 +51,9 @@ TABLE = {
     T.ObservationNorm: lambda p: T.ObservationNorm(0.5, p.of(2, -3), *p.pair(number), standard_normal=p.flag()),
     T.OneHotEncode: lambda p: T.OneHotEncode(*p.pair(choices)),
     T.PermuteTransform: lambda p: T.PermuteTransform((-1, -2), *p.pair(matrix)),
+    T.RandomCrop: lambda p: T.RandomCrop(p.of(2, (3, 4)), [p.key(image)], [("moved", f"by{p.random.getrandbits(32)}")]),
     T.RandomTruncationTransform: lambda p: T.RandomTruncationTransform(2, 4, 0.5) if p.may_truncate else T.Compose(),
+    T.RangeNorm: lambda p: p.fitted(T.RangeNorm(*p.pair(number), p.of(None, p.action(real)), quantile=p.of(0.0, 0.1), clip=p.of(None, 1.5))),
     T.RenameTransform: lambda p: T.Rename([p.key()], p.new(), p.action(), p.new(), p.flag()),
     T.ReplaceNonFinite: lambda p: T.ReplaceNonFinite(p.of(None, [p.key()])),
     T.Resize: lambda p: T.Resize(5, 3, p.of("bilinear", "bicubic", "nearest", "area"), *p.pair(image)),
@@ -88,6 +93,7 @@ def column(spec): return spec.shape[-1:] == (1,)
 def choice(spec): return isinstance(spec, Categorical) and spec.dtype == torch.int64
 def choices(spec): return choice(spec) or isinstance(spec, MultiCategorical)
 def maskable(spec): return choice(spec) and spec.n == 3 and not spec.shape
+def unmasked(spec): return mask_key_of(spec) is None
 def photo(spec): return spec.dtype == torch.uint8 and spec.shape == (6, 5, 3)
 def rgb(spec): return spec.shape[-3:-2] == (3,)
 def image(spec): return matrix(spec) and spec.shape[-2] >= 3 and spec.shape[-1] >= 5 and number(spec)
@@ -192,7 +198,9 @@ class Picker:
         return self.of(False, True)
 
     def key(self, fits=anything):
-        return self.of(*(key for key in self.specs.observation_keys if fits(self.specs[key])))
+        # What a RandomCrop has moved may not be stacked.
+        keys = [key for key in self.specs.observation_keys if not is_under(key, "moved")]
+        return self.of(*(key for key in keys if fits(self.specs[key])))
 
     def named(self, key, spec):
         free = "_action_mask" not in self.specs
@@ -211,6 +219,13 @@ class Picker:
 
     def pair(self, fits=anything):
         return [self.key(fits)], self.maybe_new()
+
+    def fitted(self, transform):
+        generator = torch.Generator().manual_seed(self.random.getrandbits(32))
+        specs = self.specs.to("cpu")
+        keys = [*specs.observation_keys, *chosen_actions(specs)]
+        data = nest({key: specs[key].rand(20, generator=generator) for key in keys}, [20])
+        return transform.fit(data, specs)
 
     def make(self, line):
         """Return the transform of a line, and move on to the specs after it."""

@@ -28,7 +28,12 @@ STEPS = 8
 # Set LAW_ROUNDS to search further than the suite has time for.
 ROUNDS = int(os.environ.get("LAW_ROUNDS", "1"))
 LINES = list(TABLE)
-RANDOM = (transforms.AddNoise, transforms.RandomTruncationTransform, transforms.StickyAction)
+RANDOM = (
+    transforms.AddNoise,
+    transforms.RandomCrop,
+    transforms.RandomTruncationTransform,
+    transforms.StickyAction,
+)
 
 
 def name(line):

@@ -103,7 +103,7 @@ def test_inv_needs_no_env_where_it_needs_no_bounds():
 
     data = actions(action=[[3.0], [5.0]])
     assert_same(make(T).inv(data), make(envs).inv(data.clone()))
-    with pytest.raises(TypeError, match="by the steps before it"):
+    with pytest.raises(ValueError, match="needs consecutive steps"):
         T.Delay(1, in_keys_inv=["action"]).inv(data)
 
 

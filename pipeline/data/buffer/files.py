@@ -25,8 +25,8 @@ from pipeline.keys import as_key, path
 
 __all__: list[str] = []
 
-FORMAT, VERSION = "pipeline.ReplayBuffer", 1
-SETTINGS = ("capacity", "alpha", "beta", "n_step", "gamma")
+FORMAT, VERSION = "pipeline.ReplayBuffer", 2
+SETTINGS = ("capacity", "actions", "alpha", "beta", "n_step", "gamma")
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in HELD_AS}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 # What zipfile, json and NumPy raise on bytes that are not what they expect.
@@ -99,7 +99,8 @@ def load(
         check_version(str(file), version, VERSION)
         with _blaming(file):
             directory = directory or (file.parent.absolute() if header["mapped"] else None)
-            contents = empty({name: header["settings"][name] for name in SETTINGS})
+            settings = header["settings"] | ({"actions": None} if version == 1 else {})
+            contents = empty({name: settings[name] for name in SETTINGS})
             contents.generator.bit_generator.state = header["generator"]
             streams = None
             if header["fields"]:

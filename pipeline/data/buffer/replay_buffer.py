@@ -22,9 +22,10 @@ from pipeline.data.buffer.indices import as_positions, as_updates
 from pipeline.data.buffer.n_step import N_STEP_KEYS, check_n_step_fields, read_n_step
 from pipeline.data.buffer.priorities import Priorities
 from pipeline.data.buffer.readers import Reader, reader_for
-from pipeline.data.buffer.storage import Storage
+from pipeline.data.buffer.storage import MISSING, Storage
 from pipeline.data.buffer.streams import Streams
 from pipeline.engine.modes import restoring_modes
+from pipeline.engine.recorded.actions import Specs, Whose, check_whose
 from pipeline.engine.recorded.raw_or_not import check_is_raw
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import ENV_ACTION, STEP_INDEX, TIME, VALID, Frame, flatten, nest, path
@@ -62,6 +63,9 @@ class ReplayBuffer:
         transform: A chain to run on whatever is read, such as ``env.transform`` on a buffer fed
             with ``data["raw"]``. It is borrowed: its edits and statistics show in the next sample,
             as does a chain that replaces it in its env.
+        actions: ``"env"`` or ``"policy"``, to mark each step that is written as having their
+            actions. The env's are read as the policy's, as in a call of the chain.
+        specs: Those of the env under the chain, if that needs them and is in none.
         alpha: Sample in proportion to ``priority ** alpha``, and add ``"index"`` (int64 ``[n]``)
             and the importance ``"weight"`` (float32 ``[n, 1]``). By default, sample uniformly.
         beta: The exponent of the importance weights, 0.4 by default.
@@ -86,6 +90,8 @@ class ReplayBuffer:
         capacity: int,
         transform: Member | None = None,
         *,
+        actions: Whose | None = None,
+        specs: Specs = None,
         alpha: float | None = None,
         beta: float | None = None,
         n_step: int | None = None,
@@ -94,6 +100,9 @@ class ReplayBuffer:
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         self._capacity = as_count("capacity", capacity, limit=limits.BUFFER_STEPS)
+        check_whose(actions)
+        self._actions, self._specs = actions, specs
+        self._has_env_actions = False
         self._priorities: Priorities | None = None
         self._beta = 0.4
         if alpha is not None:
@@ -142,8 +151,13 @@ class ReplayBuffer:
     def transform(self, transform: Member | None) -> None:
         chain = None if transform is None else as_transform(transform)
         if self._streams is not None:
-            self._reader = reader_for(chain, self._streams.storage.fields)
+            self._reader = self._reader_for(chain, self._streams.storage.fields)
         self._borrowed = Borrowed(chain)
+
+    @property
+    def actions(self) -> Whose | None:
+        """Whose actions all that is written has, or ``None`` if the data is to say."""
+        return self._actions
 
     @property
     def alpha(self) -> float | None:
@@ -187,7 +201,7 @@ class ReplayBuffer:
         Args:
             from_reset, raw: As in ``extend``.
         """
-        leaves, streams = _leaves(data), self._streams
+        leaves, streams = self._leaves(data), self._streams
         if data.batch_size:
             raise ValueError(
                 f"add takes one transition, but got batch shape {tuple(data.batch_size)}. "
@@ -219,7 +233,7 @@ class ReplayBuffer:
                 unless it comes after a stored ``done``.
             raw: For steps without an index: they have not been through the buffer's chain.
         """
-        leaves = _leaves(data)
+        leaves = self._leaves(data)
         batch, names = tuple(data.batch_size), list(data.names)
         if not batch:
             raise ValueError(
@@ -273,6 +287,8 @@ class ReplayBuffer:
                 raise ValueError(
                     f"This buffer holds {key!r} as {fields[key]}, and the other as {field}."
                 )
+        if other._has_env_actions:
+            self._take_env_actions(fields)
         streams = self._storing(fields)
         count = streams.storage.count
         try:
@@ -372,6 +388,26 @@ class ReplayBuffer:
 
         return (read(order[start : start + size]) for start in range(0, len(order), size))
 
+    def raw_batches(self) -> Iterator[TensorDict]:
+        """Yield each step once and without the chain, episode after episode, as ``fit`` reads them.
+
+        The index in an episode counts from the first of its steps that is held. Steps that were
+        written without their order come without a dimension of time.
+        """
+        with self._access.lock:
+            storage = self._ready_storage()
+            contents = self._clears, storage.oldest
+            slots, index = sampling.by_episode(storage)
+            is_ordered = 2 * np.sum(storage.previous[slots] == MISSING) <= len(slots) + 1
+        for chunk in storage.chunks(len(slots)):
+            with self._access.lock:
+                if (self._clears, storage.oldest) != contents:
+                    raise RuntimeError("Steps were cleared or overwritten while they were read.")
+                steps = storage.values(slots[chunk])
+                self._access.check_read()
+            steps |= {STEP_INDEX: index[chunk, None]} if is_ordered else {}
+            yield _as_tensordict(steps, slots[chunk].shape, [TIME] if is_ordered else None)
+
     def __getitem__(self, indices: Any) -> TensorDict:
         """Return steps by an integer, slice, mask or array of positions, with 0 the oldest.
 
@@ -393,7 +429,7 @@ class ReplayBuffer:
     # Files.
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write everything but the transform to one file, which is replaced only when whole."""
+        """Write all but the transform and specs to one file, which is replaced only when whole."""
         with self._access.lock:
             files.save(self._contents(), Path(path), self._access.check_read)
 
@@ -403,6 +439,7 @@ class ReplayBuffer:
         path: str | os.PathLike[str],
         transform: Member | None = None,
         *,
+        specs: Specs = None,
         scratch_dir: str | os.PathLike[str] | None = None,
     ) -> ReplayBuffer:
         """Return a buffer that goes on as the saved one would have. The file is only read.
@@ -415,8 +452,9 @@ class ReplayBuffer:
         saved = files.load(
             Path(path), directory, lambda settings: ReplayBuffer(**settings, seed=0)._contents()
         )
-        buffer = cls(**saved.settings, seed=0, scratch_dir=saved.directory)
+        buffer = cls(**saved.settings, specs=specs, seed=0, scratch_dir=saved.directory)
         buffer._generator, buffer._streams = saved.generator, saved.streams
+        buffer._has_env_actions = _marks_env_actions(saved.streams)
         buffer._priorities, buffer.transform = saved.priorities, transform
         return buffer
 
@@ -436,7 +474,21 @@ class ReplayBuffer:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_transform" in state:  # Pickled before a buffer followed its env.
             state["_borrowed"] = Borrowed(state.pop("_transform"))
-        vars(self).update({"_access": Access(mapped=False), **state})
+        earlier = {"_access": Access(mapped=False), "_actions": None, "_specs": None}
+        vars(self).update(
+            earlier | {"_has_env_actions": _marks_env_actions(state["_streams"])} | state
+        )
+
+    def _leaves(self, data: TensorDictBase) -> Frame:
+        if type(data) is not TensorDict and not isinstance(data, TensorDictBase):
+            raise TypeError(
+                f"A buffer stores a TensorDict, but got {type(data).__name__}. "
+                "Wrap a dict as TensorDict(data, batch_size)."
+            )
+        leaves = flatten(data)
+        if self._actions is not None:
+            leaves[ENV_ACTION] = torch.full((*data.shape, 1), self._actions == "env", device="cpu")
+        return leaves
 
     def _fields_for(self, leaves: Frame, batch_dims: int) -> Fields:
         if self._streams is None:
@@ -448,10 +500,16 @@ class ReplayBuffer:
         chain = self._borrowed.chain
         if chain is not None and not raw and STEP_INDEX not in leaves:
             check_is_raw(chain, leaves, batch)
-        streams = self._storing(fields)
-        if ENV_ACTION in leaves and leaves[ENV_ACTION].any():
-            self._current_reader(streams.storage).check_takes_env_actions()
-        return streams
+        if ENV_ACTION in leaves and not self._has_env_actions and leaves[ENV_ACTION].any():
+            self._take_env_actions(fields)
+        return self._storing(fields)
+
+    def _take_env_actions(self, fields: Fields) -> None:
+        self._reader = reader_for(self.transform, fields, self._specs, has_env_actions=True)
+        self._has_env_actions = True
+
+    def _reader_for(self, chain: Transform | None, fields: Fields) -> Reader:
+        return reader_for(chain, fields, self._specs, self._has_env_actions)
 
     def _storing(self, fields: Fields) -> Streams:
         self._access.note_write()
@@ -471,7 +529,7 @@ class ReplayBuffer:
                     f"This buffer adds {path(key)[0]!r} to its samples, so the data cannot have "
                     "that key. Rename or exclude it."
                 )
-        reader = reader_for(self.transform, fields)
+        reader = self._reader_for(self.transform, fields)
         streams = Streams(Storage(fields, self._capacity, self._directory))
         self._streams, self._reader = streams, reader
         return streams
@@ -487,22 +545,25 @@ class ReplayBuffer:
             slots = np.arange(max(count, oldest), oldest + len(self)) % self._capacity
             self._priorities.set(slots, np.full(len(slots), self._priorities.highest))
 
-    def _ready(self) -> tuple[Storage, Reader]:
+    def _ready_storage(self) -> Storage:
         if self._streams is None or not self._streams.storage.count:
             raise ValueError("The buffer is empty. Call add or extend before sampling.")
-        storage = self._streams.storage
+        return self._streams.storage
+
+    def _ready(self) -> tuple[Storage, Reader]:
+        storage = self._ready_storage()
         self._generator = self._access.own_generator(self._generator)
         return storage, self._current_reader(storage)
 
     def _current_reader(self, storage: Storage) -> Reader:
         if self._reader is None or not self._reader.is_current(self.transform):
-            self._reader = reader_for(self.transform, storage.fields)
+            self._reader = self._reader_for(self.transform, storage.fields)
         return self._reader
 
     @restoring_modes
     def _read(self, storage: Storage, reader: Reader, slots: np.ndarray) -> Frame:
         reader.generator = self._generator = self._access.own_generator(self._generator)
-        reader.check_read(storage, slots)
+        reader.check_read(storage)
         if self._gamma is None:
             frame = reader.read(storage, slots)
         else:
@@ -514,13 +575,10 @@ class ReplayBuffer:
         return frame
 
 
-def _leaves(data: TensorDictBase) -> Frame:
-    if type(data) is not TensorDict and not isinstance(data, TensorDictBase):
-        raise TypeError(
-            f"A buffer stores a TensorDict, but got {type(data).__name__}. "
-            "Wrap a dict as TensorDict(data, batch_size)."
-        )
-    return flatten(data)
+def _marks_env_actions(streams: Streams | None) -> bool:
+    if streams is None or ENV_ACTION not in streams.storage.columns:
+        return False
+    return bool(streams.storage.columns[ENV_ACTION][: len(streams.storage)].any())
 
 
 def _as_tensordict(

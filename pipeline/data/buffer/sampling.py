@@ -57,6 +57,13 @@ def walk(links: np.ndarray, slots: np.ndarray, length: int) -> np.ndarray:
     return out
 
 
+def by_episode(storage: Storage) -> tuple[np.ndarray, np.ndarray]:
+    """Return all slots, one episode after the other, and how many of its steps come before each."""
+    slots, index = np.empty((2, len(storage)), np.int64)
+    _follow.run(storage.following, np.flatnonzero(storage.previous[: len(slots)] < 0), slots, index)
+    return slots, index
+
+
 def refuse_to_sample(storage: Storage, behind: int, ahead: int) -> NoReturn:
     needs = []
     if ahead:
@@ -109,3 +116,15 @@ def _walk(links: np.ndarray, slots: np.ndarray, out: np.ndarray) -> None:
             out[step, i] = slot
             if links[slot] >= 0:
                 slot = links[slot]
+
+
+@Kernel
+def _follow(links: np.ndarray, firsts: np.ndarray, slots: np.ndarray, index: np.ndarray) -> None:
+    """Kernel of ``by_episode``."""
+    count = 0
+    for slot in firsts:
+        start = count
+        while slot >= 0:
+            slots[count], index[count] = slot, count - start
+            count += 1
+            slot = links[slot]

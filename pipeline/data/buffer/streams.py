@@ -10,7 +10,7 @@ import numpy as np
 from pipeline.data.buffer.fields import NEXT_FLAGS, UNMARKED
 from pipeline.data.buffer.open_episodes import OpenEpisodes
 from pipeline.data.buffer.storage import MISSING, START, Storage, differ
-from pipeline.engine.recorded.replay import can_follow
+from pipeline.engine.recorded.episodes import can_follow
 from pipeline.keys import STEP_INDEX, UNKNOWN_INDEX, VALID, Frame
 
 __all__: list[str] = []

@@ -1,123 +1,128 @@
-"""Mapping recorded actions from the policy's side of a chain to the env's."""
+"""Telling whose the recorded actions are, and bringing the env's into the policy's units."""
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from tensordict import TensorDictBase
+from torch import Tensor
 
-from pipeline.arrays.values import as_array, as_tensor
-from pipeline.engine.executor import Executor
-from pipeline.engine.modes import restoring_modes
-from pipeline.engine.node import Node, declare_keys, detached, running_leaves
-from pipeline.engine.plan import Plan, Step, describe, resolve
-from pipeline.engine.recorded.specs import last_specs
-from pipeline.errors import MissingKeyError
-from pipeline.keys import DONE, ENV_ACTION, NEXT, Frame, Key, flatten, is_under, nest_like
-from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
+from pipeline.arrays import where
+from pipeline.engine.draws import draw_as_deployed
+from pipeline.engine.node import Node, running_leaves
+from pipeline.engine.plan import Plan, describe
+from pipeline.engine.recorded.checks import check_has_history
+from pipeline.engine.recorded.inverses import changes_actions
+from pipeline.engine.recorded.routes import Route
+from pipeline.engine.recorded.sides import is_one_sided
+from pipeline.engine.recorded.specs import last_specs, plan_for
+from pipeline.keys import ACTION, ENV_ACTION, Frame, flatten, is_under, time_dim
+from pipeline.specs import Composite, FrameSpecs
 from pipeline.specs.frame import chosen_actions
 
-
-@restoring_modes
-def run_inverse(chain: Node, data: TensorDictBase, specs: FrameSpecs | None) -> TensorDictBase:
-    if not isinstance(data, TensorDictBase) or not isinstance(specs, (FrameSpecs, type(None))):
-        raise TypeError("inv takes a TensorDict, and perhaps an env's specs.")
-    leaves, specs = flatten(data.clone()), specs or last_specs(chain)
-    if has_env_actions(leaves):
-        raise ValueError(
-            "The data says that its actions are the env's already. If you have put the policy's "
-            f"in their place, pass data.exclude({ENV_ACTION!r})."
-        )
-    if specs is not None and not specs.recorded:
-        return nest_like(_mapped(detached(chain), specs, leaves, data.shape), data)
-    for position, node in reversed(list(running_leaves(chain))):
-        given: dict[Key, TensorSpec] = {
-            key: Unbounded(x.shape[data.ndim :], x.device, x.dtype)
-            for key, x in leaves.items()
-            if isinstance(x, torch.Tensor)
-        }
-        try:
-            if sent := node.guess_env_actions(given):
-                guessed = FrameSpecs({}, sent, device=next(iter(sent.values())).device)
-                leaves = _mapped(_on_actions_alone(node), guessed, leaves, data.shape)
-        except ValueError as error:
-            raise ValueError(
-                f"Without an env, the {describe(position, node)} cannot map actions. "
-                f"{error} Pass the base env's specs: inv(data, specs=env.specs)."
-            ) from None
-    return nest_like(leaves, data)
+Whose = Literal["env", "policy"]
+Specs = FrameSpecs | Composite | None
 
 
-def _on_actions_alone(node: Node) -> Node:
-    copy = detached(node)
-    declare_keys(copy, node.declared_keys._replace(in_keys=(), out_keys=()))
-    return copy
+def check_whose(actions: object) -> None:
+    if not (actions is None or (isinstance(actions, str) and actions in ("env", "policy"))):
+        raise ValueError(f'actions must be "env" or "policy", but got {actions!r:.80}.')
 
 
-def has_env_actions(leaves: Frame) -> bool:
-    return ENV_ACTION in leaves and bool(leaves[ENV_ACTION].any())
-
-
-def first_to_change_actions(plan: Plan) -> Step | None:
-    """Return the first step after which a valid action of the env's means something else."""
-    for step in plan.steps:
-        named = step.keys.in_keys_inv or step.transform.declared_keys.in_keys_inv
-        may_map = chosen_actions(step.before) and (named or "inverse" in step.hooks)
-        if may_map and not _passes_on_valid_actions(step):
-            return step
+def env_rows(
+    chain: Node, leaves: Frame, batch: torch.Size, specs: Specs, actions: Whose | None
+) -> Tensor | None:
+    """Return as ``[*batch, 1]`` the steps whose actions are the env's, or None if none is."""
+    check_whose(actions)
+    if actions is None and ENV_ACTION in leaves:
+        return leaves[ENV_ACTION] if leaves[ENV_ACTION].any() else None
+    if actions == "env" or (actions is None and are_no_chunks(chain, leaves, len(batch), specs)):
+        return torch.ones((*batch, 1), dtype=torch.bool)
     return None
 
 
-def check_keeps_env_actions(changing: Step | None) -> None:
-    if changing is not None:
-        raise ValueError(
-            f"The data's actions are the env's, and the {changing.name} gives the policy others. "
-            "Use a chain without it on this data. If you have brought the actions into the "
-            f"policy's units, or do not use them, pass data.exclude({ENV_ACTION!r})."
-        )
-
-
-def _passes_on_valid_actions(step: Step) -> bool:
-    specs, batch = step.before, torch.Size([16])
-    if specs.recorded:  # The bounds are unknown. Any that are not -1 and 1 will show a scaling.
-        sent = {
-            key: Bounded(-3, 5, spec.shape, spec.device, spec.dtype)
-            if spec.dtype.is_floating_point
-            else spec
-            for key, spec in step.sent.items()
-        }
-        seen = {key: specs[key] for key in specs.observation_keys}
-        specs = FrameSpecs(seen, sent, device=specs[DONE].device)
-    generator = torch.Generator().manual_seed(0)
-    valid: Frame = {
-        key: specs[key].rand(batch, generator=generator) for key in chosen_actions(specs)
-    }
-    try:
-        mapped = _mapped(detached(step.transform), specs, valid, batch)
-    except (KeyError, TypeError, ValueError):
+def are_no_chunks(chain: Node, leaves: Frame, batch_dims: int, specs: Specs) -> bool:
+    """Whether the chain takes chunks of actions, and the data's shapes show that it has none."""
+    chunking = [(place, leaf) for place, leaf in running_leaves(chain) if leaf.chunk_length]
+    if not chunking:
         return False
-    return all(key in mapped and mapped[key].equal(value) for key, value in valid.items())
-
-
-def _mapped(chain: Node, specs: FrameSpecs, leaves: Frame, batch: torch.Size) -> Frame:
-    plan = resolve(chain, specs).bind()
-    if step := next((step for step in plan.steps if step.remembers), None):
-        raise TypeError(
-            f"The {step.name} maps an action by the steps before it. To see what the env got, "
-            "put LastAction() first in the chain, and call that on the data with the env's specs."
-        )
-    actions: Frame = {}
-    for key in plan.after.action_keys:
-        spec = plan.after[key]
-        if key not in leaves and not is_under(key, NEXT):
-            raise MissingKeyError(f"The data has no action {key!r}. Its keys are {list(leaves)}.")
-        value = spec.zero(batch) if is_under(key, NEXT) else leaves[key]
-        if (value.shape, value.dtype) != (batch + spec.shape, spec.dtype):
+    known = specs if isinstance(specs, FrameSpecs) else last_specs(chain)
+    if known is not None and not known.recorded:
+        shapes = {key: x.shape[batch_dims:] for key, x in leaves.items()}
+        return all(shapes.get(key) == known[key].shape for key in chosen_actions(known))
+    place, leaf = chunking[-1]
+    actions = {key: x for key, x in leaves.items() if is_under(key, ACTION)}
+    for key, x in actions.items():
+        is_vector = x.is_floating_point() and x.ndim == batch_dims + 1
+        if x.shape[batch_dims:][:1] == (leaf.chunk_length,) and not is_vector:
             raise ValueError(
-                f"{key!r} has shape {tuple(value.shape)} and dtype {value.dtype}, which after the "
-                f"batch shape {tuple(batch)} does not fit {spec}."
+                f"{key!r} has shape {tuple(x.shape[batch_dims:])}, so it may be a chunk for the "
+                f'{describe(place, leaf)} already. Pass actions="policy" if it is, and otherwise '
+                'actions="env".'
             )
-        actions[key] = as_array(value)
-    executor = Executor(plan)
-    sent = executor.inverse(actions, executor.no_states)[0]
-    kept = {key: x for key, x in leaves.items() if key not in actions or is_under(key, NEXT)}
-    return kept | {key: as_tensor(x) for key, x in sent.items() if not is_under(key, NEXT)}
+    return bool(actions)
+
+
+def plan_that_encodes(chain: Node, leaves: Frame, batch_dims: int, specs: Specs) -> Plan | None:
+    """Return the plan for data with the env's actions, or None if those are the policy's too."""
+    failure = None
+    try:
+        if not changes_actions(plan_for(chain, leaves, batch_dims, specs)):
+            return None
+    except (KeyError, ValueError) as error:
+        if is_one_sided(chain, leaves):
+            return None
+        failure = str(error)
+    try:
+        plan = plan_for(chain, leaves, batch_dims, specs, env_actions=True)
+    except ValueError as error:
+        if isinstance(specs, FrameSpecs) or str(error) == failure:
+            raise
+        raise ValueError(
+            f"{error} The data's actions are the env's, and bringing them into the policy's units "
+            "may take that env's specs: pass specs=env.base_env.specs."
+        ) from None
+    if not chosen_actions(plan.before):
+        return None
+    _check_hides_later_actions(plan)
+    return plan
+
+
+def _check_hides_later_actions(plan: Plan) -> None:
+    chunking = next((step for step in plan.steps if step.transform.chunk_length), None)
+    for step in plan.steps[plan.steps.index(chunking) + 1 :] if chunking else ():
+        if step.writes and not step.received.keys().isdisjoint(step.keys.in_keys or ()):
+            assert chunking is not None
+            raise ValueError(
+                f"The {step.name} reads a chunk of recorded actions, which holds those that the "
+                f"policy has yet to take. Put it before the {chunking.name}."
+            )
+
+
+def as_policys(plan: Plan, data: TensorDictBase, rows: Tensor, pad: bool) -> Frame:
+    """Return the leaves of ``data``, with the actions in these rows as the policy's."""
+    leaves, route = flatten(data), Route(plan, draw_as_deployed)
+    if route.needs_history or route.steps_ahead:
+        cause = next(step for step in plan.steps if step.remembers)
+        axis = time_dim(data, f"The {cause.name}")
+        if route.needs_history and not pad:
+            check_has_history(leaves, axis, cause)
+    return with_taken(plan, leaves, route.taken(data, leaves, 0), rows)
+
+
+def with_taken(plan: Plan, leaves: Frame, taken: Frame, rows: Tensor) -> Frame:
+    """Put what a ``Route`` has found for all steps into those whose actions were the env's."""
+    sent, chosen = chosen_actions(plan.before), chosen_actions(plan.after)
+    taken = {k: x for k, x in taken.items() if k in chosen or k not in plan.after.action_keys}
+    if not rows.all():
+        if any(k not in sent or plan.before[k].shape != plan.after[k].shape for k in chosen) or any(
+            leaves[k].dtype != taken[k].dtype for k in chosen
+        ):
+            raise ValueError(
+                f"{ENV_ACTION!r} says that some actions are the policy's, but all have the form of "
+                'the env\'s. If they are, pass actions="env".'
+            )
+        taken |= {key: where(rows, taken[key], leaves[key]) for key in chosen}
+    marks = {ENV_ACTION: torch.zeros_like(leaves[ENV_ACTION])} if ENV_ACTION in leaves else {}
+    return {key: x for key, x in leaves.items() if key not in sent} | taken | marks

@@ -2,52 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
-import numpy as np
-
-from pipeline.arrays.values import as_numpy
-from pipeline.engine.node import moments_in
+from pipeline.engine.node import is_fitted, moments_in
 from pipeline.engine.plan import Plan, Step
-from pipeline.engine.recorded.replay import index_breaks
-from pipeline.keys import DONE, NEXT, REWARD, STEP_INDEX, VALID, Frame, Key
+from pipeline.engine.recorded.episodes import Episodes
+from pipeline.engine.stage import Stage
+from pipeline.engine.work import Operation
+from pipeline.keys import NEXT, REWARD, STEP_INDEX, Frame, Key
 
 
 def check_has_learned(plan: Plan, keys: Container[Key]) -> None:
     """Raise if statistics that have seen nothing would pass over data with these keys."""
+    has_reward = REWARD in keys or (NEXT, REWARD) in keys
     for step in plan.steps:
-        moments = moments_in(step.transform)
-        if moments is None:
-            continue
-        learned = moments.learned_keys()
-        for key in step.keys.in_keys or ():
-            is_there = key != REWARD or REWARD in keys or (NEXT, REWARD) in keys
-            if key not in learned and is_there and step.before[key].device.type != "meta":
-                raise ValueError(
-                    f"The {step.name} has seen no {key!r} yet, and learns nothing from recorded "
-                    "data. First run it in an env, load its state dict, or give it samples with "
-                    f"its statistics.update({{{key!r}: samples}})."
-                )
+        _check_step(step, [key for key in step.measured if key != REWARD or has_reward])
+
+
+def check_is_fitted(plan: Plan) -> None:
+    """Raise if statistics have seen nothing, and no live step would change that."""
+    for step in plan.steps:
+        if is_fitted(step.transform):
+            _check_step(step, step.measured)
+
+
+def waiting_for_fit(stage: Stage) -> Stage:
+    """Let a live stage raise for as long as it has not been fitted."""
+    step, moments = stage.step, moments_in(stage.step.transform)
+    if is_fitted(step.transform) and moments and not {*step.measured} <= {*moments.learned_keys()}:
+        check = Operation("checking the fit", lambda _: _check_step(step, step.measured), False)
+        stage.outward = [check, *stage.outward]
+    return stage
+
+
+def _check_step(step: Step, keys: Iterable[Key]) -> None:
+    if (moments := moments_in(step.transform)) is None:
+        return
+    learned = moments.learned_keys()
+    for key in keys:
+        if key not in learned and step.before[key].device.type != "meta":
+            live = "" if is_fitted(step.transform) else " run it in an env,"
+            raise ValueError(
+                f"The {step.name} has seen no {key!r} yet. First call fit(data) on its chain,"
+                f"{live} or load its state dict."
+            )
 
 
 def check_has_history(leaves: Frame, axis: int, needed_by: Step | None) -> None:
     """Raise if a raw step comes without the one before it in its episode."""
     if STEP_INDEX not in leaves:
         return
-
-    def by_time(key: Key) -> np.ndarray:
-        return np.moveaxis(as_numpy(leaves[key]), axis, 0)
-
-    index = by_time(STEP_INDEX)
-    starts = index_breaks(leaves, leaves[STEP_INDEX].shape[:-1], axis)
-    if (NEXT, DONE) in leaves:
-        starts[1:] |= by_time((NEXT, DONE))[:-1]
-    lacking = starts & (index > 0)
-    if VALID in leaves:
-        lacking &= by_time(VALID)
+    episodes = Episodes(leaves, leaves[STEP_INDEX].shape[:-1], axis, ())
+    index = episodes.index
+    lacking = episodes.starts & (index > 0) & episodes.valid
     if lacking.any():
         raise ValueError(
-            f'Step {lacking.nonzero()[0][0]} along "time" is step {index[lacking][0]} of its '
+            f'Step {lacking.nonzero()[-1][0]} along "time" is step {index[lacking][0]} of its '
             f"episode, and the {needed_by.name if needed_by else 'chain'} needs the ones before "
             "it. Transform the episode from its start and slice the result, or pass pad=True to "
             "go on as if it began there."

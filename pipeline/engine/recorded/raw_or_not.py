@@ -33,6 +33,15 @@ def came_from_its_env(chain: Node, leaves: Frame, batch: torch.Size) -> bool:
     return _ends_with(leaves, batch, *env.last_step())
 
 
+def check_is_not_from_its_env(chain: Node, leaves: Frame, batch: torch.Size) -> None:
+    if came_from_its_env(chain, leaves, batch):
+        raise ValueError(
+            "This data came out of the chain's env, so it would go through the chain twice. Give "
+            'data["raw"] of an env with keep_raw=True. If it is raw, say whose it is with '
+            "specs=env.base_env.specs."
+        )
+
+
 def check_is_raw(chain: Node, leaves: Frame, batch: torch.Size) -> None:
     """Raise if steps without an index may have been through this chain already."""
     if (

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from pipeline.arrays.rows import ALL, Index, Rows, rows_where
+from pipeline.arrays.rows import ALL, Rows, rows_where
 from pipeline.arrays.values import Array, any_true, as_array, as_numpy, as_tensor, copy, empty, take
 from pipeline.engine.draws import Draw, draw_globally
 from pipeline.engine.executor import Adapt, Executor
 from pipeline.engine.node import State
 from pipeline.engine.plan import Plan
+from pipeline.engine.recorded.episodes import Episodes, has_next
 from pipeline.engine.work import Received
 from pipeline.errors import NonFiniteError
 from pipeline.keys import (
@@ -26,7 +27,6 @@ from pipeline.keys import (
     REWARD,
     STEP_INDEX,
     TERMINATED,
-    UNKNOWN_INDEX,
     VALID,
     Frame,
     Key,
@@ -62,10 +62,7 @@ class Replay:
         self.replaced = {k for key in self._root_in for k in (key, join(NEXT, key))}
         self._writes_reward = any(REWARD in step.writes for step in plan.steps)
         self._writes_flags = any(step.writes_flags for step in plan.steps)
-        actions = {key for step in plan.steps for key in step.received}
-        self._reads_actions = any(
-            not actions.isdisjoint(step.reads) and step.hooks - {"inverse"} for step in plan.steps
-        )
+        self.reads_actions = plan.reads_actions
 
     def device_of(self, key: Key) -> torch.device:
         return self.plan.after[join(path(key)[1:]) if is_under(key, NEXT) else key].device
@@ -79,13 +76,12 @@ class Replay:
 
     def run(self, data: Frame, batch: tuple[int, ...], axis: int | None) -> Frame:
         """Return the entries that the chain writes. ``axis`` is time, if the order matters."""
-        has_next = any(is_under(key, NEXT) for key in data)
         if axis is None or 0 in batch:
             root, states = self.start(data, batch)
-            following = self.advance(data, batch, states)[0] if has_next else None
+            following = self.advance(data, batch, states)[0] if has_next(data) else None
             out = self.outputs(root, following, data)
             return {key: copy(value) for key, value in out.items()}
-        return self._scan(data, batch, axis, has_next)
+        return self._scan(data, batch, axis, has_next(data))
 
     def start(self, step: Frame, batch: tuple[int, ...]) -> tuple[Frame, States]:
         """Run the root of a transition as a first frame."""
@@ -102,7 +98,7 @@ class Replay:
         frame = self._frame(step, batch, prefix)
         received: Received = {}
         after = self.plan.after
-        if self._reads_actions and all(key in step for key in after.action_keys):
+        if self.reads_actions and all(key in step for key in after.action_keys):
             actions = {key: step[key] for key in after.action_keys}
             sent, received = self.executor.inverse(actions, states)
             frame.update(sent)
@@ -139,84 +135,39 @@ class Replay:
         frame.update(zip(FLAGS, _flags(step, prefix, unset)))
         return frame
 
-    def _scan(self, data: Frame, batch: tuple[int, ...], axis: int, has_next: bool) -> Frame:
-        rows_shape = batch[:axis] + batch[axis + 1 :]
-        before_time = (slice(None),) * axis
+    def _scan(self, data: Frame, batch: tuple[int, ...], axis: int, is_whole: bool) -> Frame:
+        """All episodes run side by side, so the loop is only as long as the longest."""
+        episodes = Episodes(data, batch, axis, self._root_in)
+        episodes.check_in_order()
         unindexed = {key: value for key, value in data.items() if key != STEP_INDEX}
         out: Frame = {}
         root: Frame = {}
-        previous: Frame = {}
+        led: Frame = {}  # Without "next", the actions that have led to the roots.
         states: States = []
-        all_breaks = index_breaks(data, batch, axis)
-        for t in range(batch[axis]):
-            step = take(unindexed, (*before_time, t, ...))
+        rows = (0,)
+        for t, place in enumerate(episodes.turns()):
+            step, following = take(unindexed, place), None
+            if t and place[0].shape != rows:
+                going = (slice(len(place[0])),)
+                root, led, *states = (each and take(each, going) for each in (root, led, *states))  # type: ignore[assignment]
+            rows = place[0].shape
             try:
-                if t == 0:
-                    root, states = self.start(step, rows_shape)
-                else:
-                    unset = np.zeros((*rows_shape, 1), bool)
-                    starts = _flags(previous, (NEXT,) if has_next else (), unset)[0]
-                    breaks = all_breaks[t]
-                    if has_next:
-                        jumps = self._jumps(previous, step, rows_shape)
-                        if VALID in step:  # A filler's root is new only if its world was reset.
-                            starts = starts & np.any([step[VALID], *jumps.values()], 0)
-                            breaks = breaks & np.any([previous[VALID], *jumps.values()], 0)
-                        starts = starts | breaks
-                        _check_continues(jumps, starts, t)
-                    else:
-                        # The action that led to this root is the one of the step before.
-                        led = {k: previous[k] for k in self.plan.after.action_keys if k in previous}
-                        root, states = self.advance(step | led, rows_shape, states, ())
-                        starts = starts | breaks
-                    if any_true(starts):
-                        root, states = self._restart(step, starts, root, states)
-                following = None
-                if has_next:
-                    following, states = self.advance(step, rows_shape, states)
+                if not t:
+                    root, states = self.start(step, rows)
+                elif not is_whole:
+                    root, states = self.advance(step | led, rows, states, ())
+                if is_whole:
+                    following, states = self.advance(step, rows, states)
             except NonFiniteError as error:
-                row = (*error.row[:axis], t, *error.row[axis:])
+                row = tuple(int(each[error.row[0]]) for each in place) if error.row else ()
                 raise NonFiniteError(error.key, row, error.advice) from None
             for key, value in self.outputs(root, following, data).items():
-                if t == 0:
-                    out[key] = empty(value, (*batch, *value.shape[len(rows_shape) :]))
-                out[key][(*before_time, t)] = value
-            root, previous = following or root, step
+                if not t:
+                    out[key] = empty(value, (*batch, *value.shape[1:]))
+                out[key][place] = value
+            root = following or root
+            led = {key: step[key] for key in self.plan.after.action_keys if key in step}
         return out
-
-    def _restart(
-        self, step: Frame, starts: np.ndarray, root: Frame, states: States
-    ) -> tuple[Frame, States]:
-        if starts.all():
-            return self.start(step, starts.shape[:-1])
-        rows = Index(starts)
-        try:
-            first, fresh = self.start(rows.take(step), rows.indices[0].shape)
-        except NonFiniteError as error:
-            raise rows.renumbered(error) from None
-        root, *merged = rows.merged([root, *states], [first, *fresh])
-        return root, merged
-
-    def _jumps(self, previous: Frame, step: Frame, batch: tuple[int, ...]) -> Frame:
-        """Return for each observation the rows in which the root is not the "next" before it."""
-        jumps = {}
-        for key in self._root_in:
-            old, new = previous[join(NEXT, key)], step[key]
-            differs = as_numpy((old != new) & ((old == old) | (new == new)))
-            jumps[key] = differs.reshape(*batch, -1).any(-1, keepdims=True)
-        return jumps
-
-
-def can_follow(earlier: Array, index: Array) -> Array:
-    """Whether a step of this index can come after one of the earlier. Either may be unknown."""
-    return (index < 0) | ((index > 0) & ((earlier == index - 1) | (earlier < 0)))
-
-
-def index_breaks(data: Frame, batch: tuple[int, ...], axis: int) -> np.ndarray:
-    """Return, with time first, the steps whose indices show that they follow on from no step."""
-    unknown = np.full((*batch, 1), UNKNOWN_INDEX)
-    index = np.moveaxis(as_numpy(data.get(STEP_INDEX, unknown)), axis, 0)
-    return np.concatenate([index[:1] >= 0, ~can_follow(index[:-1], index[1:])])
 
 
 def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:
@@ -226,15 +177,6 @@ def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:
 
 def _either(flag: Array, recorded: np.ndarray) -> Array:
     return flag | (recorded if type(flag) is np.ndarray else as_tensor(recorded, flag.device))
-
-
-def _check_continues(jumps: Frame, starts: np.ndarray, t: int) -> None:
-    if key := next((key for key, rows in jumps.items() if any_true(rows & ~starts)), None):
-        raise ValueError(
-            f'Along "time", {key!r} at step {t} differs from "next" of step {t - 1}, '
-            "although no episode ends there. A chain with history needs consecutive "
-            'steps: keep them in order, and mark a cut with "done" and "truncated".'
-        )
 
 
 def _flags(step: Frame, prefix: tuple[str, ...], unset: np.ndarray) -> tuple[Array, ...]:

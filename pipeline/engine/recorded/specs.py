@@ -42,33 +42,47 @@ def last_specs(chain: Node) -> FrameSpecs | None:
 
 
 def plan_for(
-    chain: Node, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
+    chain: Node,
+    leaves: Frame,
+    batch_dims: int,
+    specs: FrameSpecs | Composite | None,
+    env_actions: bool = False,
 ) -> Plan:
-    """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it."""
-    env, last = env_of(chain), last_specs(chain)
+    """Resolve ``chain`` for data with these leaves, without disturbing an env that runs it.
+
+    Args:
+        env_actions: Whether the data's actions are the env's, and so can stand for its specs.
+    """
+    env, last, given = env_of(chain), last_specs(chain), None
     if isinstance(specs, Composite):
-        specs = inferred_specs(leaves, batch_dims, specs_of_one(specs))
+        given, specs = specs_of_one(specs), None
     elif specs is not None and not isinstance(specs, FrameSpecs):
         raise TypeError(f"specs must be an env's specs or observation_spec, but got {specs!r}.")
 
     def fitted(specs: FrameSpecs) -> Plan:
         plan = resolve(chain, specs)
-        _check_fit(plan, leaves, batch_dims)
+        check_fit(plan, leaves, batch_dims, env_actions)
         return plan
 
     plan = None
-    if specs is None and last is not None and not last.recorded:
+    if specs is None and given is None and last is not None and not last.recorded:
         with contextlib.suppress(KeyError, TypeError, ValueError):
             plan = fitted(last)
-    plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, None))
+    is_guess = env_actions and plan is None and specs is None  # The chain is not to remember that.
+    plan = plan or fitted(specs or inferred_specs(leaves, batch_dims, given, (), not env_actions))
     _check_actions_known(plan)
-    if env is not None and any(step.transform.input_specs != step.before for step in plan.steps):
+    is_new = any(step.transform.input_specs != step.before for step in plan.steps)
+    if is_guess or (env is not None and is_new):
         plan = resolve(detached(chain), plan.before)
     return plan.bind()
 
 
 def inferred_specs(
-    leaves: Frame, batch_dims: int, given: dict[Key, TensorSpec] | None, encoded: Sequence[Key] = ()
+    leaves: Frame,
+    batch_dims: int,
+    given: dict[Key, TensorSpec] | None,
+    encoded: Sequence[Key] = (),
+    recorded: bool = True,
 ) -> FrameSpecs:
     specs = {
         key: Unbounded(value.shape[batch_dims:], value.device, value.dtype)
@@ -88,7 +102,7 @@ def inferred_specs(
     actions = {key: spec for key, spec in specs.items() if is_under(key, ACTION) or key in carried}
     observations.update({key: actions.pop(key) for key in encoded})
     device = next((spec.device for spec in specs.values()), None)
-    return FrameSpecs(given or observations, actions, device=device, recorded=True)
+    return FrameSpecs(given or observations, actions, device=device, recorded=recorded)
 
 
 def _check_actions_known(plan: Plan) -> None:
@@ -107,7 +121,7 @@ def _check_actions_known(plan: Plan) -> None:
             reader = step
 
 
-def _check_fit(plan: Plan, leaves: Frame, batch_dims: int) -> None:
+def check_fit(plan: Plan, leaves: Frame, batch_dims: int, env_actions: bool) -> None:
     """Raise unless the data has the observations, and whatever else the chain reads."""
     has_next = any(is_under(key, NEXT) for key in leaves)
     needed: dict[Key, TensorSpec] = {}
@@ -117,7 +131,9 @@ def _check_fit(plan: Plan, leaves: Frame, batch_dims: int) -> None:
             needed[join(NEXT, key)] = plan.before[key]
     declared = {key for step in plan.steps for key in step.keys.in_keys or ()}
     actions = {key for step in plan.steps for key in step.received}
-    if declared & actions:
+    if env_actions:
+        needed.update({key: plan.before[key] for key in chosen_actions(plan.before)})
+    elif declared & actions:
         needed.update({key: plan.after[key] for key in plan.after.action_keys})
     if join(NEXT, REWARD) in leaves or (REWARD in declared and has_next):
         needed[NEXT, REWARD] = plan.before[REWARD]

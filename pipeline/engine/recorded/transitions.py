@@ -13,13 +13,10 @@ from pipeline.engine.executor import Adapt
 from pipeline.engine.modes import restoring_modes
 from pipeline.engine.node import Node, running_leaves
 from pipeline.engine.plan import Plan
-from pipeline.engine.recorded.actions import (
-    check_keeps_env_actions,
-    first_to_change_actions,
-    has_env_actions,
-)
+from pipeline.engine.recorded.actions import Whose, as_policys, env_rows, plan_that_encodes
 from pipeline.engine.recorded.checks import check_has_history, check_has_learned
-from pipeline.engine.recorded.raw_or_not import came_from_its_env, note_call
+from pipeline.engine.recorded.inverses import changes_actions
+from pipeline.engine.recorded.raw_or_not import check_is_not_from_its_env, note_call
 from pipeline.engine.recorded.replay import Replay
 from pipeline.engine.recorded.sides import is_one_sided, run_by_sides
 from pipeline.engine.recorded.specs import inferred_specs, plan_for
@@ -49,6 +46,7 @@ def run_recorded(
     data: TensorDictBase,
     specs: FrameSpecs | Composite | None,
     *,
+    actions: Whose | None = None,
     pad: bool = False,
     draw: Draw = draw_globally,
     is_raw: bool = False,
@@ -58,18 +56,26 @@ def run_recorded(
     if not isinstance(data, TensorDictBase):
         raise TypeError(f"A chain runs on a TensorDict, but got {type(data).__name__}.")
     leaves = flatten(data)
-    if specs is None and not is_raw and came_from_its_env(chain, leaves, data.batch_size):
-        raise ValueError(
-            "This data came out of the chain's env, so it would go through the chain twice. Give "
-            'data["raw"] of an env with keep_raw=True. If it is raw, say whose it is with '
-            "specs=env.base_env.specs."
-        )
+    if specs is None and not is_raw:
+        check_is_not_from_its_env(chain, leaves, data.batch_size)
+    rows = env_rows(chain, leaves, data.batch_size, specs, actions)
+    runner = chain
+    if rows is not None and (plan := plan_that_encodes(chain, leaves, data.ndim, specs)):
+        leaves = as_policys(plan, nest_like(leaves, data), rows, pad)
+        runner, specs, rows = plan.chain, plan.before, None
 
     def run(node: Node, given: Frame) -> tuple[Frame, Plan]:
-        return _run(node, given, data, specs, pad, lambda plan: Replay(plan, draw, adapt=adapt))
+        return _run(node, given, data, specs, pad, replay)
+
+    def replay(plan: Plan) -> Replay:
+        if rows is not None and changes_actions(plan):
+            raise ValueError(
+                "A chain that names one side of a transition cannot also map the env's actions."
+            )
+        return Replay(plan, draw, adapt=adapt)
 
     try:
-        out = run(chain, leaves)[0]
+        out = run(runner, leaves)[0]
     except (KeyError, ValueError):
         if specs is not None or not is_one_sided(chain, leaves):
             raise
@@ -113,8 +119,6 @@ def _run(
         check_has_history(leaves, axis, causes[0] if causes else None)
     if 0 not in data.batch_size:
         check_has_learned(replay.plan, leaves)
-    if has_env_actions(leaves):
-        check_keeps_env_actions(first_to_change_actions(replay.plan))
     changed = replay.run(replay.inputs(leaves), tuple(data.batch_size), axis)
     # Without the step before, what is computed from its reward or action is known in "next" alone.
     for key in [*(lagged if axis is None else ()), *(join(NEXT, key) for key in encoded)]:

@@ -97,7 +97,8 @@ class Policy:
                     raise ValueError(f"The info lacks {key!r}, or has it outside {spec}.")
                 raise ValueError(f"{key!r} is outside the space {self.observation_space}.")
         with plain_torch(), interacting(InteractionType.DETERMINISTIC):
-            actions, state, used = self._program(frame, torch.tensor(self._is_first), self._state)
+            is_first = torch.tensor(self._is_first)
+            actions, state, used = self._program(frame, is_first, self._state, may_skip=True)
         for key, value in used.items():
             if not value.equal(value):  # The quickest way to find a NaN.
                 advice = "The policy made that of a finite observation. Its history is unchanged."

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from pipeline.arrays.rows import Mask
 from pipeline.engine.executor import Executor
 from pipeline.engine.node import State
-from pipeline.engine.plan import Step, resolve
+from pipeline.engine.plan import Plan, Step, resolve
+from pipeline.engine.recorded.checks import check_is_fitted
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Operation, Work
 from pipeline.envs.backends.spaces import limits_of
@@ -22,7 +23,7 @@ from pipeline.models.fit import keys_read
 from pipeline.models.support import support_for
 from pipeline.specs import FrameSpecs
 from pipeline.train.networks import act
-from pipeline.transforms import Compose, ReplaceNonFinite
+from pipeline.transforms import ActionChunk, Compose, ReplaceNonFinite
 from pipeline.transforms.default_keys import is_mask
 from pipeline.transforms.function import FunctionTransform
 
@@ -71,7 +72,7 @@ class Program(nn.Module):
         if isinstance(actor, nn.Module) and (support := support_for(plan.after, [actor])):
             self.support = Compose(*support.values())
             plan = plan.followed_by(resolve(self.support, plan.after))
-        plan.bind()
+        check_is_fitted(plan.bind())
         from_reward, self._after = _from_reward(plan.steps), plan.after
         self._in_keys = keys_read(actor, plan.after)
         if not hasattr(actor, "in_keys"):
@@ -97,6 +98,7 @@ class Program(nn.Module):
         }
         self._executor = Executor(plan, on_tensors=True, adapt=self._deployed)
         self._limits = {key: x for key in specs.action_keys if (x := limits_of(specs[key]))}
+        self._chunking = _sole_chunking(plan)
         self._some_actions = _made_up(plan.after, plan.after.action_keys)
         stated = (getattr(step.transform, "deployed_draw", None) for step in plan.steps)
         self._draws = {index: draw for index, draw in enumerate(stated) if draw is not None}
@@ -106,13 +108,17 @@ class Program(nn.Module):
         self.blank_state = [torch.zeros_like(value).contiguous() for value in once.state.values()]
 
     def forward(
-        self, observations: Frame, is_first: Tensor, state: Sequence[Tensor]
+        self, observations: Frame, is_first: Tensor, state: Sequence[Tensor], may_skip: bool = False
     ) -> tuple[Frame, list[Tensor], Frame]:
         """Also return what the actor read and wrote, in which a NaN is still to be seen.
 
         An argmax hides one, and in some runtimes so does a clamp.
+
+        Args:
+            may_skip: Do not run the actor for a chunk that would be ignored. No graph can do that.
         """
-        actions, after, seen = self._run(observations, is_first, dict(zip(self._slots, state)))
+        old = dict(zip(self._slots, state))
+        actions, after, seen = self._run(observations, is_first, old, may_skip)
         clamped = {key: _clamped(actions[key], *limits) for key, limits in self._limits.items()}
         return actions | clamped, [after[slot] for slot in self._slots], seen | actions
 
@@ -168,7 +174,13 @@ class Program(nn.Module):
             stage.outward = [Operation("dropping what is not needed", drop)]
         return stage
 
-    def _run(self, observations: Frame, is_first: Tensor, old: dict[Slot, Tensor] | None) -> Result:
+    def _run(
+        self,
+        observations: Frame,
+        is_first: Tensor,
+        old: dict[Slot, Tensor] | None,
+        may_skip: bool = False,
+    ) -> Result:
         first, needed = is_first.reshape(1), sorted(self._needed)
         states: list[State] = [
             _part_of(old, index, "state") or None for index in range(len(self._steps))
@@ -184,7 +196,8 @@ class Program(nn.Module):
 
         # Made-up inputs, which only show the shapes of the state, may not suit the actor.
         seen = {k: frame[k] if k in frame else self._after[k].zero() for k in self._in_keys}
-        actions = self._some_actions if old is None else self._act(seen, frame)
+        is_idle = old is None or (may_skip and self._ignores_actor(states))
+        actions = self._some_actions if is_idle else self._act(seen, frame)
 
         sent, received = self._executor.inverse(actions, states)
         for index in reversed(needed):
@@ -192,6 +205,12 @@ class Program(nn.Module):
             got = next((received[i] for i in range(index, -1, -1) if i in received), sent)
             new |= {(index, "action", key): got[key] for key in _actions_read(self._steps[index])}
         return Result(sent, new, seen)
+
+    def _ignores_actor(self, states: Sequence[State]) -> bool:
+        if self._chunking is None:
+            return False
+        index, chunk = self._chunking
+        return not chunk.takes_chunk(states[index] or {})
 
     def _act(self, inputs: Frame, frame: Frame) -> Frame:
         batch = self._batch
@@ -206,6 +225,18 @@ class Program(nn.Module):
             else:
                 raise ValueError(f"The policy must write {key!r}, but gave only {list(written)}.")
         return actions
+
+
+def _sole_chunking(plan: Plan) -> tuple[int, ActionChunk] | None:
+    """Return an ``ActionChunk`` with its index, if nothing else needs what the actor writes."""
+    for index, step in reversed(list(enumerate(plan.steps))):
+        if isinstance(step.transform, ActionChunk):
+            takes_all = set(step.received) == set(step.keys.in_keys_inv or ())
+            return (index, step.transform) if takes_all else None
+        is_read = step.hooks - {"inverse"} and _actions_read(step)
+        if is_read or any(is_under(key, NEXT) for key in step.received):
+            return None
+    return None
 
 
 def _part_of(state: dict[Slot, Tensor] | None, index: int, origin: str) -> Frame:

@@ -12,7 +12,7 @@ from pipeline.keys import Frame, Key
 from pipeline.specs import TensorSpec
 from pipeline.specs.spec import bounds_of
 from pipeline.train.deploy.program import Program
-from pipeline.transforms import VecNorm
+from pipeline.transforms import RangeNorm, VecNorm
 from pipeline.transforms.base import leaves_of
 
 Named = dict[str, Tensor]
@@ -35,7 +35,7 @@ class MismatchError(ValueError):
 
 
 def made_up_episodes(program: Program, keys: list[Key]) -> Iterator[list[Frame]]:
-    """Yield episodes of observations, like those of training wherever a ``VecNorm`` knows them."""
+    """Yield episodes of observations, like those of training wherever a normaliser knows them."""
     generator = torch.Generator().manual_seed(0)
     norms = _norms(program)
 
@@ -73,8 +73,8 @@ def unvarying_values(program: Program) -> Tensor:
     return torch.cat(values)
 
 
-def _norms(program: Program) -> list[VecNorm]:
-    return [each for each in leaves_of(program.chain) if isinstance(each, VecNorm)]
+def _norms(program: Program) -> list[VecNorm | RangeNorm]:
+    return [each for each in leaves_of(program.chain) if isinstance(each, (VecNorm, RangeNorm))]
 
 
 def _bounds(spec: TensorSpec) -> tuple[Tensor, Tensor]:

@@ -8,15 +8,18 @@ from typing import Any, TypeGuard
 from tensordict import TensorDict
 from torch import Tensor, nn
 
-from pipeline.engine.node import moments_in, set_frozen
+from pipeline.engine.draws import draw_as_deployed
+from pipeline.engine.node import Node, is_fitted, moments_in, set_frozen
 from pipeline.engine.plan import Plan, resolve
+from pipeline.engine.recorded.fitting import fitted_copies, is_empty, may_learn
+from pipeline.engine.recorded.routes import Route
 from pipeline.envs import TransformedEnv
 from pipeline.envs.batches.undo import Undo, tensors_of
 from pipeline.envs.chain_core import PreparedChain
 from pipeline.envs.core import Prepared
 from pipeline.envs.origin import have_equal_state
 from pipeline.envs.transformed import chain_core_of, layers_of
-from pipeline.keys import REWARD
+from pipeline.keys import REWARD, TIME, flatten, nest
 from pipeline.models.support import support_for
 from pipeline.pickles import is_built_in
 from pipeline.specs import FrameSpecs
@@ -24,7 +27,7 @@ from pipeline.specs.frame import chosen_actions
 from pipeline.train.refits.inner_chains import InnerChains, Row
 from pipeline.train.refits.replays import replayed
 from pipeline.transforms import Compose, Transform
-from pipeline.transforms.base import leaves_of
+from pipeline.transforms.base import leaves_of, take_statistics
 
 
 class Chains:
@@ -121,6 +124,14 @@ class Chains:
         now, then = self._cores[-1].prepare(), self._prepared[-1]
         return now.provenance.get(REWARD) == then.provenance.get(REWARD)
 
+    def fit_ranges(self, old: Plan, steps: TensorDict) -> None:
+        """Fit new statistics that no live step changes, on steps that were taken behind ``old``."""
+        if any(is_fitted(leaf) and is_empty(leaf) for leaf in self._live_leaves()):
+            route, taken = Route(old, draw_as_deployed), chosen_actions(old.after)
+            sent = route.passage(steps, flatten(steps.select(*taken)), route.top).levels[0]
+            data = nest(flatten(steps.exclude(*taken)) | sent, steps.shape, names=[None, TIME])
+            take_statistics(fitted_copies(self.new(), data, self.base_specs, "env", True, _is_new))
+
     def warm_statistics(self, old_steps: TensorDict, steps: TensorDict) -> None:
         """Learn from ``steps`` alone wherever statistics are new, or were made for other inputs.
 
@@ -137,7 +148,7 @@ class Chains:
             if _learns(leaf):
                 stale.append(not _still_fits(leaf, seen, earlier and seen_before[earlier]))
             else:  # One that comes frozen and empty would never learn anything.
-                stale.append(earlier is None and _is_empty(leaf))
+                stale.append(earlier is None and is_empty(leaf))
             if stale[-1]:
                 leaf.reset_stats()
         if any(stale):
@@ -145,7 +156,7 @@ class Chains:
 
     def _predecessor(self, leaf: Transform) -> Any:
         """Return its copy in the old chain, or the transform whose statistics it has taken over."""
-        if leaf in self._copies or leaf.statistics is None or _is_empty(leaf):
+        if leaf in self._copies or leaf.statistics is None or is_empty(leaf):
             return self._copies.get(leaf)
         return next((old for old in leaves_of(self.old) if have_equal_state(leaf, old)), None)
 
@@ -217,12 +228,11 @@ def without_statistics(chain: Compose) -> Compose:
 
 
 def _learns(leaf: Transform) -> bool:
-    return leaf.statistics is not None and not leaf.frozen
+    return leaf.statistics is not None and not (leaf.frozen or is_fitted(leaf))
 
 
-def _is_empty(leaf: Transform) -> bool:
-    moments = moments_in(leaf)
-    return moments is not None and not moments.learned_keys()
+def _is_new(leaf: Node) -> bool:
+    return may_learn(leaf) and is_empty(leaf)
 
 
 def _still_fits(leaf: Transform, seen: Any, seen_before: Any) -> bool:

@@ -32,6 +32,7 @@ class Edit(NamedTuple):
         if steps.shape[1] < LEAST_STEPS:
             raise ValueError(f"A refit needs at least {LEAST_STEPS} steps of each env.")
         old = chains.plan_of(chains.old if foreign is None else foreign)
+        chains.fit_ranges(old, steps)
         unlearned = chains.plan_of(without_statistics(chains.new()))
         rough = Translation(old, unlearned, steps).for_new(steps)
         chains.warm_statistics(steps if foreign is None else rough, rough)

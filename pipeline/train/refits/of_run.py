@@ -115,6 +115,7 @@ class Refitter:
 
     def _warm_statistics(self) -> None:
         steps = self._window.steps_of_all_ranks()[:, -_STEPS_FOR_REWARDS:]
+        self._chains.fit_ranges(self._chains.plan_of(self._chains.old), steps)
         self._chains.warm_statistics(steps, steps)
         self._ranks.note_equal_statistics(layer.transform for layer in layers_of(self._env)[1])
 

@@ -9,16 +9,15 @@ from typing import NamedTuple
 from tensordict import TensorDict
 from torch import Tensor
 
+from pipeline.arrays.values import as_tensor
 from pipeline.engine.draws import draw_as_deployed
 from pipeline.engine.plan import Plan
 from pipeline.engine.recorded.routes import (
     Passage,
     Route,
-    in_one_episode,
     random_actions,
-    shifted,
 )
-from pipeline.keys import Frame, Key
+from pipeline.keys import DONE, Frame, Key
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import choices_of, is_continuous
@@ -60,9 +59,6 @@ class Translation:
         from_policy = sorted(pairs, key=lambda pair: -sum(side.level for side in pair))
         self._old, self._new = next(pair for pair in from_policy if _meet(pair[0], pair[1], steps))
         self.is_plain = (self._old, self._new) == from_policy[0]
-        if not self.is_plain:
-            for route in routes:
-                route.find_lags(steps)
 
     def for_new(self, old_steps: TensorDict) -> TensorDict:
         """Return steps that were taken behind the old chain, as if behind the new one."""
@@ -97,10 +93,11 @@ class Translation:
     def known(self, steps: TensorDict) -> Tensor:
         """Return the steps that have a translation, which a lag takes from those at an edge."""
         late, early = (side.route.lags(side.level) for side in (self._old, self._new))
-        known = in_one_episode(steps, 0)
+        episodes = self._old.route.episodes_in(steps)
+        known = episodes.have(0)
         for lag in (*(-lag for lag in late), *early):
-            known = shifted(known, lag) & in_one_episode(steps, lag)
-        return known
+            known = episodes.shifted(known, lag) & episodes.have(lag)
+        return as_tensor(known[..., None], steps[DONE].device)
 
 
 def _meet(old: _Side, new: _Side, steps: TensorDict) -> bool:

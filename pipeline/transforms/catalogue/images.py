@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -11,10 +11,13 @@ import torch.nn.functional as F
 
 from pipeline import limits
 from pipeline.arguments import as_count
-from pipeline.arrays import Resampler, channels_first, gray
+from pipeline.arrays import Resampler, cast, channels_first, cropped, gray
 from pipeline.arrays.images import WEIGHT_STEPS
 from pipeline.arrays.values import TORCH_DTYPES, Array
-from pipeline.specs import Bounded, TensorSpec, Unbounded
+from pipeline.engine.node import State
+from pipeline.engine.ownership import note_edit
+from pipeline.keys import Frame
+from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.spec import bounds_of, extremes_of, within
 from pipeline.transforms.base import KeyList
 from pipeline.transforms.catalogue.entries import rearranged
@@ -94,10 +97,17 @@ class GrayScale(TensorTransform):
         return _image_spec(ends and (min(ends[0], 0), max(ends[1], 0)), shape, spec)
 
 
-class _Sized(TensorTransform):
-    """Gives images ``w`` rows and ``h`` columns, which is the order that TorchRL has."""
-
+class _OfPlanes(TensorTransform):
     takes = "image of shape [..., H, W] (ToTensorImage moves channels to the front)"
+
+    def accepts(self, spec: TensorSpec) -> bool:
+        # Three or four columns under many rows are the channels of an [H, W, C] image.
+        channels_last = spec.ndim >= 3 and spec.shape[-1] in (1, 3, 4) and spec.shape[-3] > 16
+        return spec.ndim >= 2 and not channels_last
+
+
+class _Sized(_OfPlanes):
+    """Gives images ``w`` rows and ``h`` columns, which is the order that TorchRL has."""
 
     def __init__(self, w: int, h: int | None, in_keys: KeyList, out_keys: KeyList) -> None:
         super().__init__(in_keys, out_keys)
@@ -109,11 +119,6 @@ class _Sized(TensorTransform):
         super().check_settings()
         as_count("w", self.w, limit=limits.IMAGE_SIDE)
         as_count("h", self.h, limit=limits.IMAGE_SIDE)
-
-    def accepts(self, spec: TensorSpec) -> bool:
-        # Three or four columns under many rows are the channels of an [H, W, C] image.
-        channels_last = spec.ndim >= 3 and spec.shape[-1] in (1, 3, 4) and spec.shape[-3] > 16
-        return spec.ndim >= 2 and not channels_last
 
 
 class Resize(_Sized):
@@ -212,6 +217,77 @@ class CenterCrop(_Cropping):
 
     def _corner(self, height: int, width: int) -> tuple[int, int]:
         return round((height - self.w) / 2), round((width - self.h) / 2)
+
+
+class RandomCrop(_OfPlanes):
+    """Cuts a part out of ``[..., H, W]`` at a random place, and after ``eval()`` at the centre.
+
+    Each frame of each env, and each sample of a buffer, gets a place of its own. That holds for
+    all its channels and all of ``in_keys``, so it belongs after ``CatFrames``. Evaluation and a
+    deployed policy take the centre.
+
+    Args:
+        size: The side of the part, or its rows and its columns.
+
+    >>> from tensordict import TensorDict
+    >>> data = TensorDict(image=torch.arange(9).view(3, 3))
+    >>> RandomCrop(1).eval()(data)["image"].tolist()
+    [[4]]
+    """
+
+    arrays = moves_entries = True
+    history = 0
+
+    def __init__(
+        self, size: int | tuple[int, int], in_keys: KeyList = None, out_keys: KeyList = None
+    ) -> None:
+        super().__init__(in_keys, out_keys)
+        self.size = size
+        self.check_settings()
+
+    def _sides(self) -> Sequence[int]:
+        return self.size if isinstance(self.size, Sequence) else (self.size, self.size)
+
+    def check_settings(self) -> None:
+        super().check_settings()
+        if len([as_count("size", side) for side in self._sides()]) != 2:
+            raise ValueError(f"size must be one side or (rows, columns), but got {self.size!r}.")
+
+    def train(self, mode: bool = True) -> RandomCrop:
+        if mode != self.training:
+            note_edit(self)
+        return super().train(mode)
+
+    def function_for(self, spec: TensorSpec) -> Function:
+        return CenterCrop(*self._sides()).transform_tensor  # type: ignore[arg-type]
+
+    def transform_spec(self, spec: TensorSpec) -> TensorSpec:
+        centre = CenterCrop(*self._sides()).transform_spec(spec)  # type: ignore[arg-type]
+        return _image_spec(extremes_of(spec), centre.shape, spec)
+
+    # In training, the state has how far down and how far right the part lies, from 0 up to 1.
+
+    def count_draws(self, specs: FrameSpecs) -> int:
+        return 2 if self.training else 0
+
+    def idle_hooks(self, specs: FrameSpecs) -> Collection[str]:
+        return [*super().idle_hooks(specs), *([] if self.training else ["update"])]
+
+    def update(self, frame: Frame, state: State, draws: Array = None) -> State:
+        return None if draws is None else {"place": draws}
+
+    def render(self, frame: Frame, state: State) -> Frame:
+        if state is None:
+            return super().render(frame, state)
+        result, sides = frame.copy(), self._sides()
+        for key, out in self.key_pairs:
+            spare = [whole - side for whole, side in zip(frame[key].shape[-2:], sides)]
+            top, left = (
+                cast((state["place"][..., i] * (most + 1)).clip(0, most), torch.int64)
+                for i, most in enumerate(spare)
+            )
+            result[out] = cropped(frame[key], top, left, *sides)
+        return result
 
 
 def _limits(spec: TensorSpec) -> tuple[float, float]:

@@ -182,10 +182,7 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
     def choose_keys(self, specs: FrameSpecs) -> Keys:
         if self.declared_keys.in_keys is not None:
             return self.declared_keys
-        keys = tuple(key for key in self._candidates(specs) if specs[key].dtype.is_floating_point)
-        if not keys:
-            raise ValueError("There is no float observation to normalise. Pass in_keys.")
-        return self.declared_keys._replace(in_keys=keys)
+        return self.declared_keys._replace(in_keys=self._float_candidates(specs))
 
     def learn(self, frame: Frame, state: State, mask: Array = None) -> None:
         key, add, not_first, _ = self.bound_constants

@@ -302,7 +302,7 @@ class SignTransform(TensorTransform):
     def transform_tensor(self, x: Array) -> Array:
         library, dtype = library_of(x), TORCH_DTYPES.get(x.dtype, x.dtype)
         if not dtype.is_floating_point:
-            return x if dtype == torch.bool else library.sign(x)
+            return x if dtype == torch.bool else cast(library.sign(x), dtype)
         return library.where(library.isnan(x), x, library.sign(x))  # torch.sign gives 0 for NaN.
 
     inverse_tensor = transform_tensor

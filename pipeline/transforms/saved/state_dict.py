@@ -11,7 +11,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from pipeline.engine.node import Branch, Node, env_of, moments_in
+from pipeline.engine.node import (
+    Branch,
+    Node,
+    env_of,
+    measured_keys,
+    moments_in,
+    note_new_statistics,
+)
 from pipeline.engine.ownership import note_edit
 from pipeline.files import check_version
 from pipeline.keys import Key, as_key, path
@@ -124,7 +131,7 @@ def load_own(transform: Node, state: dict[str, object], prefix: str) -> None:
             moments.load(key, **totals)
             for name in _MOMENTS:
                 del state[f"{prefix}statistics.{index}.{name}"]
-    note_edit(transform)
+    note_new_statistics(transform)
 
 
 def _saved_takes_all(transform: Node, state: Mapping[str, Any], prefix: str) -> bool | None:
@@ -187,7 +194,8 @@ def _read(
 def _check_shape(transform: Node, key: Key, shape: tuple[int, ...]) -> None:
     if (specs := transform.input_specs) is None:
         return
-    inputs = {each: tuple(specs[each].shape) for each in transform.bound_keys.in_keys or ()}
+    keys = measured_keys(transform, transform.bound_keys, specs)
+    inputs = {each: tuple(specs[each].shape) for each in keys}
     if inputs.get(key) != shape:
         raise another_chain(
             f"its {type(transform).__name__} has statistics of shape {shape} for {key!r}, "

@@ -1,0 +1,286 @@
+"""Recorded steps that are held as columns, as trajectories in this library's layout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from tensordict import TensorDict
+
+from pipeline.arrays.values import TORCH_DTYPES, as_tensor
+from pipeline.data.datasets.columns import Column
+from pipeline.data.datasets.tables import Table, opened
+from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
+from pipeline.errors import MissingKeyError
+from pipeline.keys import (
+    ACTION,
+    DONE,
+    ENV_ACTION,
+    FLAGS,
+    NEXT,
+    REWARD,
+    STEP_INDEX,
+    TERMINATED,
+    TIME,
+    TRUNCATED,
+    Frame,
+    Key,
+    join,
+    nest,
+    path,
+)
+
+__all__ = ["from_columns"]
+
+_OBSERVATION = "observation"
+_USUAL_NAMES = {
+    "observations": ("observations", "observation", "obs"),
+    "action": ("actions", "action"),
+    "reward": ("rewards", "reward", "next.reward"),
+    "terminated": ("terminals", "terminations", "terminated", "dones", "done", "next.done"),
+    "truncated": ("timeouts", "truncations", "truncated"),
+    "episode": ("episode_index", "episode_id", "episode"),
+}
+_FRAME_INDEX = "frame_index"
+
+
+def from_columns(
+    columns: Any,
+    *,
+    observations: str | Iterable[str] | None = None,
+    action: str | None = None,
+    reward: str | None = None,
+    terminated: str | None = None,
+    truncated: str | None = None,
+    episode: str | None = None,
+) -> TensorDict:
+    """Return a table of steps as episodes end to end, in batch shape ``[steps]`` named ``"time"``.
+
+    The arguments name columns, and by default those that D4RL, LeRobot and Gymnasium use. Other
+    columns are not read. One observation becomes ``"observation"``, and several keep their names
+    without that prefix. Each step has its ``"index_in_episode"``, and a true ``"is_env_action"``.
+
+    The next observation is in the column ``next_`` + its name, or else in the next row. Then an
+    episode that terminates keeps its last row, which follows itself. The last row of any other
+    gives only its observation.
+
+    Args:
+        columns: A mapping from names to arrays, a DataFrame, an Arrow table, or the path of an
+            ``.npz``, ``.hdf5``, ``.h5`` or ``.parquet`` file or of a folder of Parquet files.
+        observations: One name, or several.
+        terminated, truncated: Flags that are true on an episode's last row.
+        episode: Ids that change from one episode to the next.
+
+    >>> data = from_columns({"obs": [1, 2, 3, 7, 8], "action": [0] * 5, "episode": [0, 0, 0, 1, 1]})
+    >>> data["observation"].tolist(), data["next", "observation"].tolist()
+    ([1, 2, 7], [2, 3, 8])
+    """
+    with opened(columns) as table:
+        reader = _Reader(table)
+        seen = _observation_keys(reader.names("observations", observations, is_needed=True))
+        actions = reader.names("action", action, is_needed=True)
+        roots = {key: reader.numbers(name) for key, name in seen.items()}
+        frame: Frame = {_action_key(name, actions): reader.numbers(name) for name in actions}
+        for name in reader.names("reward", reward):
+            frame[NEXT, REWARD] = reader.scalars(name).astype(np.float32)[:, None]
+        has_next = any(f"next_{name}" in table for name in seen.values())
+        following = {key: reader.numbers(f"next_{name}") for key, name in seen.items() if has_next}
+        ends = _Ends(reader, terminated, truncated, episode)
+        ends.check_or_find({seen[key]: (roots[key], x) for key, x in following.items()})
+    return _as_steps(roots, following, frame, ends)
+
+
+class _Reader:
+    """Reads checked columns, which all have as many rows as the first."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self._first: tuple[str, int] | None = None
+
+    @property
+    def rows(self) -> int:
+        return 0 if self._first is None else self._first[1]
+
+    def names(
+        self, role: str, given: str | Iterable[str] | None, is_needed: bool = False
+    ) -> list[str]:
+        """Return the columns that have this role. A name stands for those below it too."""
+
+        def below(name: str) -> list[str]:
+            return [each for each in self.table if re.match(rf"{re.escape(name)}($|[./])", each)]
+
+        if given is None:
+            found = next(filter(None, map(below, _USUAL_NAMES[role])), [])
+            if is_needed and not found:
+                raise MissingKeyError(
+                    f"No column has one of the names {_USUAL_NAMES[role]}, so pass {role}=. The "
+                    f"columns are {list(self.table)!r:.500}."
+                )
+            return found
+        names = [given] if isinstance(given, str) else list(given)
+        if not names:
+            raise ValueError(f"{role} names no column.")
+        return [each for name in names for each in below(name) or [name]]
+
+    def values(self, name: str) -> np.ndarray:
+        if name not in self.table:
+            raise MissingKeyError(
+                f"There is no column {name!r}. The columns are {list(self.table)!r:.500}."
+            )
+        values = self.table[name]()
+        rows = len(values) if values.ndim else 0
+        first, count = self._first = self._first or (name, rows)
+        if not count:
+            raise ValueError(f"Column {first!r} has no rows.")
+        if rows != count:
+            raise ValueError(
+                f"Column {name!r} has {rows} rows, and column {first!r} has {count}. So row "
+                f"{min(rows, count)}, counting from 0, is missing in one of them."
+            )
+        return values
+
+    def numbers(self, name: str) -> np.ndarray:
+        values = self.values(name)
+        if (dtype := values.dtype.newbyteorder("=")) not in TORCH_DTYPES:
+            cells = values.reshape(len(values), -1)
+            odd = (
+                r for r, row in enumerate(cells) if np.array(row.tolist()).dtype.kind not in "biuf"
+            )
+            raise TypeError(
+                f"Column {name!r} holds {values[(row := next(odd, 0))]!r:.60} in row {row}, "
+                "counting from 0, and not numbers. To leave out an observation, name the others."
+            )
+        if dtype.kind == "f":
+            self.refuse(name, ~np.isfinite(values), "holds NaN or infinity")
+        return values.astype(dtype, copy=False)
+
+    def scalars(self, name: str) -> np.ndarray:
+        return _one_for_each_row(name, self.numbers(name))
+
+    def flags(self, name: str) -> np.ndarray:
+        values = self.scalars(name)
+        self.refuse(name, (values != 0) & (values != 1), "is neither true nor false")
+        return values.astype(bool)
+
+    def refuse(self, name: str, wrong: np.ndarray, fault: str, advice: str = "") -> None:
+        if wrong.any():
+            row = wrong.reshape(len(wrong), -1).any(1).argmax()
+            raise ValueError(
+                f"Column {name!r} {fault} in row {row}, counting from 0. {advice}".strip()
+            )
+
+
+def _one_for_each_row(name: str, values: np.ndarray) -> np.ndarray:
+    if values.size != len(values):
+        raise ValueError(f"Column {name!r} needs one value in each row, not {values.shape[1:]}.")
+    return values.reshape(-1)
+
+
+class _Ends:
+    """Which rows are the last of their episodes, and which of those have terminated."""
+
+    def __init__(
+        self, reader: _Reader, terminated: str | None, truncated: str | None, episode: str | None
+    ) -> None:
+        self._reader = reader
+        stops, cuts, ids = (
+            next(iter(reader.names(role, name)), None)
+            for role, name in (
+                ("terminated", terminated),
+                ("truncated", truncated),
+                ("episode", episode),
+            )
+        )
+        flags = {name: reader.flags(name) for name in (stops, cuts) if name is not None}
+        unset = np.zeros(reader.rows, bool)
+        self.terminated = flags.get(stops or "", unset)
+        if stops is not None and "done" in stops:  # That is true for either kind of end.
+            self.terminated = self.terminated & ~flags.get(cuts or "", unset)
+        self.last = np.any([unset, *flags.values()], 0) if ids is None else self._by_id(ids, flags)
+        self._flag_names, self._knows_cuts = list(flags), not (cuts is None and ids is None)
+        self._has_any = ids is not None or self.last.any()
+        self.last[-1] = True
+
+    def _by_id(self, name: str, flags: dict[str, np.ndarray]) -> np.ndarray:
+        reader = self._reader
+        ids = Column({name: _one_for_each_row(name, reader.values(name))}, name).ids()[1]
+        first = np.diff(ids, prepend=-1) != 0
+        again = first.copy()
+        again[np.unique(ids, return_index=True)[1]] = False
+        advice = "The rows of an episode must lie together and in order, with an id of their own."
+        reader.refuse(name, again, "returns to an earlier episode", advice)
+        if _FRAME_INDEX in reader.table:
+            index = reader.scalars(_FRAME_INDEX).astype(np.int64)
+            jumps = ~first & (np.diff(index, prepend=0) != 1)
+            reader.refuse(_FRAME_INDEX, jumps, "does not go up by one", advice)
+        last = np.roll(first, -1)
+        for flag, is_set in flags.items():  # LeRobot's can come on early, and then stay on.
+            early = is_set & ~last & ~np.roll(is_set, -1)
+            reader.refuse(flag, early, "ends an episode", f"But column {name!r} goes on there.")
+        return last
+
+    def check_or_find(self, pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
+        """Given each observation with its next, see where it does not go on."""
+        if not (pairs or self._has_any):
+            flags = self._flag_names
+            cause = f"Column {flags[0]!r} is true in no row" if flags else "No column ends episodes"
+            raise ValueError(
+                f"{cause}, from row 0 to row {len(self.last) - 1}, so it cannot be told where they "
+                "end. Pass terminated=, truncated= or episode=, whose column may be all one id."
+            )
+        for name, (roots, following) in pairs.items():
+            if roots.shape != following.shape:
+                raise ValueError(
+                    f"Column {name!r} has shape {roots.shape}, and 'next_{name}' {following.shape}."
+                )
+            differs = roots[1:] != following[:-1].astype(roots.dtype, copy=False)
+            jumps = np.append(differs.any(tuple(range(1, roots.ndim))), False) & ~self.last
+            if self._knows_cuts:
+                advice = "No episode ends there, so rows are missing or out of order."
+                self._reader.refuse(
+                    f"next_{name}", jumps, f"differs from the next {name!r}", advice
+                )
+            self.last |= jumps
+
+
+def _without_prefix(name: str, role: str) -> list[str]:
+    parts = re.split(r"[./]", name)
+    return parts[1:] if len(parts) > 1 and parts[0] in _USUAL_NAMES[role] else parts
+
+
+def _observation_keys(names: list[str]) -> dict[Key, str]:
+    if len(names) == 1:
+        return {_OBSERVATION: names[0]}
+    keys: dict[Key, str] = {}
+    for name in names:
+        key = join(*_without_prefix(name, "observations"))
+        if key in keys or path(key)[0] in NOT_OBSERVATIONS:
+            raise ValueError(f"Column {name!r} would be the observation {key!r}, which is taken.")
+        keys[key] = name
+    return keys
+
+
+def _action_key(name: str, names: list[str]) -> Key:
+    return ACTION if len(names) == 1 else join(ACTION, *_without_prefix(name, "action"))
+
+
+def _as_steps(roots: Frame, following: Frame, others: Frame, ends: _Ends) -> TensorDict:
+    rows, last, terminated = np.arange(len(ends.last)), ends.last, ends.terminated & ends.last
+    index = rows - np.maximum.accumulate(np.where(np.roll(last, 1), rows, 0))
+    later = rows
+    if not following:
+        is_cut = last & ~terminated  # What follows such a row is unknown, and would be needed.
+        later, last = np.where(last, rows, rows + 1), last | np.roll(is_cut, -1)
+        rows = rows[~is_cut]
+    if not len(rows):
+        raise ValueError("Each episode has only one row, and no next observation.")
+    flags = {DONE: last, TERMINATED: terminated, TRUNCATED: last & ~terminated}
+    frame = {key: x[rows] for key, x in (roots | others).items()}
+    for key, x in (following or roots).items():
+        frame[join(NEXT, key)] = x[later[rows]].astype(roots[key].dtype, copy=False)
+    frame |= {(NEXT, flag): x[rows, None] for flag, x in flags.items()}
+    frame |= {flag: np.zeros((len(rows), 1), bool) for flag in FLAGS}
+    frame |= {STEP_INDEX: index[rows, None], ENV_ACTION: np.ones((len(rows), 1), bool)}
+    return nest({key: as_tensor(x) for key, x in frame.items()}, [len(rows)], None, [TIME])

@@ -57,3 +57,11 @@ def test_the_sim_to_real_example_deploys_a_file_that_acts_as_load_policy_does(ou
     out = output_of("sim_to_real.py")
     assert float(re.search(r"Return of the ONNX file: (\S+)", out)[1]) >= -300
     assert float(re.search(r"by at most (\S+)", out)[1]) < 1e-4
+
+
+@pytest.mark.slow
+def test_the_cloning_example_gets_the_teachers_return_from_its_files(output_of, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "")  # So that the example's value is undone.
+    out = output_of("clone_hopper.py", "--teacher-steps", "20000", "--episodes", "20")
+    shares = [float(share) for share in re.findall(r"or ([\d.]+)%", out)]
+    assert len(shares) == 2 and min(shares) >= 90

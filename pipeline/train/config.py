@@ -32,8 +32,8 @@ _AS_KEY = tyro.constructors.PrimitiveConstructorSpec(
 )
 _Key = Annotated[Any, _AS_KEY]
 
-_COUNTS: tuple[str, ...] = ("steps", "envs", "rollout_steps", "minibatch_size", "epochs", "threads")
-_COUNTS += ("eval_every", "eval_episodes")
+_COUNTS: tuple[str, ...] = ("envs", "rollout_steps", "minibatch_size", "epochs", "threads")
+_COUNTS += ("eval_every", "eval_episodes", "clone_epochs")
 _LIMITS = {"envs": limits.ROWS, "threads": limits.THREADS}
 _FRACTIONS = ("gamma", "lmbda")
 _POSITIVE = ("learning_rate", "clip_epsilon", "max_grad_norm", "target_kl", "clip_value")
@@ -54,7 +54,7 @@ class TrainConfig:
     env_id: str
     """An id of Gymnasium or PettingZoo, or vmas/SCENARIO. Beside an env factory, only a label."""
     steps: int | None = None
-    """Env steps in the whole run, summed over the envs, or worlds, of all ranks."""
+    """Env steps in the whole run, over the envs or worlds of all ranks. 0 needs a teacher."""
     seed: int = 0
     """Seeds the envs, and the global generators of torch, NumPy and Python."""
     out: Path | None = None
@@ -137,6 +137,8 @@ class TrainConfig:
     """Step the envs on Ray: in as many actors as workers, or else as the cluster has cores."""
     refit_steps: int | None = None
     """The budget of env steps for each distilling, which is 50,000 for most runs."""
+    clone_epochs: int | None = None
+    """Passes over a dataset that the run starts from; by default 120, or fewer for a large one."""
 
     def __post_init__(self) -> None:
         options = vars(self)
@@ -163,8 +165,9 @@ class TrainConfig:
             check_bool(name, options[name])
         if self.refit_max_kl not in (None, math.inf):
             options["refit_max_kl"] = as_number("refit_max_kl", self.refit_max_kl)
-        if self.refit_steps is not None:
-            options["refit_steps"] = as_count("refit_steps", self.refit_steps, least=0)
+        for name in "steps", "refit_steps":
+            if options[name] is not None:
+                options[name] = as_count(name, options[name], least=0)
         for name, needed in _NEEDS.items():
             if options[name] != getattr(TrainConfig, name) and not options[needed]:
                 raise ValueError(f"{name} would do nothing without {needed}. Leave it out.")

@@ -49,9 +49,9 @@ class Progress:
         elif self._enabled:
             print(line, flush=True)
 
-    def show_refit(self, steps: int, budget: int) -> None:
+    def show_refit(self, steps: int, budget: int, form: str = "refit {} env steps") -> None:
         """Show how far a refit has come. A second bar stays until ``end_refit``."""
-        text = f"refit {steps:>9,} of {budget:,} env steps"
+        text = form.format(f"{steps:>9,} of {budget:,}")
         if self._bar is not None:
             if self._refit_task is None:
                 self._refit_task = self._bar.add_task("", total=budget)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 import signal
 import statistics
@@ -18,6 +19,7 @@ import torch
 from tensordict.nn import TensorDictModuleBase
 
 from pipeline.engine.modes import restoring_modes
+from pipeline.engine.recorded.batches import Batches, Recorded
 from pipeline.envs import TransformedEnv
 from pipeline.envs.base import core_of
 from pipeline.envs.transformed import chain_core_of, layers_of
@@ -30,6 +32,7 @@ from pipeline.train.collector import Collector
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import ResolvedConfig, default_chain
 from pipeline.train.distilling import distiller
+from pipeline.train.distilling.demonstrations import as_dataset
 from pipeline.train.distilling.teachers import Source
 from pipeline.train.edits import Edits, undone_if_raising
 from pipeline.train.evaluation import EndlessEpisodeError
@@ -77,7 +80,9 @@ class Trainer:
             raises if some rank builds no trainer within 20 seconds, and ``True`` waits for it.
         start_from: A teacher, which is distilled into the new networks at once: the folder of a
             run, a policy from ``load_policy``, or a function that takes a batch of the env's own
-            roots and sets their ``"action"`` in the env's units.
+            roots and sets their ``"action"`` in the env's units. Or a dataset with the env's
+            actions, to which the chain is fitted too: what ``fit`` or ``from_columns`` takes, or a
+            Minari dataset or its id.
         progress: Show how that distilling goes.
 
     Attributes:
@@ -114,7 +119,7 @@ class Trainer:
         env: MakeBatch | None = None,
         networks: MakeNetworks | None = None,
         distributed: bool | None = None,
-        start_from: Source | None = None,
+        start_from: Source | Recorded | None = None,
         progress: bool = False,
     ) -> None:
         if not isinstance(config, TrainConfig):
@@ -125,13 +130,18 @@ class Trainer:
             setup.refuse_network_options(config)
         if config.refit_steps is not None and not config.refit and start_from is None:
             raise ValueError("refit_steps would do nothing without refit. Leave it out.")
+        if config.steps == 0 and start_from is None:
+            raise ValueError("steps must be at least 1, unless the run has start_from.")
+        teacher: Any = as_dataset(start_from) or start_from
+        if config.clone_epochs is not None and not isinstance(teacher, Batches):
+            raise ValueError("clone_epochs would do nothing without a dataset as start_from.")
         self._ranks = ranks_for(vars(config), distributed)
         self._open_folder(config.out, None)
         files = sorted(config.chain_at.items())
         self._edits = Edits({step: chain_to_config(read_chain(file)) for step, file in files})
         chain = read_chain(config.chain) if config.chain else transform
-        self._had_teacher = start_from is not None
-        self._build(config, chain, env, networks, None, start_from, progress)
+        self._had_teacher, self._has_cold_critic = teacher is not None, False
+        self._build(config, chain, env, networks, None, teacher, progress)
 
     @classmethod
     def resume(
@@ -189,6 +199,7 @@ class Trainer:
         self._edits = Edits(dict(saved.run["edits"]), saved.run["chains"])
         config = dataclasses.replace(config, **changes)
         self._had_teacher = saved.run.get("had_teacher", False)
+        self._has_cold_critic = saved.run.get("has_cold_critic", False)
         self._build(config, saved.chain(transform), env, networks, saved)
         if wanted is not None:
             change_chain(self.env.transform, chain_to_config(wanted))
@@ -281,10 +292,12 @@ class Trainer:
         losses = self._learner.learn(rollout, learning_rate)
         returns, of_rollout = self._collector.outcome()
 
+        of_cloning = {} if self.step else self.metrics
         self.step += envs * length
+        self._has_cold_critic = False
         self._recent.extend(returns)
         seconds = max(self._ranks.gather(time.perf_counter() - started))
-        self.metrics = {
+        self.metrics = of_cloning | {
             "step": self.step,
             "seconds": self.metrics.get("seconds", 0.0) + seconds,
             "steps_per_second": envs * length / seconds,
@@ -354,7 +367,7 @@ class Trainer:
         factory: MakeBatch | None,
         networks: MakeNetworks | None,
         saved: Checkpoint | None,
-        teacher: Source | None = None,
+        teacher: Source | Batches | None = None,
         progress: bool = False,
     ) -> None:
         given = setup.with_state_for_critic(given, factory)
@@ -390,7 +403,7 @@ class Trainer:
             self._first_step = self.step
             fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
             self._edits.rehearse(self.env, config.steps, None if config.refit else fit)
-            if teacher is not None:
+            if teacher is not None or self._has_cold_critic:
                 ppo = self._start_from(teacher, spare, ppo, networks, progress)
             refitter, self._evaluator = None, None
             if config.refit:
@@ -404,19 +417,46 @@ class Trainer:
         self._live = LiveRun(spare, self._learner.follow_edits_alone)
 
     def _start_from(
-        self, teacher: Source, spare: SpareEnvs, ppo: PPO, make: MakeNetworks | None, shows: bool
+        self,
+        teacher: Source | Batches | None,
+        spare: SpareEnvs,
+        ppo: PPO,
+        make: MakeNetworks | None,
+        shows: bool,
     ) -> PPO:
+        """After cloning, the critic is warmed up in the env, once the run is to go on there."""
         with Progress(0, 0, shows and not self._ranks.rank) as self._display:
-            returns, steps = distiller.start_from(
-                teacher, self.env, spare, ppo, make, self._watch_refit
-            )
-            self._reports.append(Report(None, False, returns, steps))
-            self._display.end_refit()
-            self._display.say(f"Distilled the teacher. {self._reports[-1]}")
+            if isinstance(teacher, Batches):
+                self._clone(teacher, spare, ppo)
+                teacher = None
+            warms = self.step < self.config.steps and self.config.refit_steps != 0
+            if teacher is not None or warms:
+                watch = self._watch_refit
+                returns, steps = distiller.start_from(teacher, self.env, spare, ppo, make, watch)
+                self._reports.append(Report(None, False, returns, steps))
+                self._has_cold_critic = False
+                self._display.end_refit()
+                done = "Warmed up the critic" if teacher is None else "Distilled the teacher"
+                self._display.say(f"{done}. {self._reports[-1]}")
         ppo = PPO(self.actor, self.critic, self.config, self._ranks)
         ppo.note_distilled()
         self._has_unsaved_updates = True
         return ppo
+
+    def _clone(self, data: Batches, spare: SpareEnvs, ppo: PPO) -> None:
+        watch = functools.partial(self._display.show_refit, form="cloning {} minibatches")
+        self.metrics = {"step": 0} | distiller.clone_from(data, self.env, spare, ppo, watch)
+        self._has_cold_critic = True
+        self._display.end_refit()
+        held_out = self.metrics["clone_loss_held_out"]
+        rest = (
+            "No episode is left to hold out"
+            if held_out is None
+            else f"On held-out episodes it is {held_out:.4g}"
+        )
+        self._display.say(
+            f"Cloned the data, with a loss of {self.metrics['clone_loss']:.4g}. {rest}."
+        )
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
@@ -557,6 +597,7 @@ class Trainer:
             "metrics": as_json(self.metrics),
             "recent_returns": list(self._recent),
             "had_teacher": self._had_teacher,
+            "has_cold_critic": self._has_cold_critic,
         }
         return Checkpoint(run | learner.run, learner.tensors)
 

@@ -107,9 +107,17 @@ EDITS = {
     "a filter behind a lag": (first(T.ActionSmoothing(0.8), T.Delay(1, **ACTION)), 23),
     "relative actions": (last(Relative(), T.LastAction()), 22),
     "bins": (lambda chain: chain.__setitem__(0, T.ActionDiscretizer(21)), 23),
+    "chunks": (last(T.ActionChunk(3)), 23),
     "a user's, which saturates": (last(Saturating(**ACTION)), 23),
     "a user's, with encode": (last(StairsWithEncode()), 23),
 }
+
+
+def test_a_new_range_is_fitted_to_the_latest_steps_and_folded(run):
+    metrics, chain = edited(run, first(T.RangeNorm(["phase"], in_keys_inv=["action"], quantile=0)))
+    assert chain[0].high["phase"].tolist() == pytest.approx([1, 1], abs=0.01)
+    assert 1 < chain[0].high["action"].item() <= 2
+    assert metrics["refit_unexplained"] < 1e-6 and played(run) > 23.5
 
 
 @pytest.mark.parametrize("name", EDITS)

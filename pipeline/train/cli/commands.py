@@ -68,8 +68,8 @@ class _Train(Parts, TrainConfig):
     """An id of Gymnasium or PettingZoo, such as CartPole-v1, or vmas/SCENARIO."""
     resume: Path | None = None
     """Go on with this run. Only steps, chain, workers, ray, device and refit's may change."""
-    start_from: Annotated[Path | None, arg(metavar="DIR")] = None
-    """Distil the policy of this run into the new one, whatever its chain and its networks."""
+    start_from: Annotated[Path | None, arg(metavar="TEACHER")] = None
+    """Begin by learning from a run's folder, a file of recorded columns or a Minari id."""
 
     def __post_init__(self) -> None:
         """``main`` checks the options, because tyro would put this class's name in the error."""

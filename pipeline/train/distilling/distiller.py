@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -10,9 +11,12 @@ from typing import NamedTuple
 from torch import nn
 
 from pipeline.engine.modes import plain_torch, restoring_modes
+from pipeline.engine.recorded.batches import Batches
 from pipeline.envs import EnvBase, TransformedEnv
 from pipeline.envs.policies import Policy
 from pipeline.envs.transformed import chain_core_of, layers_of
+from pipeline.train.distilling.cloning import clone
+from pipeline.train.distilling.demonstrations import Demonstrations
 from pipeline.train.distilling.playing import Budget, Judge, Player, Watch
 from pipeline.train.distilling.rounds import distil
 from pipeline.train.distilling.teachers import (
@@ -158,20 +162,38 @@ class Distiller:
         self.budget.ranks.note_equal_statistics(layer.transform for layer in layers_of(env)[1])
 
 
+def clone_from(
+    data: Batches, env: TransformedEnv, spare: SpareEnvs, ppo: PPO, watch: Watch
+) -> dict[str, float | None]:
+    """Fit a run's chains and its new actor to a dataset, and return the metrics."""
+    chains = Chains(env)
+    distiller = Distiller(chains, spare, ppo, watch, is_own_teacher=False)
+    if chains.inner.old:  # The data is from under them.
+        distiller.reach_inside("")
+    metrics = clone(Demonstrations.of(data, chains.base_specs), chains, ppo, watch)
+    distiller.finish(env)
+    return metrics
+
+
 def start_from(
-    source: Source,
+    source: Source | None,
     env: TransformedEnv,
     spare: SpareEnvs,
     ppo: PPO,
     make_networks: MakeNetworks | None,
     watch: Watch,
 ) -> tuple[Returns, int]:
-    """Distil a teacher into a run's new networks. Also return the env steps that it took."""
+    """Distil a teacher into a run's new networks. Also return the env steps that it took.
+
+    Without a ``source`` the run's actor is the teacher, which serves to warm up the critic.
+    """
     chains = Chains(env)
     distiller = Distiller(chains, spare, ppo, watch, is_own_teacher=False)
     if not distiller.budget.total:
         raise ValueError("start_from needs env steps to learn from, but refit_steps is 0.")
-    if is_run(source):
+    if source is None:
+        teacher = Teacher(chains.old, copy.deepcopy(ppo.actor))
+    elif is_run(source):
         run = OtherRun.of(source, make_networks)  # type: ignore[arg-type]
         if chains.inner.old:  # The teacher has its own.
             distiller.reach_inside("")
@@ -184,6 +206,6 @@ def start_from(
     window = distiller.new_window()
     distiller.fill(window, teacher.chain, teacher.networks, acting, distiller.budget.total / 4)
     edit = Edit.of(chains, window.steps_of_all_ranks(), foreign=teacher.chain)
-    returns = distiller.teach(teacher, edit, (ppo.actor, ppo.critic), is_fold=False)
+    returns = distiller.teach(teacher, edit, (ppo.actor, ppo.critic), is_fold=source is None)
     distiller.finish(env)
-    return returns, distiller.budget.spent
+    return Returns(returns.teacher, None, returns.kept), distiller.budget.spent

@@ -9,8 +9,6 @@ import torch
 from pipeline.engine.modes import evaluating
 from pipeline.envs import EnvBase
 from pipeline.keys import RAW
-from pipeline.models.encoder import is_image
-from pipeline.models.fit import keys_read
 from pipeline.train.defaults import ResolvedConfig
 from pipeline.train.distilling.lessons import Tutor, with_memory
 from pipeline.train.distilling.playing import Budget, Player
@@ -25,11 +23,6 @@ from pipeline.train.returns import count_worlds
 
 _ROUNDS, _LEAST_LENGTH = 20, 32
 _MOST_ELEMENTS = 2**24  # In the observations of one rollout.
-# Each new sample pays for this many in minibatches. Images cost far more, and are learned slower.
-_PASSES, _LEARNING_RATE = 120, 3e-3
-_PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES = 10, 5e-4
-_MINIBATCH, _MINIBATCH_OF_IMAGES, _MINIBATCHES_IN_A_PASS = 256, 64, 200
-_LEAST_SEQUENCES, _STEPS_BETWEEN_LOOKS = 4, 50
 
 
 def distil(
@@ -49,24 +42,15 @@ def distil(
     sequence = min(config.rollout_steps, edit.old_steps.shape[1], time, _longest_rollout(player))
     rounds = _rollout_lengths(time, sequence, _longest_rollout(player))
     samples = edit.old_steps.numel() + rows * time
-    training = [module for each in networks for module in each.modules() if module.training]
     student = Student(networks, config, ranks, specs, sequence, samples)
     tutor = Tutor(teacher, edit, bare.batch_size, device)
 
-    passes, rate, size = _PASSES, _LEARNING_RATE, max(samples // _MINIBATCHES_IN_A_PASS, _MINIBATCH)
-    if any(is_image(specs[key]) for each in networks for key in keys_read(each, specs)):
-        passes, rate, size = _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES, _MINIBATCH_OF_IMAGES
-    size = max(size, _LEAST_SEQUENCES * student.length)
     # The teacher's own steps are many, and teach least.
-    counts = [math.ceil(passes * rows * sum(each) / size) for each in (*rounds[:1], *rounds)]
-    rates = iter(torch.linspace(rate, 0, sum(counts) + 1).tolist())
+    passes = student.passes * rows / student.size
+    counts = [math.ceil(passes * sum(each)) for each in (*rounds[:1], *rounds)]
 
     def learn(count: int) -> None:
-        for index, places in enumerate(student.minibatches(count, size)):
-            student.learn(places, next(rates))
-            if not index % _STEPS_BETWEEN_LOOKS:
-                budget.spend(0)
-        student.check_finite()
+        student.study(count, sum(counts), lambda: budget.spend(0))
 
     roots = roots_from(edit.chains.plan_of(edit.chains.new(), networks), edit.new_steps)
     with evaluating(networks):
@@ -81,9 +65,7 @@ def distil(
             if lengths is not rounds[-1]:  # The last round is to fit what stays.
                 student.ppo.update_batch_norms(data)
         learn(count)
-    student.ppo.copy_first_ranks_networks()
-    for module in training:  # PPO tells by this which layers keep batch statistics.
-        module.training = True
+    student.finish()
 
 
 def _longest_rollout(player: Player) -> int:

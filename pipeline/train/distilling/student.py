@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from pipeline.arrays.values import upload
 from pipeline.engine.modes import make_repeatable
 from pipeline.keys import NEXT, TIME, VALID, Frame, Key, join, nest
 from pipeline.models.actor_critic import share_features
+from pipeline.models.encoder import is_image
 from pipeline.models.fit import keys_read, writes_memory
 from pipeline.objectives import GAE, policy
 from pipeline.objectives.networks import overwrite_fillers, predict_value, run
@@ -35,6 +37,11 @@ _MOST_SPREAD = 3  # Times the median distance of the draws from the likeliest ac
 _IMPOSSIBLE = -1e8  # The log-probability of an action that the student's mask forbids.
 # Under a teacher without a distribution, it leaves the other choices a few percent for exploring.
 _ENTROPY_COEFF = 0.35
+# Each sample pays for this many in minibatches. Images cost far more, and are learned slower.
+_PASSES, _LEARNING_RATE = 120, 3e-3
+_PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES = 10, 5e-4
+_MINIBATCH, _MINIBATCH_OF_IMAGES, _MINIBATCHES_IN_A_PASS = 256, 64, 200
+_LEAST_SEQUENCES, _MINIBATCHES_BETWEEN_PAUSES = 4, 50
 
 
 class Student:
@@ -46,6 +53,9 @@ class Student:
 
     Attributes:
         ppo: Has the networks and their optimiser, and explores.
+        size: The samples in a minibatch.
+        passes: How often it usually has to see each sample.
+        studied: The minibatches so far.
     """
 
     def __init__(
@@ -58,12 +68,19 @@ class Student:
         samples: int,
     ) -> None:
         actor, critic = networks
+        self._training = [x for each in networks for x in each.modules() if x.training]
         self.ppo = PPO(actor, critic, dataclasses.replace(config, compile=False), ranks)
         make_repeatable(actor)
         self._specs, self._gae = specs, GAE(config.gamma, _LAMBDA, critic)
         self._keys = [*keys_read(actor, specs), *keys_read(critic, specs)]
-        self._through_time = writes_memory(actor) or writes_memory(critic)
-        self.length, self._most = length if self._through_time else 1, samples
+        self.has_memory = writes_memory(actor) or writes_memory(critic)
+        self.length, self._most = length if self.has_memory else 1, samples
+        size = max(samples // _MINIBATCHES_IN_A_PASS, _MINIBATCH)
+        self.passes, self._rate = _PASSES, _LEARNING_RATE
+        if any(is_image(specs[key]) for key in self._keys):
+            size = _MINIBATCH_OF_IMAGES
+            self.passes, self._rate = _PASSES_ON_IMAGES, _LEARNING_RATE_ON_IMAGES
+        self.size, self.studied = max(size, _LEAST_SEQUENCES * self.length), 0
         self._lessons: Frame = {}
         self._added = self._fitted = 0
         self._spreads: Frame = {}
@@ -124,7 +141,7 @@ class Student:
 
     def _store(self, lesson: Frame) -> None:
         length, time = self.length, lesson[_KNOWN].shape[1]
-        shape = (-1, length) if self._through_time else (-1,)
+        shape = (-1, length) if self.has_memory else (-1,)
         pieces = {k: x[:, time % length :].reshape(shape + x.shape[2:]) for k, x in lesson.items()}
         if not self._lessons:
             size = sum(x[0].numel() * x.element_size() for x in pieces.values())
@@ -139,15 +156,29 @@ class Student:
 
     # Fitting.
 
-    def minibatches(self, count: int, size: int) -> list[Tensor]:
+    def study(self, count: int, total: int, pause: Callable[[], object]) -> None:
+        """Learn from ``count`` minibatches, at a rate that falls to zero after ``total`` in all."""
+        for index, places in enumerate(self._minibatches(count)):
+            self._learn(places, self._rate * (1 - self.studied / total))
+            self.studied += 1
+            if not index % _MINIBATCHES_BETWEEN_PAUSES:
+                pause()
+        self._check_finite()
+
+    def finish(self) -> None:
+        self.ppo.copy_first_ranks_networks()
+        for module in self._training:  # PPO tells by this which layers keep batch statistics.
+            module.training = True
+
+    def _minibatches(self, count: int) -> list[Tensor]:
         """Return the places of each. Its first half is from the lessons since the last call."""
-        room, half = len(self._lessons[_KNOWN]), size // self.length // 2
+        room, half = len(self._lessons[_KNOWN]), self.size // self.length // 2
         new, self._fitted = min(self._added - self._fitted, room), self._added
         recent = self._added - 1 - torch.randint(new, (count, half))
         every = torch.randint(min(self._added, room), (count, half))
         return list(upload(torch.cat([recent % room, every], 1), self.ppo.device))
 
-    def learn(self, places: Tensor, learning_rate: float) -> None:
+    def _learn(self, places: Tensor, learning_rate: float) -> None:
         ppo = self.ppo
         with torch.enable_grad():
             loss = self._loss({key: x.index_select(0, places) for key, x in self._lessons.items()})
@@ -158,7 +189,7 @@ class Student:
         gradient = ppo.ranks.sum(torch.cat([part.reshape(-1) for part in parts]))
         ppo.optimizer.descend(gradient / ppo.ranks.size, learning_rate)
 
-    def check_finite(self) -> None:
+    def _check_finite(self) -> None:
         with self.ppo.optimizer.as_vector() as weights:
             if not weights.isfinite().all():
                 lessons = {key: x[: self._added] for key, x in self._lessons.items()}
@@ -168,7 +199,7 @@ class Student:
 
     def _loss(self, minibatch: Frame) -> Tensor:
         actor, critic, known = self.ppo.actor, self.ppo.critic, minibatch[_KNOWN][..., 0]
-        names = [None, TIME] if self._through_time else None
+        names = [None, TIME] if self.has_memory else None
         data = nest({key: minibatch[key] for key in self._keys}, known.shape, names=names)
         share_features(actor, critic, data)
         loss = known.new_zeros((), dtype=torch.float32)

@@ -136,8 +136,8 @@ def is_run(source: object) -> bool:
 def function_as_teacher(function: object, specs: FrameSpecs) -> Teacher:
     if not callable(function):
         raise TypeError(
-            "start_from takes the folder of a run, a loaded policy, or a function that sets the "
-            f"action in a TensorDict, but got {function!r:.80}."
+            "start_from takes the folder of a run, a loaded policy, a dataset, or a function that "
+            f"sets the action in a TensorDict, but got {function!r:.80}."
         )
     if hasattr(function, "get_dist"):
         raise TypeError(

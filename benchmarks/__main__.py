@@ -14,6 +14,7 @@ from benchmarks import (
     batches,
     buffers,
     chains,
+    datasets,
     memory,
     tensor_training,
     tensors,
@@ -32,7 +33,8 @@ def main(wanted: list[str], device: torch.device) -> None:
     jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
     for race in (*tensors.RACES, *tensor_training.RACES):
         jobs[race.__name__] = (timing.run, functools.partial(race, device=device))
-    jobs |= {job.__name__: (job,) for job in (startup, workers.break_even, *memory.REPORTS)}
+    reports = (startup, workers.break_even, *memory.REPORTS, *datasets.REPORTS)
+    jobs |= {job.__name__: (job,) for job in reports}
     chosen = [name for name in jobs if not wanted or any(word in name for word in wanted)]
     chosen = [name for name in chosen if name != "log_index_tenfold" or name in wanted]
     if not chosen:

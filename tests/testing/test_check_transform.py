@@ -165,7 +165,7 @@ class WrongKernel(SignTransform):
         (CountsFromTheLeft, {1: KEY}, "specs are true"),
         (NeverRenders, {1: KEY}, "specs are true"),
         (HidesItsHistory, {2: "smooth"}, "offline equals online"),
-        (MixesRows, {2: "smooth", 3: "smooth"}, "a batch equals its rows"),
+        (MixesRows, {3: "smooth", 2: "smooth"}, "a batch equals its rows"),
         (KeepsItsFirstSpec, {4: KEY}, "edited equals fresh"),
         (OverreachingActions, {5: "action"}, "actions arrive valid"),
         (WritesIntoItsInput, {6: KEY}, "no aliasing"),

@@ -214,7 +214,7 @@ def test_the_fold_is_kept_if_the_student_is_worse(run, monkeypatch):
     cubed = last(T.UnaryTransform(["phase"], fn=lambda x: x + x**3))
     other = shutil.copytree(run, run.parent / "other")
     assert "refit_return_after" not in edited(other, cubed, refit_steps=0)[0]
-    monkeypatch.setattr("pipeline.train.distilling.rounds._LEARNING_RATE", 3.0)
+    monkeypatch.setattr("pipeline.train.distilling.student._LEARNING_RATE", 3.0)
     metrics, chain = edited(run, last(T.UnaryTransform(["phase"], fn=lambda x: x + x**3)))
     assert metrics["refit_steps"] > 3000 and played(run, transform=chain) > 21
     actors = (Checkpoint.load(each).under("actor.") for each in (run, other))

@@ -209,7 +209,7 @@ def test_a_version_1_run_resumes(tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"steps": 0}, {"gamma": 1.5}, {"learning_rate": 0}, {"seed": -1}, {"hidden_sizes": [0]}],
+    [{"steps": -1}, {"gamma": 1.5}, {"learning_rate": 0}, {"seed": -1}, {"hidden_sizes": [0]}],
 )
 def test_a_bad_option_is_refused_by_name(options):
     with pytest.raises(ValueError, match=next(iter(options))):

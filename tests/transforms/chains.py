@@ -221,6 +221,8 @@ class Picker:
         return [self.key(fits)], self.maybe_new()
 
     def fitted(self, transform):
+        if self.specs["done"].device.type == "meta":  # What is learned would stay on the CPU.
+            return transform
         generator = torch.Generator().manual_seed(self.random.getrandbits(32))
         specs = self.specs.to("cpu")
         keys = [*specs.observation_keys, *chosen_actions(specs)]

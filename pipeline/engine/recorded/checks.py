@@ -28,24 +28,27 @@ def check_is_fitted(plan: Plan) -> None:
 
 def waiting_for_fit(stage: Stage) -> Stage:
     """Let a live stage raise for as long as it has not been fitted."""
-    step, moments = stage.step, moments_in(stage.step.transform)
-    if is_fitted(step.transform) and moments and not {*step.measured} <= {*moments.learned_keys()}:
+    step = stage.step
+    if is_fitted(step.transform) and _unseen(step, step.measured):
         check = Operation("checking the fit", lambda _: _check_step(step, step.measured), False)
         stage.outward = [check, *stage.outward]
     return stage
 
 
-def _check_step(step: Step, keys: Iterable[Key]) -> None:
+def _unseen(step: Step, keys: Iterable[Key]) -> list[Key]:
     if (moments := moments_in(step.transform)) is None:
-        return
+        return []
     learned = moments.learned_keys()
-    for key in keys:
-        if key not in learned and step.before[key].device.type != "meta":
-            live = "" if is_fitted(step.transform) else " run it in an env,"
-            raise ValueError(
-                f"The {step.name} has seen no {key!r} yet. First call fit(data) on its chain,"
-                f"{live} or load its state dict."
-            )
+    return [key for key in keys if key not in learned and step.before[key].device.type != "meta"]
+
+
+def _check_step(step: Step, keys: Iterable[Key]) -> None:
+    if unseen := _unseen(step, keys):
+        live = "" if is_fitted(step.transform) else " run it in an env,"
+        raise ValueError(
+            f"The {step.name} has seen no {unseen[0]!r} yet. First call fit(data) on its chain,"
+            f"{live} or load its state dict."
+        )
 
 
 def check_has_history(leaves: Frame, axis: int, needed_by: Step | None) -> None:

@@ -86,6 +86,8 @@ class _Train(Parts, TrainConfig):
         parts = self.load_parts()
         if self.resume is None:
             label = _label(self.env_id, self, ", or --resume DIR")
+            if self.steps == 0 and self.start_from is None:
+                raise _UsageError("steps must be at least 1, unless the run has --start-from.")
             chosen = {
                 "env_id": label,
                 "out": self.out or Ranks().from_first(lambda: _new_folder(label)),

@@ -56,6 +56,13 @@ FORMS = {
         columns | {"terminals": 1.0 * columns["terminals"][:, None]}
     ),
     "a DataFrame": lambda columns, _: pd.DataFrame({name: list(x) for name, x in columns.items()}),
+    "done for both ends": lambda columns, _: (
+        {name: x for name, x in columns.items() if name != "terminals"}
+        | {"dones": columns["terminals"] | columns["timeouts"]}
+    ),
+    "columns that only begin alike": lambda columns, _: (
+        columns | {"rewards.shaping": columns["rewards"] + 1, "actions/raw": columns["actions"]}
+    ),
     "npz": as_npz,
     "hdf5": as_hdf5,
     "arrow": as_arrow,
@@ -75,6 +82,12 @@ def test_each_form_gives_the_rollout_that_it_was_made_of(form, tmp_path):
     assert data["next", "done"][-1]
 
 
+def test_the_layout_of_this_library_is_read_back():
+    live = GymEnv("CartPole-v1", max_episode_steps=3).rollout(9, break_when_any_done=False)
+    for columns in live.to_dict(), live.flatten_keys().to_dict():
+        assert_same(from_columns(columns).exclude("is_env_action"), live)
+
+
 def steps(data):
     keys = ["observation", ("next", "observation"), ("next", "terminated"), ("next", "truncated")]
     return list(zip(*(data[key].flatten().tolist() for key in [*keys, "index_in_episode"])))
@@ -88,8 +101,14 @@ def test_without_next_observations_a_cut_episode_gives_its_last_row_as_one():
 
 
 def test_without_flags_an_episode_ends_where_the_observation_jumps():
-    data = from_columns({"obs": [1, 2, 7], "next_obs": [2, 3, 8], "action": [0] * 3})
+    data = from_columns({"observations": [1, 2, 7], "next_obs": [2, 3, 8], "action": [0] * 3})
     assert steps(data) == [(1, 2, 0, 0, 0), (2, 3, 0, 1, 1), (7, 8, 0, 1, 0)]
+
+
+def test_a_done_that_is_no_termination_cuts_its_episode():
+    ends = {"terminated": [0, 0, 0, 1], "done": [0, 1, 0, 1]}
+    data = from_columns({"obs": [1, 2, 3, 4], "action": [0] * 4, **ends})
+    assert steps(data) == [(1, 2, 0, 1, 0), (3, 4, 0, 0, 0), (4, 4, 1, 0, 1)]
 
 
 def test_a_folder_as_lerobot_writes_it(tmp_path):
@@ -99,6 +118,7 @@ def test_a_folder_as_lerobot_writes_it(tmp_path):
         table = {
             "observation.state": pa.array(seen, vector),
             "observation.environment_state": pa.array([[[1.0], [2.0]]] * 3),
+            "observation.image": [{"bytes": b"", "path": "frame.png"}] * 3,
             "action": pa.array(seen, vector),
             "next.reward": [0.0, 0.5, 1.0],
             "next.done": done,
@@ -130,6 +150,8 @@ FAULTS = {
     "short": ({"action": [0, 1, 0]}, "'action' has 3 rows, and column 'obs' has 4. So row 3"),
     "NaN": ({"obs": [[1.0], [2.0], [np.nan], [4.0]]}, "'obs' holds NaN or infinity in row 2"),
     "infinite": ({"reward": [0, np.inf, 0, 0]}, "'reward' holds NaN or infinity in row 1"),
+    "huge": ({"reward": [0, 1e60, 0, 0]}, "'reward' is too large for float32 in row 1"),
+    "masked": ({"action": np.ma.masked_equal([0, 1, 9, 1], 9)}, "'action' has a missing .* row 2"),
     "ragged": ({"obs": [[1.0], [2.0], [3.0], [4.0, 5.0]]}, "'obs' has another shape in row 3"),
     "missing": ({"action": [0, None, 0, 1]}, "'action' .* in row 1"),
     "text": ({"obs": ["a", "b", "c", "d"]}, "'obs' holds .* in row 0"),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,9 +37,10 @@ _OBSERVATION = "observation"
 _USUAL_NAMES = {
     "observations": ("observations", "observation", "obs"),
     "action": ("actions", "action"),
-    "reward": ("rewards", "reward", "next.reward"),
-    "terminated": ("terminals", "terminations", "terminated", "dones", "done", "next.done"),
-    "truncated": ("timeouts", "truncations", "truncated"),
+    "reward": ("rewards", "reward"),
+    "terminated": ("terminals", "terminal", "terminations", "terminated"),
+    "truncated": ("timeouts", "timeout", "truncations", "truncated"),
+    "done": ("dones", "done"),
     "episode": ("episode_index", "episode_id", "episode"),
 }
 _FRAME_INDEX = "frame_index"
@@ -54,6 +54,7 @@ def from_columns(
     reward: str | None = None,
     terminated: str | None = None,
     truncated: str | None = None,
+    done: str | None = None,
     episode: str | None = None,
 ) -> TensorDict:
     """Return a table of steps as episodes end to end, in batch shape ``[steps]`` named ``"time"``.
@@ -62,15 +63,16 @@ def from_columns(
     columns are not read. One observation becomes ``"observation"``, and several keep their names
     without that prefix. Each step has its ``"index_in_episode"``, and a true ``"is_env_action"``.
 
-    The next observation is in the column ``next_`` + its name, or else in the next row. Then an
-    episode that terminates keeps its last row, which follows itself. The last row of any other
-    gives only its observation.
+    The next observation is in the column with ``next_`` or ``next.`` before its name, or else in
+    the next row. Then an episode that terminates keeps its last row, which follows itself. The last
+    row of any other gives only its observation.
 
     Args:
         columns: A mapping from names to arrays, a DataFrame, an Arrow table, or the path of an
             ``.npz``, ``.hdf5``, ``.h5`` or ``.parquet`` file or of a folder of Parquet files.
         observations: One name, or several.
-        terminated, truncated: Flags that are true on an episode's last row.
+        terminated, truncated, done: Flags that are true on an episode's last row. Without the
+            first, each ``done`` that is no truncation is a termination.
         episode: Ids that change from one episode to the next.
 
     >>> data = from_columns({"obs": [1, 2, 3, 7, 8], "action": [0] * 5, "episode": [0, 0, 0, 1, 1]})
@@ -79,16 +81,20 @@ def from_columns(
     """
     with opened(columns) as table:
         reader = _Reader(table)
-        seen = _observation_keys(reader.names("observations", observations, is_needed=True))
-        actions = reader.names("action", action, is_needed=True)
+        seen = _observation_keys(reader.names("observations", observations))
+        actions = reader.names("action", action)
         roots = {key: reader.numbers(name) for key, name in seen.items()}
         frame: Frame = {_action_key(name, actions): reader.numbers(name) for name in actions}
-        for name in reader.names("reward", reward):
-            frame[NEXT, REWARD] = reader.scalars(name).astype(np.float32)[:, None]
-        has_next = any(f"next_{name}" in table for name in seen.values())
-        following = {key: reader.numbers(f"next_{name}") for key, name in seen.items() if has_next}
-        ends = _Ends(reader, terminated, truncated, episode)
-        ends.check_or_find({seen[key]: (roots[key], x) for key, x in following.items()})
+        if name := reader.name("reward", reward):
+            frame[NEXT, REWARD] = reader.rewards(name)[:, None]
+        later = reader.next_names(seen)
+        following = {key: reader.numbers(name) for key, name in later.items()}
+        flags = {"terminated": terminated, "truncated": truncated, "done": done}
+        ends = _Ends(reader, flags, episode)
+        for key, name in later.items():
+            ends.follow(seen[key], roots[key], name, following[key])
+        if not later:
+            ends.check_are_known()
     return _as_steps(roots, following, frame, ends)
 
 
@@ -103,26 +109,40 @@ class _Reader:
     def rows(self) -> int:
         return 0 if self._first is None else self._first[1]
 
-    def names(
-        self, role: str, given: str | Iterable[str] | None, is_needed: bool = False
-    ) -> list[str]:
-        """Return the columns that have this role. A name stands for those below it too."""
+    def names(self, role: str, given: str | Iterable[str] | None) -> list[str]:
+        """Return the columns of a role that can have several. A group stands for its columns."""
 
-        def below(name: str) -> list[str]:
-            return [each for each in self.table if re.match(rf"{re.escape(name)}($|[./])", each)]
+        def matching(name: str) -> list[str]:
+            below = [each for each in self.table if _dotted(each).startswith(f"{_dotted(name)}.")]
+            return [name] if name in self.table else below
 
         if given is None:
-            found = next(filter(None, map(below, _USUAL_NAMES[role])), [])
-            if is_needed and not found:
-                raise MissingKeyError(
-                    f"No column has one of the names {_USUAL_NAMES[role]}, so pass {role}=. The "
-                    f"columns are {list(self.table)!r:.500}."
-                )
-            return found
+            if found := next(filter(None, map(matching, _USUAL_NAMES[role])), None):
+                return found
+            raise MissingKeyError(
+                f"No column has one of the names {_USUAL_NAMES[role]}, so pass {role}=. The "
+                f"columns are {list(self.table)!r:.500}."
+            )
         names = [given] if isinstance(given, str) else list(given)
         if not names:
             raise ValueError(f"{role} names no column.")
-        return [each for name in names for each in below(name) or [name]]
+        return [each for name in names for each in matching(name) or [name]]
+
+    def name(self, role: str, given: str | None) -> str | None:
+        """Return the column of a role that has at most one. One under ``next`` comes first."""
+        usual = _USUAL_NAMES[role]
+        return given or self._first_of([*(f"next.{name}" for name in usual), *usual])
+
+    def next_names(self, seen: dict[Key, str]) -> dict[Key, str]:
+        """Return the column of the next observation for each of these, or for none."""
+        found = {key: self._first_of(_next_names(name)) for key, name in seen.items()}
+        if any(found.values()):
+            return {key: name or f"next_{seen[key]}" for key, name in found.items()}
+        return {}
+
+    def _first_of(self, names: Iterable[str]) -> str | None:
+        known = {_dotted(name): name for name in self.table}
+        return next((known[name] for name in names if name in known), None)
 
     def values(self, name: str) -> np.ndarray:
         if name not in self.table:
@@ -159,6 +179,11 @@ class _Reader:
     def scalars(self, name: str) -> np.ndarray:
         return _one_for_each_row(name, self.numbers(name))
 
+    def rewards(self, name: str) -> np.ndarray:
+        values = self.scalars(name)
+        self.refuse(name, np.abs(values) > np.finfo(np.float32).max, "is too large for float32")
+        return values.astype(np.float32)
+
     def flags(self, name: str) -> np.ndarray:
         values = self.scalars(name)
         self.refuse(name, (values != 0) & (values != 1), "is neither true nor false")
@@ -172,6 +197,17 @@ class _Reader:
             )
 
 
+def _dotted(name: str) -> str:
+    return name.replace("/", ".")
+
+
+def _next_names(name: str) -> list[str]:
+    """One that is usual for observations has the others as synonyms."""
+    first, dot, rest = _dotted(name).partition(".")
+    synonyms = _USUAL_NAMES["observations"] if first in _USUAL_NAMES["observations"] else ()
+    return [f"next{link}{each}{dot}{rest}" for each in (first, *synonyms) for link in "_."]
+
+
 def _one_for_each_row(name: str, values: np.ndarray) -> np.ndarray:
     if values.size != len(values):
         raise ValueError(f"Column {name!r} needs one value in each row, not {values.shape[1:]}.")
@@ -181,26 +217,17 @@ def _one_for_each_row(name: str, values: np.ndarray) -> np.ndarray:
 class _Ends:
     """Which rows are the last of their episodes, and which of those have terminated."""
 
-    def __init__(
-        self, reader: _Reader, terminated: str | None, truncated: str | None, episode: str | None
-    ) -> None:
-        self._reader = reader
-        stops, cuts, ids = (
-            next(iter(reader.names(role, name)), None)
-            for role, name in (
-                ("terminated", terminated),
-                ("truncated", truncated),
-                ("episode", episode),
-            )
-        )
-        flags = {name: reader.flags(name) for name in (stops, cuts) if name is not None}
+    def __init__(self, reader: _Reader, given: dict[str, str | None], episode: str | None) -> None:
+        self._reader, ids = reader, reader.name("episode", episode)
+        names = {role: name for role in given if (name := reader.name(role, given[role]))}
+        by_name = {name: reader.flags(name) for name in names.values()}
+        flags = {role: by_name[name] for role, name in names.items()}
         unset = np.zeros(reader.rows, bool)
-        self.terminated = flags.get(stops or "", unset)
-        if stops is not None and "done" in stops:  # That is true for either kind of end.
-            self.terminated = self.terminated & ~flags.get(cuts or "", unset)
-        self.last = np.any([unset, *flags.values()], 0) if ids is None else self._by_id(ids, flags)
-        self._flag_names, self._knows_cuts = list(flags), not (cuts is None and ids is None)
-        self._has_any = ids is not None or self.last.any()
+        by_done = flags.get("done", unset) & ~flags.get("truncated", unset)
+        self.terminated = flags.get("terminated", by_done)
+        self.last = self._by_id(ids, by_name) if ids else np.any([unset, *flags.values()], 0)
+        self._flag_names, self._has_any = list(by_name), bool(ids or self.last.any())
+        self._knows_cuts = bool(ids) or "truncated" in flags
         self.last[-1] = True
 
     def _by_id(self, name: str, flags: dict[str, np.ndarray]) -> np.ndarray:
@@ -221,32 +248,31 @@ class _Ends:
             reader.refuse(flag, early, "ends an episode", f"But column {name!r} goes on there.")
         return last
 
-    def check_or_find(self, pairs: dict[str, tuple[np.ndarray, np.ndarray]]) -> None:
-        """Given each observation with its next, see where it does not go on."""
-        if not (pairs or self._has_any):
+    def check_are_known(self) -> None:
+        if not self._has_any:
             flags = self._flag_names
             cause = f"Column {flags[0]!r} is true in no row" if flags else "No column ends episodes"
             raise ValueError(
                 f"{cause}, from row 0 to row {len(self.last) - 1}, so it cannot be told where they "
                 "end. Pass terminated=, truncated= or episode=, whose column may be all one id."
             )
-        for name, (roots, following) in pairs.items():
-            if roots.shape != following.shape:
-                raise ValueError(
-                    f"Column {name!r} has shape {roots.shape}, and 'next_{name}' {following.shape}."
-                )
-            differs = roots[1:] != following[:-1].astype(roots.dtype, copy=False)
-            jumps = np.append(differs.any(tuple(range(1, roots.ndim))), False) & ~self.last
-            if self._knows_cuts:
-                advice = "No episode ends there, so rows are missing or out of order."
-                self._reader.refuse(
-                    f"next_{name}", jumps, f"differs from the next {name!r}", advice
-                )
-            self.last |= jumps
+
+    def follow(self, name: str, roots: np.ndarray, next_name: str, following: np.ndarray) -> None:
+        """End an episode where an observation does not go on, or raise if all ends are known."""
+        if roots.shape != following.shape:
+            raise ValueError(
+                f"Column {name!r} has shape {roots.shape}, and {next_name!r} {following.shape}."
+            )
+        differs = roots[1:] != following[:-1].astype(roots.dtype, copy=False)
+        jumps = np.append(differs.any(tuple(range(1, roots.ndim))), False) & ~self.last
+        if self._knows_cuts:
+            advice = "No episode ends there, so rows are missing or out of order."
+            self._reader.refuse(next_name, jumps, f"differs from the next {name!r}", advice)
+        self.last |= jumps
 
 
 def _without_prefix(name: str, role: str) -> list[str]:
-    parts = re.split(r"[./]", name)
+    parts = _dotted(name).split(".")
     return parts[1:] if len(parts) > 1 and parts[0] in _USUAL_NAMES[role] else parts
 
 

@@ -21,6 +21,15 @@ Table = dict[str, Callable[[], np.ndarray]]
 SUFFIXES = (".npz", ".hdf5", ".h5", ".parquet")
 
 
+def is_table(source: object) -> bool:
+    """Whether it is a mapping, a DataFrame or an Arrow table."""
+    return hasattr(source, "keys") or _is_arrow(source)
+
+
+def _is_arrow(source: object) -> bool:
+    return hasattr(source, "schema") and hasattr(source, "column")
+
+
 def is_table_path(path: Path) -> bool:
     """Whether it names a file of columns, or a folder of Parquet files."""
     return any(path.glob("**/*.parquet")) if path.is_dir() else path.suffix.lower() in SUFFIXES
@@ -51,7 +60,7 @@ def _in_file(path: Path, stack: contextlib.ExitStack) -> Table:
         parquet = import_extra("pyarrow.parquet", "parquet", "Reading Parquet")
         folder = path / "data" if (path / "data").is_dir() else path  # LeRobot has "meta" beside.
         files = parquet.ParquetDataset(folder)
-        return _from_arrow(files.schema.names, lambda name: files.read([name])[name])
+        return _from_arrow(files.schema, lambda name: files.read([name])[name])
     if path.suffix.lower() == ".npz":
         return _in_memory(np.lib.npyio.NpzFile(stack.enter_context(path.open("rb"))))
     return _in_memory(stack.enter_context(import_extra("h5py", "hdf5", "Reading HDF5").File(path)))
@@ -59,9 +68,9 @@ def _in_file(path: Path, stack: contextlib.ExitStack) -> Table:
 
 def _in_memory(source: Any, prefix: str = "") -> Table:
     """The columns of a nested mapping, or of a group, get names such as ``"outer/inner"``."""
-    if hasattr(source, "schema") and hasattr(source, "column"):
-        return _from_arrow(source.schema.names, source.column)
-    if not hasattr(source, "keys"):
+    if _is_arrow(source):
+        return _from_arrow(source.schema, source.column)
+    if not is_table(source):
         raise TypeError(
             "The columns must be a mapping, a DataFrame, an Arrow table or the path of a file, but "
             f"got a {type(source).__name__}."
@@ -81,11 +90,14 @@ def _read(source: Any, key: str, name: str) -> np.ndarray:
         column = source[key]
         if isinstance(column, torch.Tensor):
             return column.numpy(force=True)
-        values = np.asarray(column) if hasattr(column, "__array__") else list(column)
+        values = np.asanyarray(column) if hasattr(column, "__array__") else list(column)
     except (OSError, TypeError, ValueError, zipfile.BadZipFile) as error:
         raise ValueError(f"Column {name!r} cannot be read: {error}") from error
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        row = np.ma.getmaskarray(values).reshape(len(values), -1).any(1).argmax()
+        raise ValueError(f"Column {name!r} has a missing value in row {row}, counting from 0.")
     if isinstance(values, np.ndarray) and (values.dtype != object or not values.ndim):
-        return values
+        return np.asarray(values)
     shapes = [np.shape(cell) for cell in values]
     _check_alike(name, np.array([shape == shapes[0] for shape in shapes]))
     return np.array(list(values))
@@ -99,7 +111,7 @@ def _check_alike(name: str, is_like_first: np.ndarray) -> None:
         )
 
 
-def _from_arrow(names: list[str], column: Callable[[str], Any]) -> Table:
+def _from_arrow(schema: Any, column: Callable[[str], Any]) -> Table:
     def read(name: str) -> np.ndarray:
         compute = import_extra("pyarrow.compute", "parquet", "Reading an Arrow table")
         values = column(name)
@@ -119,4 +131,9 @@ def _from_arrow(names: list[str], column: Callable[[str], Any]) -> Table:
             values, shape = compute.list_flatten(values), [*shape, int(lengths[0])]
         return np.asarray(values).reshape(rows, *shape)
 
-    return {name: functools.partial(read, name) for name in names}
+    return {each.name: functools.partial(read, each.name) for each in schema if not _is_media(each)}
+
+
+def _is_media(field: Any) -> bool:
+    """LeRobot holds an image or a frame of a video as a struct, with the path of its file."""
+    return "path" in getattr(field.type, "names", ())

@@ -11,8 +11,8 @@ class Extremes:
     >>> extremes = Extremes(rank=1)
     >>> extremes.add(np.array([3, 9]))
     >>> extremes.add(np.array([-50, 4, 5]))
-    >>> extremes.ends().tolist()
-    [-50.0, 3.0, 5.0, 9.0]
+    >>> extremes.range().tolist()
+    [3.0, 5.0]
     """
 
     def __init__(self, rank: int) -> None:
@@ -30,11 +30,14 @@ class Extremes:
             self._parts = [every[..., :kept].copy(), every[..., -kept:].copy()]
             self._count = 2 * kept
 
-    def ends(self) -> np.ndarray:
-        """Return the least, the values of that rank from below and from above, and the greatest."""
+    def range(self) -> np.ndarray:
+        """Return the values of that rank from below and from above, moved apart if they are one."""
         every = self._partitioned()
-        inner = every[..., self._rank], every[..., -1 - self._rank]
-        return np.stack([every.min(-1), *inner, every.max(-1)]).astype(np.float64)
+        ends = np.stack([every[..., self._rank], every[..., -1 - self._rank]]).astype(np.float64)
+        is_one = ends[0] == ends[1]
+        margins = np.zeros(is_one.shape)
+        margins[is_one] = _usual_distance(every[is_one], ends[0][is_one])
+        return np.stack([ends[0] - margins, ends[1] + margins])
 
     def _partitioned(self) -> np.ndarray:
         every, rank = np.concatenate(self._parts, -1), self._rank
@@ -42,3 +45,15 @@ class Extremes:
         if (above := every[..., rank + 1 :]).shape[-1] > rank:
             above.partition(above.shape[-1] - 1 - rank)
         return every
+
+
+def _usual_distance(values: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """Return for each row the median distance of the values that are not its centre.
+
+    Without any it is 1, or as much more as a huge centre needs to be changed by it.
+    """
+    distances = np.abs(values - centres[:, None])
+    counts = np.count_nonzero(distances, -1)
+    distances.sort()
+    medians = distances[np.arange(len(counts)), -1 - counts // 2]
+    return np.where(counts > 0, medians, np.maximum(1, np.abs(centres) * 2**-24))

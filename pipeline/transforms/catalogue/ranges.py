@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 
@@ -44,8 +43,8 @@ class RangeNorm(Transform, ChoosesMeasurements):
         in_keys: By default all float observations, unless ``in_keys_inv`` is given.
         in_keys_inv: The actions to map.
         quantile: The share of the samples that ``fit`` leaves out at each end, rounded up. With 0
-            the range is from the minimum to the maximum, as it is where the rest are all equal. An
-            element that never changes is only shifted, to 0.
+            the range is from the minimum to the maximum. If the rest are all equal, their value
+            becomes 0, and the median distance of the others from it, or else 1, becomes 1.
         clip: Limit entries and the policy's actions to ``[-clip, clip]``.
 
     >>> data = TensorDict(x=torch.tensor([10.0, 20.0, 30.0, 40.0, 999.0]), batch_size=[5])
@@ -107,7 +106,7 @@ class RangeNorm(Transform, ChoosesMeasurements):
         for samples in read():
             for key, x in samples.items():
                 extremes[key].add(x)
-        self.statistics.update({key: _range(*each.ends()) for key, each in extremes.items()})
+        self.statistics.update({key: each.range() for key, each in extremes.items()})
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
         keys = self.declared_keys
@@ -176,8 +175,3 @@ class RangeNorm(Transform, ChoosesMeasurements):
             limited = exact if self.clip is None else exact.clip(-self.clip, self.clip)
             mapped[out] = cast(limited, x.dtype)
         return others | mapped
-
-
-def _range(least: Array, low: Array, high: Array, most: Array) -> Array:
-    widest = np.where(least < most, [least, most], [least - 1, most + 1])
-    return np.where(low < high, [low, high], widest)

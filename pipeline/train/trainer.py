@@ -425,23 +425,34 @@ class Trainer:
         shows: bool,
     ) -> PPO:
         """After cloning, the critic is warmed up in the env, once the run is to go on there."""
+        goes_on = self.step < self.config.steps and self.config.refit_steps != 0
         with Progress(0, 0, shows and not self._ranks.rank) as self._display:
             if isinstance(teacher, Batches):
                 self._clone(teacher, spare, ppo)
-                teacher = None
-            warms = self.step < self.config.steps and self.config.refit_steps != 0
-            if teacher is not None or warms:
-                watch = self._watch_refit
-                returns, steps = distiller.start_from(teacher, self.env, spare, ppo, make, watch)
-                self._reports.append(Report(None, False, returns, steps))
-                self._has_cold_critic = False
-                self._display.end_refit()
-                done = "Warmed up the critic" if teacher is None else "Distilled the teacher"
-                self._display.say(f"{done}. {self._reports[-1]}")
+            elif teacher is not None:
+                self._distil(teacher, spare, ppo, make, "Distilled the teacher")
+            if self._has_cold_critic and goes_on:
+                self._distil(None, spare, ppo, make, "Warmed up the critic")
         ppo = PPO(self.actor, self.critic, self.config, self._ranks)
         ppo.note_distilled()
         self._has_unsaved_updates = True
         return ppo
+
+    def _distil(
+        self,
+        teacher: Source | None,
+        spare: SpareEnvs,
+        ppo: PPO,
+        make: MakeNetworks | None,
+        done: str,
+    ) -> None:
+        returns, steps = distiller.start_from(
+            teacher, self.env, spare, ppo, make, self._watch_refit
+        )
+        self._reports.append(Report(None, False, returns, steps))
+        self._has_cold_critic = False
+        self._display.end_refit()
+        self._display.say(f"{done}. {self._reports[-1]}")
 
     def _clone(self, data: Batches, spare: SpareEnvs, ppo: PPO) -> None:
         watch = functools.partial(self._display.show_refit, form="cloning {} minibatches")

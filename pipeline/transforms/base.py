@@ -228,7 +228,8 @@ class Transform(Node):
                 By default, the specs last resolved if they fit, and otherwise inferred ones.
             actions: ``"env"`` if the recorded actions are the env's, which then come out as the
                 policy's. ``"policy"`` leaves them as they are. That is the default, unless the
-                data marks them as the env's, or their shape shows that they are no chunks.
+                data marks them as the env's, or their shape shows that they are no chunks. A chain
+                that fits actions has to be told, by this or by the data.
             pad: Where raw steps lack the earlier ones that the chain needs, go on as if their
                 episode began there.
         """
@@ -447,11 +448,14 @@ def leaves_of(chain: Transform) -> list[Transform]:
 def take_statistics(copies: Mapping[Node, Node]) -> None:
     """Load each transform from its fitted copy, or raise and load none."""
     states = {leaf: fitted.state_dict() for leaf, fitted in copies.items()}
-    try:
-        for leaf, state in states.items():
+    for leaf, state in states.items():
+        try:
             state_format.check(leaf, state)
-    except ValueError as error:
-        raise ValueError(f"The data does not fit the env that the chain is in. {error}") from None
+        except ValueError:
+            raise ValueError(
+                f"The data does not fit the env that the chain is in. Its {type(leaf).__name__} "
+                f"gets {leaf.input_specs} there, and {copies[leaf].input_specs} from the data."
+            ) from None
     for leaf, state in states.items():
         state_format.load_checked(leaf, state, strict=True, assign=False)
 

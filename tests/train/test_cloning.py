@@ -1,8 +1,11 @@
 """Runs that start from a dataset. A policy that follows the wave has a return of 25."""
 
+import math
+
 import gymnasium as gym
 import minari
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from minari.data_collector import EpisodeBuffer
@@ -95,6 +98,25 @@ def test_steps_without_order_serve_a_chain_without_history(waves, tmp_path):
     assert played(tmp_path) > 23
     with pytest.raises(ValueError, match="memory need episodes"):
         cloned(None, shuffled, memory="gru")
+
+
+def test_a_loader_that_shuffles_and_a_data_frame_are_datasets(waves):
+    rows = torch.randperm(1000).split(100)
+    loader = [waves[each].refine_names("time").exclude(("next", "reward")) for each in rows]
+    chain = cloned(None, loader, [T.VecNorm(), T.RewardNorm()], clone_epochs=1).env.transform
+    assert chain[0].statistics.count("phase") == 1000 + 1000 // 25
+    table = pd.DataFrame({"obs": [[0.0, 1, 2, 3]] * 4, "action": 1, "episode": [0, 0, 1, 1]})
+    assert cloned(None, table, env_id="CartPole-v1").metrics["clone_loss"] < math.log(2)
+
+
+def test_an_action_that_its_mask_forbids_is_named():
+    def make(n):
+        return GymEnv("Taxi-v4", info_keys=["action_mask"], num_envs=n)
+
+    data = TransformedEnv(make(1), T.ActionMask()).rollout(9)
+    data["action"][0, 5] = data["action_mask"][0, 5].byte().argmin()
+    with pytest.raises(ValueError, match="In row 5 of the data, 'action_mask' forbids"):
+        Trainer(small("taxi", steps=0), env=make, start_from=data)
 
 
 def test_a_clone_with_memory_learns_from_whole_episodes(tmp_path):
@@ -222,6 +244,10 @@ MISFITS = {
         r"'action' in shape \(2,\), and the env in \(1,\)",
     ),
     "a NaN": (with_nan, "'action' is not finite: row 7 "),
+    "other units": (
+        lambda x: x.set("action", 180 * x["action"]),
+        "Most values of 'action' lie far outside",
+    ),
     "not raw": (behind_a_scaling, 'Give their entry "raw"'),
     "the policy's": (lambda x: behind_a_scaling(x)["raw"], r"Give chain.inv\(data\)"),
 }

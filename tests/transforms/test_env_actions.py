@@ -113,6 +113,38 @@ def test_the_policys_actions_stay_and_the_envs_are_not_mapped_twice():
         chain(data, actions="robot")
 
 
+def test_a_chain_with_fitted_actions_asks_whose_unmarked_ones_are():
+    data = recorded(1, -1, 0)
+    env = TransformedEnv(pendulum(), T.RangeNorm(in_keys_inv=["action"]).fit(data), keep_raw=True)
+    chain, live = env.transform, env.rollout(2)["raw"]
+    (mixed := ReplayBuffer(9, chain)).extend(live)
+    for use in chain, ReplayBuffer(9, chain).extend, mixed.extend:
+        with pytest.raises(ValueError, match='RangeNorm .* not say .* Pass actions="env"'):
+            use(data)
+    assert len(mixed) == 2 and chain(live)["action"].equal(live["action"])
+    assert chain(data, actions="policy")["action"].equal(data["action"])
+
+
+def test_a_policys_steps_from_before_the_chunks_are_not_scaled_again():
+    env = TransformedEnv(pendulum(), T.ActionScaling(), keep_raw=True)
+    raw = env.rollout(3)["raw"]
+    assert T.ActionChunk(2)(raw)["action"][:, 0].equal(raw["action"])
+    env.transform.append(T.ActionChunk(2))
+    with pytest.raises(ValueError, match="ActionScaling at position 0 maps actions"):
+        env.transform(raw)
+
+
+def test_a_datasets_floats_take_the_width_of_the_envs():
+    data = marked(recorded(1, -1, 0.5))
+    wide = data.apply(lambda x: x.double() if x.is_floating_point() else x)
+    env = TransformedEnv(pendulum(), T.Compose(T.ActionScaling(), T.VecNorm()), keep_raw=True)
+    chain = env.transform.fit(wide)
+    assert_same(chain(wide), chain(data))
+    (buffer := ReplayBuffer(9, chain)).extend(wide)
+    buffer.extend(env.rollout(2)["raw"])
+    assert buffer[:3]["action"].flatten().tolist() == [0.5, -0.5, 0.25]
+
+
 def test_specs_are_asked_for_only_where_they_are_needed():
     data = marked(recorded(1, -1))
     assert T.ActionScaling(loc=1, scale=2)(data)["action"].tolist() == [[0], [-1]]
@@ -190,6 +222,18 @@ def test_a_chunk_is_played_for_execute_steps_and_dropped_at_a_reset(execute, wan
     assert (64 * data["next", "last_action"]).flatten().tolist() == wanted
     assert (64 * chain.inv(data["raw"])["action"]).flatten().tolist() == wanted
     assert_same(chain(data["raw"]), data.exclude("raw"))
+
+
+def test_chunks_are_not_made_of_steps_that_were_shuffled_or_picked():
+    data, chain = recorded(1, 2, -1, -2, 0), T.ActionChunk(2)
+    shuffled = data[[3, 0, 2]].refine_names("time")
+    for picked in shuffled, data[1:3]:
+        with pytest.raises(ValueError, match="without the next of its episode.* pad=True"):
+            chain(picked)
+    with pytest.raises(ValueError, match="needs consecutive steps"):
+        chain(shuffled.exclude("index_in_episode"))
+    assert chain(data[1:3], pad=True)["action"].flatten().tolist() == [2, -1, -1, -1]
+    assert chain(data[3:])["action"].flatten().tolist() == [-2, 0, 0, 0]
 
 
 def test_choices_are_chunked_too():

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import pipeline.transforms as T
 from pipeline.data import ReplayBuffer, from_columns
-from pipeline.engine.recorded import batches
+from pipeline.engine.recorded.batches import Batches
 from pipeline.envs import GymEnv, GymWrapper, ParallelEnv, TransformedEnv
 from pipeline.errors import NonFiniteError
 from tests.devices import cpu_and_gpu
@@ -67,6 +67,10 @@ IN_ORDER = {
 SHUFFLED = {
     "shuffled": lambda data: unordered(data).split(2),
     "shuffled, with no index": lambda data: unordered(unmarked(data)).split(2),
+    "shuffled along time": lambda data: unordered(data).refine_names("time").split(7),
+    "so, with no index": lambda data: unordered(unmarked(data)).refine_names("time"),
+    "the last batch first": lambda data: data.split(2)[::-1],
+    "each step alone, mixed": lambda data: unordered(data).refine_names("time").split(1),
     "shuffled into a buffer": lambda data: in_buffer(unordered(unmarked(data))),
 }
 
@@ -86,13 +90,13 @@ def test_each_observation_counts_once_last_ones_included(form):
     assert chain[0].decay == 0.5
 
 
-@pytest.mark.parametrize("block_bytes", [300, 2**26])
+@pytest.mark.parametrize("part_bytes", [300, 2**26])
 @pytest.mark.parametrize("form", IN_ORDER)
-def test_a_fit_learns_what_a_live_env_does_from_the_same_steps(form, block_bytes, monkeypatch):
+def test_a_fit_learns_what_a_live_env_does_from_the_same_steps(form, part_bytes, monkeypatch):
     def chain():
         return T.Compose(T.LastAction(), T.CatFrames(3, -1, [KEY]), T.VecNorm(), T.RewardNorm(0.9))
 
-    monkeypatch.setattr(batches, "_BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(Batches, "part_bytes", part_bytes)
     env = TransformedEnv(GymEnv("CartPole-v1", num_envs=3), chain(), keep_raw=True)
     env.set_seed(0)
     raw = env.rollout(41, break_when_any_done=False)["raw"]
@@ -117,6 +121,10 @@ def test_fillers_do_not_count():
     for norm in chain().fit(raw.split(7, -1))[1], T.VecNorm(["heat"]).fit(raw):
         assert not real.all() and norm.statistics.count("heat") == len(heat)
         assert_close(norm.statistics.mean("heat"), heat.mean(0))
+
+
+def test_a_first_observation_counts_even_if_its_episode_began_earlier():
+    assert moments(T.VecNorm().fit(episodes([1, 2, 3, 4, 5])[1:].split(2)))[:2] == (4, [3.5])
 
 
 def test_writers_may_take_turns():
@@ -162,6 +170,13 @@ def test_data_without_next_or_rewards_fits_what_it_can():
     assert moments(stacked[1])[:2] == (2, [1, 2])
 
 
+def test_without_rewards_the_last_observations_still_count():
+    data = episodes([1, 2, 6]).exclude(("next", "reward"))
+    assert moments(T.Compose(T.RewardNorm(), T.VecNorm()).fit(data)[1])[:2] == (3, [3])
+    with pytest.raises(KeyError, match="RewardSum at position 0 reads the reward"):
+        T.Compose(T.RewardSum(), T.VecNorm()).fit(data)
+
+
 def test_a_fit_is_an_edit_of_a_running_env_and_shows_in_its_buffer():
     env = TransformedEnv(GymEnv("Pendulum-v1"), T.VecNorm().freeze(), keep_raw=True)
     data = env.rollout(20)
@@ -196,6 +211,7 @@ BAD_DATA = {
     "other keys": (lambda data: [data, data.exclude("action")], ValueError, "a later one"),
     "no order": (unordered, ValueError, 'CatFrames at position 1 needs .* "time"'),
     "no start": (lambda data: data[2:], ValueError, "Row 0 is step 2 .* pad=True"),
+    "shuffled": (lambda data: unordered(data).refine_names("time"), ValueError, "unshuffled"),
     "a NaN": (with_nan, NonFiniteError, "'observation' is not finite: row 4 "),
 }
 
@@ -213,7 +229,7 @@ def test_bad_data_is_named_and_changes_nothing(fault, first):
 def test_data_of_another_env_is_refused_by_a_chain_that_is_in_one():
     env = TransformedEnv(GymEnv("Pendulum-v1"), T.VecNorm())
     env.rollout(3)
-    with pytest.raises(ValueError, match="does not fit the env"):
+    with pytest.raises(ValueError, match=r"does not fit the env .* Its VecNorm gets"):
         env.transform.fit(episodes([1, 2]))
     assert env.transform[0].statistics.count(KEY) == 4
 
@@ -226,7 +242,7 @@ def test_memory_holds_a_few_blocks_and_not_the_data(monkeypatch):
                 ids = np.arange(2000) // 20
                 yield from_columns({"obs": seen, "action": ids, "episode": ids})
 
-    monkeypatch.setattr(batches, "_BLOCK_BYTES", 2**20)
+    monkeypatch.setattr(Batches, "part_bytes", 2**20)
     chain = T.Compose(T.RangeNorm(), T.CatFrames(2, -1), T.VecNorm()).fit([next(iter(Stream()))])
     tracemalloc.start()
     chain.fit(Stream())
@@ -255,9 +271,16 @@ def test_an_outlier_spoils_nothing_and_constant_or_rare_values_stay_finite():
     norm = T.RangeNorm([KEY], in_keys_inv=["action"]).fit(data)
     out = norm(data, actions="env")
     for key in KEY, "action":
-        assert out[key][[1, 5, 9]].tolist() == [[-1, 0, -1], [0, 0, 1], [1, 0, -1]]
+        assert out[key][[1, 5, 9]].tolist() == [[-1, 0, 0], [0, 0, 1], [1, 0, 0]]
     assert (out[KEY].dtype, out["action"].dtype) == (torch.float32, torch.float64)
     assert_close(norm.inv(out)["action"], x)
+
+
+def test_a_rare_value_has_its_scale_beside_an_outlier_and_a_huge_constant_gives_zero():
+    x = torch.tensor([0, 1e20]).repeat(1000, 1).double()
+    x[:4, 0] = torch.tensor([2, 2, 2, 1e9])
+    data = TensorDict(x=x, batch_size=[1000])
+    assert T.RangeNorm().fit(data)(data)["x"][[0, 5]].tolist() == [[1, 0], [0, 0]]
 
 
 def narrow():
@@ -326,6 +349,8 @@ def test_the_steps_of_its_own_env_are_not_taken_to_have_the_envs_actions():
     env.transform.insert(0, norm := T.RangeNorm(in_keys_inv=["action"], quantile=0, clip=1))
     with pytest.raises(ValueError, match=r"chain.inv\(data\)"):
         env.transform.fit(raw)
+    with pytest.raises(ValueError, match=r"chain.inv\(data\)"):
+        T.Compose(norm.clone(), T.ActionChunk(2)).fit(raw)
     assert env.transform.fit(as_envs) and norm.high["action"].item() == 1
 
 

@@ -17,7 +17,7 @@ from pipeline.data.buffer.storage import Storage
 from pipeline.engine.draws import draw_as_deployed, draw_from
 from pipeline.engine.node import Node, running_leaves
 from pipeline.engine.plan import Plan, Step, describe
-from pipeline.engine.recorded.actions import Specs, are_no_chunks, plan_that_encodes, with_taken
+from pipeline.engine.recorded.actions import Specs, must_be_envs, plan_that_encodes, with_taken
 from pipeline.engine.recorded.checks import check_has_learned
 from pipeline.engine.recorded.replay import Replay, States
 from pipeline.engine.recorded.routes import Route
@@ -223,7 +223,7 @@ def reader_for(
         return LoneReader(chain, fields, specs, "overwrites the action")
     example = _example(fields)
     if ENV_ACTION not in fields:
-        has_env_actions = are_no_chunks(chain, example, 1, specs)
+        has_env_actions = must_be_envs(chain, example, 1, specs)
     if has_env_actions and (plan := plan_that_encodes(chain, example, 1, specs)):
         return EncodingReader(chain, fields, plan)
     try:

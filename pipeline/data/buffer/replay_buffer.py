@@ -25,8 +25,9 @@ from pipeline.data.buffer.readers import Reader, reader_for
 from pipeline.data.buffer.storage import MISSING, Storage
 from pipeline.data.buffer.streams import Streams
 from pipeline.engine.modes import restoring_modes
-from pipeline.engine.recorded.actions import Specs, Whose, check_whose
+from pipeline.engine.recorded.actions import Specs, Whose, check_has_source, check_whose, has_source
 from pipeline.engine.recorded.raw_or_not import check_is_raw
+from pipeline.engine.recorded.specs import float_dtypes, in_dtypes
 from pipeline.interrupts import uninterrupted
 from pipeline.keys import ENV_ACTION, STEP_INDEX, TIME, VALID, Frame, flatten, nest, path
 from pipeline.transforms import Transform
@@ -488,6 +489,8 @@ class ReplayBuffer:
         leaves = flatten(data)
         if self._actions is not None:
             leaves[ENV_ACTION] = torch.full((*data.shape, 1), self._actions == "env", device="cpu")
+        if ENV_ACTION in leaves and (chain := self._borrowed.chain) is not None:
+            return in_dtypes(leaves, float_dtypes(chain, leaves, data.ndim, self._specs))
         return leaves
 
     def _fields_for(self, leaves: Frame, batch_dims: int) -> Fields:
@@ -500,6 +503,8 @@ class ReplayBuffer:
         chain = self._borrowed.chain
         if chain is not None and not raw and STEP_INDEX not in leaves:
             check_is_raw(chain, leaves, batch)
+        if chain is not None and not has_source(leaves) and has_source(fields):
+            check_has_source(chain, leaves)
         if ENV_ACTION in leaves and not self._has_env_actions and leaves[ENV_ACTION].any():
             self._take_env_actions(fields)
         return self._storing(fields)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
 from typing import Literal
 
 import torch
@@ -10,14 +11,14 @@ from torch import Tensor
 
 from pipeline.arrays import where
 from pipeline.engine.draws import draw_as_deployed
-from pipeline.engine.node import Node, running_leaves
+from pipeline.engine.node import Node, defined_hooks, is_fitted, running_leaves
 from pipeline.engine.plan import Plan, describe
-from pipeline.engine.recorded.checks import check_has_history
+from pipeline.engine.recorded.checks import check_has_history, check_has_later_steps
 from pipeline.engine.recorded.inverses import changes_actions
 from pipeline.engine.recorded.routes import Route
 from pipeline.engine.recorded.sides import is_one_sided
 from pipeline.engine.recorded.specs import last_specs, plan_for
-from pipeline.keys import ACTION, ENV_ACTION, Frame, flatten, is_under, time_dim
+from pipeline.keys import ACTION, CHAIN_ENDS, ENV_ACTION, Frame, Key, flatten, is_under, time_dim
 from pipeline.specs import Composite, FrameSpecs
 from pipeline.specs.frame import chosen_actions
 
@@ -37,12 +38,52 @@ def env_rows(
     check_whose(actions)
     if actions is None and ENV_ACTION in leaves:
         return leaves[ENV_ACTION] if leaves[ENV_ACTION].any() else None
-    if actions == "env" or (actions is None and are_no_chunks(chain, leaves, len(batch), specs)):
+    if actions == "env" or (actions is None and must_be_envs(chain, leaves, len(batch), specs)):
         return torch.ones((*batch, 1), dtype=torch.bool)
     return None
 
 
-def are_no_chunks(chain: Node, leaves: Frame, batch_dims: int, specs: Specs) -> bool:
+def has_source(keys: Container[Key]) -> bool:
+    """Whether steps show whose their actions are. Those under "raw" have a policy's."""
+    return ENV_ACTION in keys or CHAIN_ENDS in keys
+
+
+def fits_actions(leaf: Node) -> bool:
+    return is_fitted(leaf) and bool(leaf.declared_keys.in_keys_inv)
+
+
+def must_be_envs(chain: Node, leaves: Frame, batch_dims: int, specs: Specs) -> bool:
+    """Whether actions without ``ENV_ACTION`` are the env's. Raise where that cannot be told."""
+    if not _are_no_chunks(chain, leaves, batch_dims, specs):
+        check_has_source(chain, leaves)
+        return False
+    if CHAIN_ENDS in leaves:  # They are a policy's, perhaps from before the chain had chunks.
+        _ask_whose(chain, _maps_single_actions)
+    return True
+
+
+def check_has_source(chain: Node, leaves: Frame) -> None:
+    """A chain that fits actions is as likely to be given a dataset as the steps of its policy."""
+    if not has_source(leaves) and any(is_under(key, ACTION) for key in leaves):
+        _ask_whose(chain, fits_actions)
+
+
+def _maps_single_actions(leaf: Node) -> bool:
+    maps = leaf.declared_keys.in_keys_inv or "inverse" in defined_hooks(type(leaf))
+    return bool(maps) and not leaf.chunk_length
+
+
+def _ask_whose(chain: Node, would_map: Callable[[Node], bool]) -> None:
+    for place, leaf in running_leaves(chain):
+        if would_map(leaf):
+            raise ValueError(
+                f"The {describe(place, leaf)} maps actions, and the data does not say on which "
+                'side of it they are. Pass actions="env" for those that the env got, or '
+                'actions="policy" for those that a policy gave this chain.'
+            )
+
+
+def _are_no_chunks(chain: Node, leaves: Frame, batch_dims: int, specs: Specs) -> bool:
     """Whether the chain takes chunks of actions, and the data's shapes show that it has none."""
     chunking = [(place, leaf) for place, leaf in running_leaves(chain) if leaf.chunk_length]
     if not chunking:
@@ -100,14 +141,17 @@ def _check_hides_later_actions(plan: Plan) -> None:
             )
 
 
-def as_policys(plan: Plan, data: TensorDictBase, rows: Tensor, pad: bool) -> Frame:
+def with_policy_actions(plan: Plan, data: TensorDictBase, rows: Tensor, pad: bool) -> Frame:
     """Return the leaves of ``data``, with the actions in these rows as the policy's."""
     leaves, route = flatten(data), Route(plan, draw_as_deployed)
     if route.needs_history or route.steps_ahead:
         cause = next(step for step in plan.steps if step.remembers)
-        axis = time_dim(data, f"The {cause.name}")
+        axis, episodes = time_dim(data, f"The {cause.name}"), route.episodes_in(data)
+        episodes.check_in_order()
         if route.needs_history and not pad:
             check_has_history(leaves, axis, cause)
+        if route.steps_ahead and not pad:
+            check_has_later_steps(episodes, cause)
     return with_taken(plan, leaves, route.taken(data, leaves, 0), rows)
 
 

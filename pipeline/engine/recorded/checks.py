@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
+import numpy as np
+
 from pipeline.engine.node import is_fitted, moments_in
 from pipeline.engine.plan import Plan, Step
 from pipeline.engine.recorded.episodes import Episodes
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Operation
+from pipeline.errors import MissingKeyError
 from pipeline.keys import NEXT, REWARD, STEP_INDEX, Frame, Key
 
 
@@ -51,6 +54,19 @@ def _check_step(step: Step, keys: Iterable[Key]) -> None:
         )
 
 
+def check_has_reward(plan: Plan, leaves: Frame, in_order: bool) -> None:
+    """Raise where the zero that stands in for an absent reward would pass for a result."""
+    if (NEXT, REWARD) in leaves:
+        return
+    for step in plan.steps:
+        observes = in_order and any(key != REWARD for key in step.writes)
+        if REWARD in (step.keys.in_keys or ()) and (observes or REWARD in leaves):
+            raise MissingKeyError(
+                f"The {step.name} reads the reward from {(NEXT, REWARD)}, but the data's keys "
+                f"are {list(leaves)}."
+            )
+
+
 def check_has_history(leaves: Frame, axis: int, needed_by: Step | None) -> None:
     """Raise if a raw step comes without the one before it in its episode."""
     if STEP_INDEX not in leaves:
@@ -64,4 +80,15 @@ def check_has_history(leaves: Frame, axis: int, needed_by: Step | None) -> None:
             f"episode, and the {needed_by.name if needed_by else 'chain'} needs the ones before "
             "it. Transform the episode from its start and slice the result, or pass pad=True to "
             "go on as if it began there."
+        )
+
+
+def check_has_later_steps(episodes: Episodes, needed_by: Step) -> None:
+    """Raise if steps were picked from inside episodes. A recording that just stops is no fault."""
+    is_cut = np.roll(episodes.starts, -1, -1) & ~episodes.ends & episodes.valid
+    if is_cut.any() and (episodes.starts & (episodes.index > 0)).any():
+        raise ValueError(
+            f'Step {is_cut.nonzero()[-1][0]} along "time" comes without the next of its episode, '
+            f"whose action the {needed_by.name} needs. Transform whole episodes and then slice or "
+            "shuffle the result, or pass pad=True to go on as if the episode ended there."
         )

@@ -19,7 +19,6 @@ from pipeline.engine.node import (
     Node,
     all_leaves,
     defined_hooks,
-    env_of,
     is_fitted,
     moments_in,
     running_leaves,
@@ -29,27 +28,24 @@ from pipeline.engine.plan import Plan, Step
 from pipeline.engine.recorded.actions import (
     Specs,
     Whose,
-    as_policys,
     env_rows,
+    fits_actions,
+    has_source,
     plan_that_encodes,
+    with_policy_actions,
 )
-from pipeline.engine.recorded.batches import (
-    ROW,
-    Batches,
-    HoldsSteps,
-    Recorded,
-    each_frame_once,
-    whole_episodes,
-)
+from pipeline.engine.recorded.batches import ROW, Batches, HoldsSteps, Recorded
+from pipeline.engine.recorded.checks import check_has_reward
+from pipeline.engine.recorded.episodes import has_next
+from pipeline.engine.recorded.passes import each_frame_once, whole_episodes
 from pipeline.engine.recorded.raw_or_not import check_is_not_from_its_env
 from pipeline.engine.recorded.replay import Replay
 from pipeline.engine.recorded.routes import Route
-from pipeline.engine.recorded.specs import last_specs, plan_for
+from pipeline.engine.recorded.specs import float_dtypes, in_dtypes, last_specs, plan_for
 from pipeline.engine.stage import Stage
 from pipeline.engine.work import Operation, Work
 from pipeline.errors import MissingKeyError, NonFiniteError
 from pipeline.keys import (
-    CHAIN_ENDS,
     ENV_ACTION,
     NEXT,
     REWARD,
@@ -58,7 +54,6 @@ from pipeline.keys import (
     Key,
     flatten,
     nest,
-    time_dim,
 )
 from pipeline.specs.frame import chosen_actions
 
@@ -96,22 +91,20 @@ def fitted_copies(
     originals = {copy: leaf for (_, leaf), (_, copy) in pairs if chosen(leaf)}
     if not originals:
         return {}
-    maps_actions = [x for x in originals if is_fitted(x) and x.declared_keys.in_keys_inv]
-    if maps_actions and actions is None and ENV_ACTION not in leaves:
-        # No policy has acted behind what has yet to be fitted, but one may have before an edit.
-        is_from_its_env = CHAIN_ENDS in leaves and env_of(chain) is not None
-        actions = "env" if any(map(is_empty, maps_actions)) and not is_from_its_env else None
+    mappers = [leaf for leaf in originals if fits_actions(leaf)]
+    if mappers and actions is None and ENV_ACTION not in leaves:
+        # No policy has acted behind what has yet to be fitted, but "raw" is from another chain's.
+        actions = "env" if any(map(is_empty, mappers)) and not has_source(leaves) else "policy"
     for _, leaf in all_leaves(trial):
         set_frozen(leaf, True)
     for leaf in originals:
         _forget(leaf)
 
-    fit = _Fit(batches, pad or isinstance(data, HoldsSteps), actions)
-    plan, copies = fit.plan_for(trial, specs, list(originals), bool(maps_actions)), {}
-    for index, ((_, leaf), step) in enumerate(zip(running_leaves(trial), plan.steps)):
-        if leaf in originals and fit.has_inputs(step):
-            fit.run(plan, index)
-            copies[originals[leaf]] = step.transform
+    fit = _Fit(trial, list(originals), batches, specs, actions, pad or isinstance(data, HoldsSteps))
+    copies = {}
+    for index, (_, leaf) in enumerate(running_leaves(trial)):
+        if leaf in originals and fit.has_inputs(index):
+            copies[originals[leaf]] = fit.run(index)
     return copies
 
 
@@ -123,63 +116,83 @@ def _forget(copy: Node) -> None:
             vars(copy)["decay"] = 1.0
 
 
+def _plan_to_fit(
+    chain: Node,
+    learners: list[Node],
+    leaves: Frame,
+    batch: torch.Size,
+    specs: Specs,
+    actions: Whose | None,
+) -> tuple[Plan, bool]:
+    """Return it, and whether it encodes the env's actions. It does if statistics depend on them."""
+    needs_envs = any(map(fits_actions, learners))
+    if has_next(leaves) and (NEXT, REWARD) not in leaves:  # Whatever needs it is refused later.
+        device = next(x.device for x in leaves.values() if torch.is_tensor(x))
+        leaves = leaves | {(NEXT, REWARD): torch.zeros((), device=device).expand(*batch, 1)}
+    with contextlib.suppress(KeyError, ValueError):
+        plan = plan_for(chain, leaves, len(batch), specs)
+        last = max(i for i, (_, leaf) in enumerate(running_leaves(chain)) if leaf in learners)
+        if not (needs_envs or plan.until(last + 1).reads_actions):
+            return plan, False
+    rows = env_rows(chain, leaves, batch, specs, actions)
+    if needs_envs:
+        _check_are_envs(rows)
+    has_any = rows is not None or (actions is None and ENV_ACTION in leaves)
+    if has_any and (encoding := plan_that_encodes(chain, leaves, len(batch), specs)):
+        return encoding, True
+    if needs_envs:
+        raise MissingKeyError(f"The data has no action to fit. Its keys are {list(leaves)}.")
+    return plan_for(chain, leaves, len(batch), specs), False
+
+
+def _check_are_envs(rows: torch.Tensor | None) -> None:
+    if rows is None or not rows.all():
+        raise ValueError(
+            "A fit changes what the policy's actions mean, so it needs the env's. If the data "
+            'has those, pass actions="env". Otherwise, first map them with chain.inv(data).'
+        )
+
+
 class _Fit:
-    """Passes over the data, one for each transform that learns."""
+    """Passes over the data, one for each of the ``learners`` in a chain."""
 
-    def __init__(self, batches: Batches, pad: bool, actions: Whose | None) -> None:
+    def __init__(
+        self,
+        chain: Node,
+        learners: list[Node],
+        batches: Batches,
+        specs: Specs,
+        actions: Whose | None,
+        pad: bool,
+    ) -> None:
         self._batches, self._pad, self._actions = batches, pad, actions
-        self._leaves = flatten(batches.example)
-        self._encodes = self._fits_actions = False
+        self._needs_envs = any(map(fits_actions, learners))
+        self._leaves, batch = flatten(batches.example), batches.example.shape
+        self._dtypes = float_dtypes(chain, self._leaves, len(batch), specs)
+        leaves = in_dtypes(self._leaves, self._dtypes)
+        self._whole, self._encodes = _plan_to_fit(chain, learners, leaves, batch, specs, actions)
 
-    def plan_for(self, chain: Node, specs: Specs, learners: list[Node], fits_actions: bool) -> Plan:
-        """The env's actions are encoded only if some statistics depend on them."""
-        leaves, batch = self._leaves, self._batches.example.shape
-        self._fits_actions = fits_actions
-        with contextlib.suppress(KeyError, ValueError):
-            plan = plan_for(chain, leaves, len(batch), specs)
-            last = max(i for i, (_, leaf) in enumerate(running_leaves(chain)) if leaf in learners)
-            if not (fits_actions or plan.until(last + 1).reads_actions):
-                return plan
-        rows = env_rows(chain, leaves, batch, specs, self._actions)
-        self._check_are_envs(rows)
-        has_any = rows is not None or (self._actions is None and ENV_ACTION in leaves)
-        encoding = plan_that_encodes(chain, leaves, len(batch), specs) if has_any else None
-        if encoding is None and fits_actions:
-            raise MissingKeyError(f"The data has no action to fit. Its keys are {list(leaves)}.")
-        self._encodes = encoding is not None
-        return encoding or plan_for(chain, leaves, len(batch), specs)
-
-    def _check_are_envs(self, rows: torch.Tensor | None) -> None:
-        if self._fits_actions and (rows is None or not rows.all()):
-            raise ValueError(
-                "A fit changes what the policy's actions mean, so it needs the env's. If the data "
-                'has those, pass actions="env". Otherwise, first map them with chain.inv(data).'
-            )
-
-    def has_inputs(self, step: Step) -> bool:
+    def has_inputs(self, index: int) -> bool:
         """Data without rewards leaves alone a transform that learns from nothing else."""
-        if REWARD not in (step.keys.in_keys or ()) or (NEXT, REWARD) in self._leaves:
-            return True
-        if len(step.measured) > 1 or REWARD in self._leaves:
-            raise MissingKeyError(
-                f"The {step.name} learns from the reward in {(NEXT, REWARD)}, but the data's keys "
-                f"are {list(self._leaves)}."
-            )
-        return False
+        check_has_reward(self._whole.until(index + 1), self._leaves, in_order=True)
+        reads_reward = REWARD in (self._whole.steps[index].keys.in_keys or ())
+        return not reads_reward or (NEXT, REWARD) in self._leaves
 
-    def run(self, whole: Plan, index: int) -> None:
-        transform = whole.steps[index].transform
+    def run(self, index: int) -> Node:
+        """Fit the transform of one step, and return it."""
+        transform = self._whole.steps[index].transform
         if is_fitted(transform):
-            transform.fit_statistics(lambda: self._samples(whole, index))
-            return
+            transform.fit_statistics(lambda: self._samples(index))
+            return transform
         set_frozen(transform, False)
-        for _ in self._pass(whole, whole.until(index + 1)):
+        for _ in self._pass(self._whole.until(index + 1)):
             pass
         set_frozen(transform, True)
+        return transform
 
-    def _samples(self, whole: Plan, index: int) -> Iterator[Frame]:
+    def _samples(self, index: int) -> Iterator[Frame]:
         """Run in the place of a step one that only notes what reaches it."""
-        step = whole.steps[index]
+        whole, step = self._whole, self._whole.steps[index]
         noted: defaultdict[Key, list[np.ndarray]] = defaultdict(list)
 
         def note(frame: Frame, keys: Iterable[Key]) -> None:
@@ -197,57 +210,60 @@ class _Fit:
 
         idle = dataclasses.replace(step, hooks=frozenset(), after=step.before)
         plan = Plan(whole.chain, [*whole.steps[:index], idle], whole.before, step.before)
-        for steps in self._pass(whole, plan, noting):
-            with _naming_row(steps):
-                note(steps, step.keys.in_keys_inv or ())
+        for steps in self._pass(plan, noting):
+            if len(steps[ROW]):
+                with _naming_row(steps):
+                    note(steps, step.keys.in_keys_inv or ())
             yield {key: np.concatenate(parts) for key, parts in noted.items()}
             noted.clear()
 
-    def _pass(self, whole: Plan, plan: Plan, adapt: Adapt | None = None) -> Iterator[Frame]:
-        """Run the first steps of the ``whole`` plan on all the data, and yield each block after."""
+    def _pass(self, plan: Plan, adapt: Adapt | None = None) -> Iterator[Frame]:
+        """Run the first steps of the whole plan on all the data, and yield each part after."""
         uses_actions = plan.reads_actions or bool(plan.steps[-1].keys.in_keys_inv)
-        mappers = (plan if self._encodes else whole).steps if uses_actions else []
+        mappers = (plan if self._encodes else self._whole).steps if uses_actions else []
         cause = _first_to_need_order(plan) or next((x for x in mappers if x.remembers), None)
         replay, observed = Replay(plan, learns=True, adapt=adapt), plan.before.observation_keys
 
         def run(method: Callable[..., object], steps: Frame, *more: object) -> None:
             if len(steps[ROW]):
                 with _naming_row(steps):
-                    method(replay.inputs(_tensors(steps)), steps[ROW].shape, *more)
+                    method(replay.inputs(self._tensors(steps)), steps[ROW].shape, *more)
 
         def prepared(steps: Frame) -> Frame:
-            return self._with_actions_for(whole, plan, steps) if uses_actions else steps
+            return self._with_actions_for(plan, steps) if uses_actions else steps
 
         if cause is None:
-            for block in self._batches.blocks(observed, None, self._pad):
-                steps = prepared(block.steps)
-                roots, following = each_frame_once(steps, block.firsts, observed)
+            for roots, steps in each_frame_once(self._batches, observed):
                 run(replay.start, roots)
-                run(replay.advance, following, replay.executor.no_states)
+                run(replay.advance, steps := prepared(steps), replay.executor.no_states)
                 yield steps
         else:
-            time_dim(self._batches.example, f"The {cause.name}")
-            for steps in whole_episodes(self._batches.blocks(observed, cause.name, self._pad)):
+            for steps in whole_episodes(self._batches, observed, f"The {cause.name}", self._pad):
                 run(replay.run, steps := prepared(steps), 0)
                 yield steps
 
-    def _with_actions_for(self, whole: Plan, plan: Plan, steps: Frame) -> Frame:
+    def _with_actions_for(self, plan: Plan, steps: Frame) -> Frame:
         """Return the steps with the actions that the last step of ``plan`` receives."""
-        data = nest(leaves := _tensors(steps), steps[ROW].shape, names=[TIME])
+        whole, leaves = self._whole, self._tensors(steps)
+        data = nest(leaves, steps[ROW].shape, names=[TIME])
         if not chosen_actions(whole.after) or not len(data):
             return steps
         rows = torch.full((len(data), 1), self._encodes)
         if self._encodes and self._actions is None:
             rows = leaves.get(ENV_ACTION, rows)
-        self._check_are_envs(rows)
+        if self._needs_envs:
+            _check_are_envs(rows)
         if self._encodes and rows.all():
-            leaves = as_policys(plan, data, rows, pad=True)
+            leaves = with_policy_actions(plan, data, rows, pad=True)
         else:
-            leaves = as_policys(whole, data, rows, pad=True) if self._encodes else leaves
+            leaves = with_policy_actions(whole, data, rows, pad=True) if self._encodes else leaves
             route, level = Route(whole, draw_globally), Route(plan, draw_globally).top
             chosen = {key: leaves[key] for key in chosen_actions(whole.after)}
             leaves = leaves | route.passage(data, chosen, route.top).levels[level]
         return {key: as_array(x) for key, x in leaves.items()}
+
+    def _tensors(self, steps: Frame) -> Frame:
+        return in_dtypes({key: as_tensor(x) for key, x in steps.items()}, self._dtypes)
 
 
 def _first_to_need_order(plan: Plan) -> Step | None:
@@ -255,10 +271,6 @@ def _first_to_need_order(plan: Plan) -> Step | None:
     last, needs = plan.steps[-1], plan.until(len(plan.steps) - 1).lookback()
     causes = (needs[key].cause for key in last.reads if key in needs)
     return last if "update" in last.hooks else next(filter(None, causes), None)
-
-
-def _tensors(steps: Frame) -> Frame:
-    return {key: as_tensor(x) for key, x in steps.items()}
 
 
 @contextlib.contextmanager

@@ -41,6 +41,29 @@ def last_specs(chain: Node) -> FrameSpecs | None:
     return live or chain.input_specs or (None if first is None else first.input_specs)
 
 
+def float_dtypes(
+    chain: Node, leaves: Frame, batch_dims: int, specs: FrameSpecs | Composite | None
+) -> dict[Key, torch.dtype]:
+    """Return the env's dtypes for a dataset's floats, which are often stored in another width."""
+    known = specs if isinstance(specs, FrameSpecs) else last_specs(chain)
+    if known is None or known.recorded:
+        return {}
+    entries = (*known.observation_keys, *chosen_actions(known), REWARD)
+    wanted = {key: known[entry] for entry in entries for key in (entry, join(NEXT, entry))}
+    return {
+        key: spec.dtype
+        for key, spec in wanted.items()
+        if isinstance(x := leaves.get(key), torch.Tensor)
+        and x.shape[batch_dims:] == spec.shape
+        and x.is_floating_point()
+        and spec.dtype.is_floating_point
+    }
+
+
+def in_dtypes(leaves: Frame, dtypes: dict[Key, torch.dtype]) -> Frame:
+    return leaves | {key: leaves[key].to(dtype) for key, dtype in dtypes.items() if key in leaves}
+
+
 def plan_for(
     chain: Node,
     leaves: Frame,

@@ -13,14 +13,13 @@ from pipeline.engine.executor import Adapt
 from pipeline.engine.modes import restoring_modes
 from pipeline.engine.node import Node, running_leaves
 from pipeline.engine.plan import Plan
-from pipeline.engine.recorded.actions import Whose, as_policys, env_rows, plan_that_encodes
-from pipeline.engine.recorded.checks import check_has_history, check_has_learned
+from pipeline.engine.recorded.actions import Whose, env_rows, plan_that_encodes, with_policy_actions
+from pipeline.engine.recorded.checks import check_has_history, check_has_learned, check_has_reward
 from pipeline.engine.recorded.inverses import changes_actions
 from pipeline.engine.recorded.raw_or_not import check_is_not_from_its_env, note_call
 from pipeline.engine.recorded.replay import Replay
 from pipeline.engine.recorded.sides import is_one_sided, run_by_sides
-from pipeline.engine.recorded.specs import inferred_specs, plan_for
-from pipeline.errors import MissingKeyError
+from pipeline.engine.recorded.specs import float_dtypes, in_dtypes, inferred_specs, plan_for
 from pipeline.keys import (
     ACTION,
     CHAIN_ENDS,
@@ -59,9 +58,11 @@ def run_recorded(
     if specs is None and not is_raw:
         check_is_not_from_its_env(chain, leaves, data.batch_size)
     rows = env_rows(chain, leaves, data.batch_size, specs, actions)
+    if rows is not None:
+        leaves = in_dtypes(leaves, float_dtypes(chain, leaves, data.ndim, specs))
     runner = chain
     if rows is not None and (plan := plan_that_encodes(chain, leaves, data.ndim, specs)):
-        leaves = as_policys(plan, nest_like(leaves, data), rows, pad)
+        leaves = with_policy_actions(plan, nest_like(leaves, data), rows, pad)
         runner, specs, rows = plan.chain, plan.before, None
 
     def run(node: Node, given: Frame) -> tuple[Frame, Plan]:
@@ -114,7 +115,7 @@ def _run(
             raise ValueError(
                 f"A chain with history cannot also overwrite the action {encoded[0]!r}."
             )
-    _check_reward(replay.plan, leaves, in_order=axis is not None)
+    check_has_reward(replay.plan, leaves, in_order=axis is not None)
     if axis is not None and (causes or lagged) and not pad:
         check_has_history(leaves, axis, causes[0] if causes else None)
     if 0 not in data.batch_size:
@@ -132,19 +133,6 @@ def _run(
     if (NEXT, DONE) in changed:  # The flags are now this chain's, for any that runs after it.
         out.pop(CHAIN_ENDS, None)
     return out, replay.plan
-
-
-def _check_reward(plan: Plan, leaves: Frame, in_order: bool) -> None:
-    """Raise where the zero that stands in for an absent reward would pass for a result."""
-    if (NEXT, REWARD) in leaves:
-        return
-    for step in plan.steps:
-        observes = in_order and any(key != REWARD for key in step.writes)
-        if REWARD in (step.keys.in_keys or ()) and (observes or REWARD in leaves):
-            raise MissingKeyError(
-                f"The {step.name} reads the reward from {(NEXT, REWARD)}, but the data's keys "
-                f"are {list(leaves)}."
-            )
 
 
 def _encoded_actions(chain: Node, leaves: Frame) -> list[Key]:

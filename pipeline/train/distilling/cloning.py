@@ -19,7 +19,7 @@ from pipeline.models.support import support_for
 from pipeline.objectives import policy
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import is_continuous
-from pipeline.train.distilling.demonstrations import Demonstrations
+from pipeline.train.distilling.demonstrations import Demonstrations, check_are_allowed
 from pipeline.train.distilling.lessons import Answers, with_memory
 from pipeline.train.distilling.playing import Watch
 from pipeline.train.distilling.student import Student
@@ -33,7 +33,7 @@ from pipeline.transforms.base import take_statistics
 _HELD_OUT, _LEAST_ROUNDS = 0.1, 20
 _LEAST_MINIBATCHES, _MOST_MINIBATCHES = 2000, 40_000  # By default, and within at least one pass.
 _MOST_ELEMENTS, _JUDGED_AT_ONCE = 2**26, 1024  # The first is of the observations in one round.
-_LANE = 512
+_ROW_STEPS = 512  # Episodes lie end to end, and are cut into rows that run side by side.
 
 
 @restoring_modes
@@ -71,7 +71,7 @@ class _Course:
         self._samples, self._in_a_round = int(lengths.sum()), max(_MOST_ELEMENTS // elements, 1)
         most = min(self._samples, self._in_a_round + int(lengths.max()))
         sequence = min(ppo.config.rollout_steps, int(lengths.max()))
-        self._student = Student(networks, ppo.config, ppo.ranks, specs, sequence, most + _LANE)
+        self._student = Student(networks, ppo.config, ppo.ranks, specs, sequence, most + _ROW_STEPS)
         if self._student.has_memory and STEP_INDEX not in data.steps:
             raise ValueError('Networks with memory need episodes, along a dimension named "time".')
 
@@ -104,8 +104,9 @@ class _Course:
         """Return what the networks get in these episodes, cut into rows, and the answers."""
         raw = self._data.steps_of(episodes).to(self._base[DONE].device)
         seen, specs = self._chain(raw, self._base, actions="env"), self._support.before
+        check_are_allowed(seen, specs)
         sequence = self._student.length
-        length = max(min(len(raw), _LANE) // sequence, 1) * sequence
+        length = max(min(len(raw), _ROW_STEPS) // sequence, 1) * sequence
         places = torch.arange(math.ceil(len(raw) / length) * length).reshape(-1, length)
         leaves = {key: seen[key] for key in (*specs.observation_keys, *chosen_actions(specs))}
         leaves |= {DONE: specs[DONE].zero(len(raw))} | flatten(raw.select(STEP_INDEX, strict=False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +15,10 @@ from torch import Tensor
 from pipeline.arrays import check_finite
 from pipeline.arrays.values import as_tensor, cat_frames
 from pipeline.data import ReplayBuffer, from_columns, from_minari
-from pipeline.data.datasets.tables import SUFFIXES, is_table_path
-from pipeline.engine.recorded.batches import ROW, Batches, whole_episodes
+from pipeline.data.datasets.tables import SUFFIXES, is_table, is_table_path
+from pipeline.engine.recorded.batches import ROW, Batches
+from pipeline.engine.recorded.episodes import has_next
+from pipeline.engine.recorded.passes import whole_episodes
 from pipeline.engine.recorded.specs import inferred_specs
 from pipeline.errors import NonFiniteError, import_extra
 from pipeline.keys import (
@@ -35,9 +37,11 @@ from pipeline.keys import (
     join,
     nest,
 )
-from pipeline.specs import FrameSpecs, TensorSpec
+from pipeline.models.masks import find_masks
+from pipeline.specs import FrameSpecs, OneHot, TensorSpec
 from pipeline.specs.frame import chosen_actions
-from pipeline.specs.masks import is_continuous
+from pipeline.specs.masks import choices_of, is_continuous
+from pipeline.specs.spec import bounds_of
 
 _MINARI_ID = re.compile(r"[\w./-]+-v\d+")
 
@@ -57,7 +61,7 @@ def as_dataset(source: Any) -> Batches | None:
         source = _minari_dataset(path.as_posix())
     if hasattr(source, "iterate_episodes"):
         source = from_minari(source)
-    elif isinstance(source, Mapping) and not isinstance(source, TensorDictBase):
+    elif not isinstance(source, TensorDictBase) and is_table(source):
         source = from_columns(source)
     is_data = isinstance(source, (Iterable, ReplayBuffer, TensorDictBase)) and not callable(source)
     return Batches(source) if is_data else None
@@ -78,6 +82,7 @@ class Demonstrations(NamedTuple):
     """Episodes end to end, with the env's keys, shapes and dtypes, on the CPU.
 
     Attributes:
+        steps: Each also has its ``ROW`` in the data.
         edges: Where each episode begins, and where the last ends. Where the data has no order, each
             step counts as one.
     """
@@ -88,27 +93,26 @@ class Demonstrations(NamedTuple):
     @classmethod
     def of(cls, data: Batches, specs: FrameSpecs) -> Demonstrations:
         """Raise if the data cannot be from an env with these specs."""
-        leaves, is_ordered = flatten(data.example), TIME in data.example.names
-        sources = _sources(leaves, data.example.ndim, specs)
-        observed = [sources[key] for key in specs.observation_keys]
-        blocks = data.blocks(observed, "cloning" if is_ordered else None, pad=True)
-        given = cat_frames([*whole_episodes(blocks)] if is_ordered else [x.steps for x in blocks])
-        given = {key: as_tensor(x).cpu() for key, x in given.items()}
+        sources = _sources(flatten(data.example), data.example.ndim, specs)
+        if data.is_ordered:
+            observed = [sources[key] for key in specs.observation_keys]
+            parts = list(whole_episodes(data, observed, "Cloning", pad=True))
+        else:
+            parts = [part.flat() for part in data.parts()]
+        given = {key: as_tensor(x).cpu() for key, x in cat_frames(parts).items()}
         _check_has_env_actions(given)
 
         wanted = {key: (source, specs[key]) for key, source in sources.items()}
-        if is_ordered and (NEXT, REWARD) in given:  # Otherwise, the chain is shown only roots.
-            wanted |= {
-                join(NEXT, k): (join(NEXT, sources[k]), specs[k]) for k in specs.observation_keys
-            }
-            wanted |= {
-                (NEXT, k): ((NEXT, k), specs[k]) for k in (REWARD, *FLAGS) if (NEXT, k) in given
-            }
+        if has_next(given):
+            later = {key: sources[key] for key in specs.observation_keys}
+            later |= {key: key for key in (REWARD, *FLAGS) if (NEXT, key) in given}
+            wanted |= {join(NEXT, k): (join(NEXT, source), specs[k]) for k, source in later.items()}
         steps = {key: _as_in(spec, source, given) for key, (source, spec) in wanted.items()}
+        steps[ROW] = given[ROW]
         for key in chosen_actions(specs):
             steps[key] = _as_action(specs[key].to("cpu"), key, steps[key], given[ROW])
         count = len(given[ROW])
-        if not is_ordered:
+        if not data.is_ordered:
             return cls(nest(steps, [count]), np.arange(count + 1))
         edges = np.append(np.flatnonzero(given[STEP_INDEX] == 0), count)
         index = np.arange(count) - np.repeat(edges[:-1], np.diff(edges))
@@ -120,10 +124,13 @@ class Demonstrations(NamedTuple):
         return self.edges[episodes + 1] - self.edges[episodes]
 
     def steps_of(self, episodes: np.ndarray) -> TensorDict:
+        """They have "next" only if a chain could make anything of it for the roots."""
         lengths = self.lengths(episodes)
         offsets = self.edges[episodes] - (lengths.cumsum() - lengths)
         rows = as_tensor(np.arange(lengths.sum()) + np.repeat(offsets, lengths))
-        leaves = {key: x[rows] for key, x in flatten(self.steps).items()}
+        is_whole = STEP_INDEX in self.steps and (NEXT, REWARD) in self.steps
+        steps = self.steps if is_whole else self.steps.exclude(NEXT)
+        leaves = {key: x[rows] for key, x in flatten(steps).items()}
         return nest(leaves, rows.shape, names=self.steps.names)
 
 
@@ -141,7 +148,8 @@ def _sources(leaves: Frame, batch_dims: int, specs: FrameSpecs) -> dict[Key, Key
 
 
 def _check_has_env_actions(given: Frame) -> None:
-    if not given[ENV_ACTION].all() if ENV_ACTION in given else CHAIN_ENDS in given:
+    are_envs = given[ENV_ACTION].all() if ENV_ACTION in given else CHAIN_ENDS not in given
+    if not are_envs:
         raise ValueError(
             "Cloning needs the env's actions, and these are those of a policy behind a chain. Give "
             "chain.inv(data), with that chain."
@@ -173,4 +181,27 @@ def _as_action(spec: TensorSpec, key: Key, actions: Tensor, rows: Tensor) -> Ten
         check_finite(key, actions, spec.ndim, "Drop that episode from the data.")
     except NonFiniteError as error:
         raise NonFiniteError(key, (int(rows[error.row[0]]),), error.advice) from None
-    return spec.project(actions)
+    clamped = spec.project(actions)
+    if (bounds := bounds_of(spec)) is not None:
+        is_far = ((actions - clamped).abs() > bounds[1] - bounds[0]).reshape(len(rows), -1).any(1)
+        if 2 * is_far.sum() > len(rows):
+            raise ValueError(
+                f"Most values of {key!r} lie far outside {spec}, as in row {rows[is_far][0]}. "
+                "Give them in the env's units."
+            )
+    return clamped
+
+
+def check_are_allowed(steps: TensorDict, specs: FrameSpecs) -> None:
+    """Raise if a mask forbids the action of its step, which so could never be learned."""
+    for key, mask in find_masks(specs).items():
+        spec, actions = specs[key], steps[key]
+        lowest = choices_of(spec)[0].to(actions.device)
+        choices = actions.byte().argmax(-1) if isinstance(spec, OneHot) else actions.long() - lowest
+        columns = mask.format.as_columns(choices.long())[..., None]
+        allowed = mask.format.table(mask.read(steps)).gather(-1, columns).flatten(1).all(1)
+        if not allowed.all():
+            raise ValueError(
+                f"In row {steps[ROW][~allowed].min()} of the data, {mask.key!r} forbids the "
+                f"{key!r} that was taken. Drop that episode, or mend the mask."
+            )

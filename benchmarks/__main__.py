@@ -12,6 +12,7 @@ from benchmarks import (
     advantages,
     agents,
     batches,
+    bridges,
     buffers,
     chains,
     datasets,
@@ -29,7 +30,7 @@ def main(wanted: list[str], device: torch.device) -> None:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     warnings.simplefilter("ignore")
-    modules = (chains, agents, advantages, buffers, batches, workers, training)
+    modules = (chains, bridges, agents, advantages, buffers, batches, workers, training)
     jobs = {race.__name__: (timing.run, race) for module in modules for race in module.RACES}
     for race in (*tensors.RACES, *tensor_training.RACES):
         jobs[race.__name__] = (timing.run, functools.partial(race, device=device))

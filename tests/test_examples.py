@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def output_of(capsys, monkeypatch):
     def run(name, *words):
         monkeypatch.setattr(sys, "argv", [name, *words])
+        monkeypatch.syspath_prepend(EXAMPLES)
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return capsys.readouterr().out
 

@@ -15,7 +15,8 @@ ROOT = Path(__file__).parents[1]
 
 # A package may import those on lower levels. The modules at the top of pipeline/ are level 0.
 LEVELS = {"arrays": 0.5, "specs": 1, "engine": 2, "transforms": 3, "envs": 4}
-LEVELS |= {"models": 5, "objectives": 5, "data": 5, "train": 6, "testing": 6, "__main__": 7}
+LEVELS |= {"models": 5, "objectives": 5, "data": 5, "train": 6, "testing": 6}
+LEVELS |= {"bridges": 7, "__main__": 7}
 PEERS = {"torchrl", "stable_baselines3", "sb3_contrib", "rsl_rl", "treevalue", "torchvision"}
 
 
@@ -31,10 +32,10 @@ def imports():
                     yield file, part, [*node.module.split("."), alias.name]
 
 
-def test_imports_point_down_and_never_to_a_peer():
+def test_imports_point_down_and_only_from_a_bridge_to_a_peer():
     assert {init.parent.name for init in ROOT.glob("pipeline/*/__init__.py")} < LEVELS.keys()
     for file, part, name in imports():
-        assert name[0] not in PEERS, file
+        assert name[0] not in PEERS or part == "bridges", file
         if name[0] == "pipeline" and name[1] != part and name[1] in LEVELS:
             assert LEVELS[name[1]] < LEVELS.get(part, 0), f"{file} imports {'.'.join(name)}"
 

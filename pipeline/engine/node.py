@@ -109,6 +109,10 @@ def moments_in(node: Node) -> Moments | None:
     return None if node.statistics is None else moments_of(node.statistics)
 
 
+def is_learning(node: Node) -> bool:
+    return "learn" in defined_hooks(type(node)) and not node.frozen
+
+
 def is_fitted(node: Node) -> bool:
     """Whether its statistics come from ``fit`` alone, and from no live step."""
     return overrides(type(node), "fit_statistics")

@@ -10,8 +10,10 @@ from typing import Any
 import gymnasium as gym
 import torch
 
+from pipeline.engine.node import is_learning
 from pipeline.specs import FrameSpecs
 from pipeline.transforms import Compose, Transform
+from pipeline.transforms.base import leaves_of
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Origin:
         chains: Copies of the chains around the simulator, from the inside out.
         is_uniform: Whether all this holds for each env of a batch.
         has_mask_method: Whether ``"action_mask"`` comes from the simulator's ``action_masks()``.
+        learns: Whether the chains of which these are copies go on learning.
     """
 
     observation_space: gym.Space[Any]
@@ -32,10 +35,12 @@ class Origin:
     chains: tuple[Transform, ...] = ()
     is_uniform: bool = True
     has_mask_method: bool = False
+    learns: bool = False
 
     def behind(self, *chains: Compose) -> Origin:
         copies = (chain.frozen_copy() for chain in chains if len(chain))
-        return dataclasses.replace(self, chains=(*self.chains, *copies))
+        learns = self.learns or any(is_learning(x) for each in chains for x in leaves_of(each))
+        return dataclasses.replace(self, chains=(*self.chains, *copies), learns=learns)
 
 
 def common_origin(origins: Sequence[Origin]) -> Origin:

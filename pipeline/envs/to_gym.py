@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
-from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
-from gymnasium.vector.utils import batch_space, iterate
+from gymnasium.vector.utils import iterate
 from numpy import ndarray
 from tensordict import TensorDictBase
 
-from pipeline.arrays.values import NUMPY_DTYPES, Array, any_true, as_numpy
+from pipeline.arrays.values import Array, any_true, as_numpy
 from pipeline.envs import stepper
-from pipeline.envs.action_readers import ActionReader, array_reader
+from pipeline.envs.array_stepper import ArrayStepper, Side
 from pipeline.envs.backends.adapters.protocol import Space, Value, split_mask
 from pipeline.envs.backends.mask_method import METHOD
-from pipeline.envs.backends.source import source_of
-from pipeline.envs.backends.spaces import widest_box
+from pipeline.envs.backends.source import simulators_have, source_of
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.infos import Info, batched_info, info_rows, passed_on
-from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
 from pipeline.envs.source import Options
 from pipeline.keys import (
@@ -35,14 +30,9 @@ from pipeline.keys import (
     TERMINATED,
     TRUNCATED,
     Frame,
-    Key,
     flatten,
     is_under,
-    join,
-    path,
 )
-from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
-from pipeline.specs.spec import bounds_of
 
 
 def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
@@ -72,104 +62,12 @@ def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
     return _VectorEnv(env, autoreset) if env.batch_size else _Env(env)
 
 
-class _Side:
-    """The observations or the actions, as one space.
-
-    Attributes:
-        read: Returns copies of a frame's entries, as a value of the space.
-    """
-
-    def __init__(self, layout: Layout, keys: list[Key], is_action: bool) -> None:
-        if not keys:
-            raise ValueError("A Gymnasium env needs an observation, but the chain leaves none.")
-        self._is_action = is_action
-        self._root: Any = keys[0] if len(keys) == 1 else ()
-        self._specs = Composite({key: layout.specs[key] for key in keys})
-        if is_action and len(self._specs) == 1:
-            self._root = next(iter(self._specs))
-        self._spec = self._specs[self._root] if self._root else self._specs
-        self.space = self._space(self._spec)
-        self.batched = batch_space(self.space, layout.batch[0]) if layout.batch else self.space
-        self.read = _reader_of(self._root, self.batched)
-
-    def _space(self, spec: TensorSpec | Composite) -> Space:
-        if isinstance(spec, Composite):
-            return spaces.Dict({name: self._space(part) for name, part in spec.items()})  # type: ignore[misc]
-        if isinstance(spec, OneHot) and self._is_action:
-            spec = Categorical(spec.n, spec.shape[:-1])
-        if isinstance(spec, Categorical) and not spec.shape:
-            return spaces.Discrete(spec.n)
-        bits = isinstance(spec, Binary) or spec.dtype == torch.bool
-        if bits and spec.shape and not spec.dtype.is_floating_point:
-            return spaces.MultiBinary(spec.shape[0] if spec.ndim == 1 else list(spec.shape))
-        bounds = bounds_of(spec)
-        if isinstance(spec, (Categorical, MultiCategorical)) and spec.shape and bounds:
-            return spaces.MultiDiscrete(bounds[1].long().numpy() + 1)
-        return _box(spec)
-
-    def write(self, value: Value) -> Frame:
-        """Return a value of the space as tensors by key."""
-        return dict(_as_tensors(value, self._root, self._spec))
-
-
-def _box(spec: TensorSpec) -> spaces.Box:
-    bounds = bounds_of(spec)
-    if bounds is None:
-        return widest_box(spec.shape, spec.dtype)
-    low, high = ((x if spec.dtype in NUMPY_DTYPES else x.float()).numpy().copy() for x in bounds)
-    return spaces.Box(low, high, tuple(spec.shape), low.dtype.type)
-
-
-def _reader_of(key: Key, space: Space) -> Callable[[Frame], Value]:
-    if type(space) is spaces.Dict:
-        parts = {name: _reader_of(join(key, name), part) for name, part in space.items()}
-        return lambda frame: {name: read(frame) for name, read in parts.items()}
-    dtype, is_one_number = space.dtype, type(space) is spaces.Discrete
-
-    def read(frame: Frame) -> Value:
-        value = frame[key]
-        if type(value) is not ndarray:
-            value = as_numpy(value if value.dtype in NUMPY_DTYPES else value.float())
-        array = value.copy() if value.dtype is dtype else value.astype(dtype, order="C")
-        return array[()] if is_one_number else array
-
-    return read
-
-
-def _as_tensors(
-    value: Value, key: Key, spec: TensorSpec | Composite
-) -> list[tuple[Key, torch.Tensor]]:
-    if isinstance(spec, Composite):
-        parts = (_as_tensors(value[name], join(key, name), part) for name, part in spec.items())
-        return [entry for part in parts for entry in part]
-    action = torch.from_numpy(np.array(value))
-    return [
-        (key, action[..., None] == torch.arange(spec.n) if isinstance(spec, OneHot) else action)
-    ]
-
-
-def _quick_reader(layout: Layout) -> tuple[Key, ActionReader] | None:
-    """One plain action goes into a frame of the host without becoming a tensor on the way."""
-    key, *others = layout.specs.action_keys
-    if others or layout.on_tensors or isinstance(layout.specs[key], OneHot) or key != path(key)[0]:
-        return None
-    return key, array_reader(key, layout.batched(layout.specs[key]))
-
-
 class _Bridge:
-    """What the single and the vector env share.
-
-    Steps go from frames straight to arrays, unless the env has stepping methods of its own.
-    """
-
-    _hides_mask = False
+    """What the single and the vector env share."""
 
     def __init__(self, env: EnvBase) -> None:
         self._env, self._core = env, core_of(env)
-        self._has_own_methods = any(
-            getattr(getattr(env, name), "__func__", None) is not getattr(EnvBase, name)
-            for name in ("reset", "step", "step_and_maybe_reset")
-        )
+        self._stepper = ArrayStepper(env)
         self._layout: Layout | None = None
         self.metadata: dict[str, Any] = {"render_modes": []}
         self.render_mode: str | None = None
@@ -179,27 +77,20 @@ class _Bridge:
                 self.render_mode = mode
                 self.metadata = {"render_modes": [mode], "render_fps": metadata.get("render_fps")}
         # A learner finds such a mask where the simulator has it, so it is no observation here.
-        self._hides_mask = self._simulators_have(METHOD) and self._core.origin().has_mask_method
+        self._hides_mask = (
+            simulators_have(self._core, METHOD) and self._core.origin().has_mask_method
+        )
         self._sides()
 
-    def _simulators_have(self, name: str) -> bool:
-        self._core.check_open()
-        try:
-            self._core.source.reach("has", name, None)
-        except AttributeError:
-            return False
-        return True
-
-    def _sides(self) -> tuple[_Side, _Side]:
+    def _sides(self) -> tuple[Side, Side]:
         layout = self._core.layout
         # Spaces are kept while the specs are, because each holds its own random state.
         if self._layout is None or (layout is not self._layout and layout.difference(self._layout)):
             keys = layout.specs.observation_keys
             keys = [key for key in keys if not (self._hides_mask and is_under(key, DEFAULT_MASK))]
-            self._observations = _Side(layout, keys, False)
-            self._actions = _Side(layout, layout.action_keys, True)
-        if layout is not self._layout:
-            self._layout, self._quick_reader = layout, _quick_reader(layout)
+            self._observations = Side(layout, keys, False)
+            self._actions = Side(layout, layout.action_keys, True)
+        self._layout = layout
         return self._observations, self._actions
 
     @property
@@ -212,24 +103,10 @@ class _Bridge:
 
     def _step(self, action: Value) -> Frame:
         """Step, and return the frame that follows."""
-        if self._has_own_methods:
-            return flatten(self._env.step(self._root_with(action))[NEXT])
-        before = self._core.current("step")
-        layout = before.prepared.layout
-        if layout is not self._layout:
+        following = self._stepper.step(action)
+        if self._core.layout is not self._layout:
             self._sides()
-        if before.may_have_ended:
-            stepper.check_can_go_on(before)
-        if self._quick_reader and not before.earlier_layouts:
-            key, read = self._quick_reader
-            actions = {key: read(action)}
-        else:
-            given = self._actions.write(action)
-            actions = read_actions(given, before.frame, layout, before.earlier_layouts, False)
-        return stepper.step(self._core, before, actions, False).following
-
-    def _root_with(self, action: Value) -> TensorDictBase:
-        return self._env.observe().update(self._sides()[1].write(action))
+        return following
 
     def _observe(self, root: TensorDictBase | None) -> Value:
         frame = self._core.current().frame if root is None else flatten(root)
@@ -247,7 +124,7 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
     def reset(self, *, seed: int | None = None, options: Options = None) -> tuple[Value, Info]:
         gym.Env.reset(self, seed=seed)
         root = None
-        if seed is None and not self._has_own_methods:
+        if seed is None and not self._stepper.has_own_methods:
             self._core.check_open()
             stepper.reset(self._core, options=options)
         else:
@@ -266,13 +143,13 @@ class _Env(_Bridge, gym.Env[Any, Any]):  # type: ignore[override]
         )
 
     def has_wrapper_attr(self, name: str) -> bool:
-        return hasattr(self, name) or self._simulators_have(name)
+        return hasattr(self, name) or simulators_have(self._core, name)
 
     def get_wrapper_attr(self, name: str) -> Any:
         return getattr(self, name) if hasattr(self, name) else self._env.get_attr(name)
 
     def set_wrapper_attr(self, name: str, value: Value, *, force: bool = True) -> bool:
-        if hasattr(self, name) or not self._simulators_have(name):
+        if hasattr(self, name) or not simulators_have(self._core, name):
             return super().set_wrapper_attr(name, value, force=force)
         self._env.set_attr(name, value)
         return True
@@ -313,8 +190,8 @@ class _VectorEnv(_Bridge, gym.vector.VectorEnv[Any, Any, Any]):  # type: ignore[
     def step(self, actions: Value) -> tuple[Value, Array, Array, Array, Info]:
         resets = self.autoreset_mode is AutoresetMode.SAME_STEP
         root = None
-        if self.autoreset_mode is not AutoresetMode.DISABLED and self._has_own_methods:
-            transition, root = self._env.step_and_maybe_reset(self._root_with(actions))
+        if self.autoreset_mode is not AutoresetMode.DISABLED and self._stepper.has_own_methods:
+            transition, root = self._env.step_and_maybe_reset(self._stepper.root_with(actions))
             after = flatten(transition[NEXT])
         else:
             after = self._step(actions)

@@ -79,10 +79,10 @@ class Trainer:
             the other ranks. Each has to make the same calls, with the same options. By default it
             raises if some rank builds no trainer within 20 seconds, and ``True`` waits for it.
         start_from: A teacher, which is distilled into the new networks at once: the folder of a
-            run, a policy from ``load_policy``, or a function that takes a batch of the env's own
-            roots and sets their ``"action"`` in the env's units. Or a dataset with the env's
-            actions, to which the chain is fitted too: what ``fit`` or ``from_columns`` takes, or a
-            Minari dataset or its id.
+            run, a policy from ``load_policy``, a pair ``(chain, policy)`` as ``from_sb3`` gives it,
+            or a function that takes a batch of the env's own roots and sets their ``"action"`` in
+            the env's units. Or a dataset with the env's actions, to which the chain is fitted too:
+            what ``fit`` or ``from_columns`` takes, or a Minari dataset or its id.
         progress: Show how that distilling goes.
 
     Attributes:

@@ -55,6 +55,12 @@ class ArrayVectorSource(VectorSource):
         self.has_fillers = adapter.mode is AutoresetMode.NEXT_STEP and not self.can_reset_rows
         self._seeds = np.full(adapter.num_envs, None)  # For each row's next reset.
 
+    def avoid_fillers(self) -> None:
+        if self.has_fillers and self.adapter.can_be_made_to_reset_rows():
+            self.can_reset_rows, self.has_fillers = True, False
+            self.simulation.moment = object()
+            self.note_edit()
+
     def seed(self, seed: int) -> None:
         self._seeds[:] = range(seed, seed + len(self._seeds))
 

@@ -10,12 +10,21 @@ import gymnasium as gym
 Simulator = Any  # A user's object, of which nothing is known but the calls that it is said to have.
 
 
+SKIPPED = ...  # As an argument of ``reach``, it leaves that simulator alone.
+
+
+class ByRow(list[object]):
+    """An argument of ``reach`` for each simulator of a batch."""
+
+
 def unwrapped(simulator: Simulator) -> Simulator:
     return getattr(simulator, "unwrapped", simulator)
 
 
 def reach(env: Simulator, verb: str, name: str, argument: Any) -> object:
     """Look for ("has"), call, get or set an attribute, on the outermost wrapper that has it."""
+    if argument is SKIPPED:
+        return None
     holder = env
     while not hasattr(holder, name):
         if not isinstance(holder, (gym.Wrapper, gym.vector.VectorWrapper)):
@@ -45,6 +54,8 @@ def _is_read_only(holder: object, name: str) -> bool:
 
 def one_each(verb: str, argument: object, count: int) -> Sequence[object]:
     """Return the argument of ``reach`` for each simulator of a batch."""
+    if isinstance(argument, ByRow):
+        return argument
     if verb != "set" or not isinstance(argument, (list, tuple)):
         return [argument] * count
     if len(argument) != count:

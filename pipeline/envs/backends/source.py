@@ -14,7 +14,7 @@ from gymnasium.vector import SyncVectorEnv
 
 from pipeline.arrays.values import CPU
 from pipeline.envs.backends.adapters.protocol import Space, Value
-from pipeline.envs.backends.attributes import Simulator, reach, unwrapped
+from pipeline.envs.backends.attributes import SKIPPED, Simulator, reach, unwrapped
 from pipeline.envs.backends.mask_method import MaskMethod
 from pipeline.envs.backends.normalisers import (
     WrapperStatistics,
@@ -67,6 +67,8 @@ class SimulatorSource(Source):
         return True
 
     def reach(self, verb: str, name: str, argument: object) -> Any:
+        if argument is SKIPPED:
+            return None
         result = self.reach_simulators(verb, name, argument)
         if verb == "set":
             earlier = {other: x for other, x in self.attributes.items() if other != name}
@@ -75,6 +77,9 @@ class SimulatorSource(Source):
 
     def reach_simulators(self, verb: str, name: str, argument: object) -> object:
         raise NotImplementedError
+
+    def avoid_fillers(self) -> None:
+        """Reset ended rows at once from now on, if the simulator can be made to."""
 
     def log_rewards(self, logging: bool) -> None:
         """Start ``reward_log`` anew, or drop it."""
@@ -206,6 +211,15 @@ def source_of(core: Core) -> SimulatorSource:
     """Return what lies under the chains around a core."""
     assert isinstance(core.source, SimulatorSource)
     return core.source
+
+
+def simulators_have(core: Core, name: str) -> bool:
+    core.check_open()
+    try:
+        core.source.reach("has", name, None)
+    except AttributeError:
+        return False
+    return True
 
 
 def _length(value: Value) -> int | None:

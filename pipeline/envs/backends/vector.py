@@ -23,6 +23,7 @@ class VectorSource(OneSimulator):
     """
 
     adapter: Adapter
+    step_info: Info  # As ``info``, but a reset leaves it.
     cannot_reset_rows: str  # What to tell a user who asks for that.
 
     _held: Frame = {}  # noqa: RUF012 (It is replaced, and never changed.)
@@ -32,7 +33,7 @@ class VectorSource(OneSimulator):
         if len(results) != 5:
             refuse_step(results)
         observation, reward, terminated, truncated, self.info = results
-        info = results[4] or {}
+        info = self.step_info = results[4] or {}
         effects = actions | self.reader.rewards(reward)
         flags = self.reader.flags(terminated, truncated)
         observed = self._after_step(observation, info, flags)

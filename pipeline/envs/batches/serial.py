@@ -226,7 +226,7 @@ class SerialBatch(Batch):
             )
             self._raw = [work.raw or {} for work in works]
             if self.reward_log is not None:
-                self.reward_log.append(np.stack(self._each(_own_reward, self._forgiving)))
+                self.reward_log.append(np.stack(self._each(own_reward, self._forgiving)))
             return stack_frames([work.frame for work in works])
         results: list[object] = []
         try:
@@ -288,7 +288,7 @@ class SerialBatch(Batch):
     def log_rewards(self, logging: bool) -> None:
         if not all(_is_bare_simulator(core) for core in self.cores):
             self.reward_log = [] if logging else None
-            self._forgiving = [logging and _replaces_non_finite(core) for core in self.cores]
+            self._forgiving = [logging and replaces_non_finite(core) for core in self.cores]
             self._each(lambda core: source_of(core).log_rewards(logging))
 
     def wrapper_statistics(self) -> WrapperStatistics:
@@ -393,7 +393,7 @@ def _plain_simulators(cores: Sequence[Core]) -> list[SingleSource]:
     return found if len(found) == len(cores) and all(pair == spaces[0] for pair in spaces) else []
 
 
-def _own_reward(core: Core, forgives: bool) -> np.ndarray:
+def own_reward(core: Core, forgives: bool) -> np.ndarray:
     """Return the reward of the step just taken, from under all the chains of this env."""
     source = source_of(core)
     frame = core.current().frames[0]
@@ -404,7 +404,7 @@ def _own_reward(core: Core, forgives: bool) -> np.ndarray:
     return reward
 
 
-def _replaces_non_finite(core: Core) -> bool:
+def replaces_non_finite(core: Core) -> bool:
     plans = (each.prepare().plan for each in core.walk() if isinstance(each, ChainCore))
     return any(isinstance(s.transform, ReplaceNonFinite) for plan in plans for s in plan.steps)
 

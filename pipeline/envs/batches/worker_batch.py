@@ -19,7 +19,7 @@ from pipeline.arguments import as_count
 from pipeline.arrays.rows import Rows
 from pipeline.arrays.values import all_true, take
 from pipeline.engine.plan import Provenance
-from pipeline.envs.backends.attributes import one_each
+from pipeline.envs.backends.attributes import ByRow, one_each
 from pipeline.envs.backends.normalisers import WrapperStatistics
 from pipeline.envs.batches import blocks
 from pipeline.envs.batches.batch import Batch, Chains
@@ -344,7 +344,7 @@ class WorkerBatch(Batch, ForkAware):
             worker: (
                 verb,
                 name,
-                cloudpickle.dumps(list(arguments[slot.rows]) if verb == "set" else argument),
+                cloudpickle.dumps(ByRow(arguments[slot.rows])),
             )
             for worker, slot in enumerate(self.pool.slots)
         }

@@ -12,6 +12,7 @@ from pipeline.envs.backends.spaces import Leaf, leaves_of, observation_key
 from pipeline.envs.base import core_of
 from pipeline.envs.origin import Origin
 from pipeline.keys import Key
+from pipeline.train.deploy.imported import Imported
 from pipeline.train.deploy.program import Program
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint
@@ -63,6 +64,8 @@ class Deployment(NamedTuple):
         if isinstance(policy, nn.Module):
             policy = copy.deepcopy(policy).cpu().requires_grad_(False).eval()
         chain = Compose(*origin.chains).cpu()
+        if isinstance(policy, Imported):
+            policy.check_is_behind(chain, origin.specs)
         program = Program(chain, origin.specs, policy, len(env.batch_size))
         return cls(origin, program, program.input_keys)
 

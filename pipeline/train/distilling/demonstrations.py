@@ -42,12 +42,15 @@ from pipeline.specs import FrameSpecs, OneHot, TensorSpec
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import choices_of, is_continuous
 from pipeline.specs.spec import bounds_of
+from pipeline.train.distilling.teachers import is_pair
 
 _MINARI_ID = re.compile(r"[\w./-]+-v\d+")
 
 
 def as_dataset(source: Any) -> Batches | None:
     """Return None for what is no dataset, and so has to be another kind of teacher."""
+    if is_pair(source):
+        return None
     if isinstance(source, (str, os.PathLike)):
         path = Path(source)
         if is_table_path(path):

@@ -24,6 +24,7 @@ from pipeline.train.distilling.teachers import (
     Source,
     Teacher,
     function_as_teacher,
+    is_pair,
     is_run,
 )
 from pipeline.train.networks import MakeNetworks, act, acting_on, device_of
@@ -193,10 +194,13 @@ def start_from(
         raise ValueError("start_from needs env steps to learn from, but refit_steps is 0.")
     if source is None:
         teacher = Teacher(chains.old, copy.deepcopy(ppo.actor))
-    elif is_run(source):
-        run = OtherRun.of(source, make_networks)  # type: ignore[arg-type]
+    elif is_run(source) or is_pair(source):
         if chains.inner.old:  # The teacher has its own.
             distiller.reach_inside("")
+        if is_pair(source):
+            run = OtherRun.of_pair(*source, chains.base_specs)
+        else:
+            run = OtherRun.of(source, make_networks)  # type: ignore[arg-type]
         teacher = run.teacher(chains.base_specs, ppo.device)
     else:
         teacher = function_as_teacher(source, chains.base_specs)

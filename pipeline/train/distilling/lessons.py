@@ -126,9 +126,10 @@ class Tutor:
         for block in steps.split(max(_BLOCK_ELEMENTS // size, 1)):
             with interacting(InteractionType.DETERMINISTIC):
                 said = act(actor, block.copy()).select(*chosen_actions(self._plan.after))
-            heads = policy.heads_of(actor.get_dist(block.copy()), action_key_of(actor))
-            for key, head in heads.items():
-                said["draws", key] = torch.stack([head.sample() for _ in range(_DRAWS)], 1)
+            if self._teacher.is_random:
+                heads = policy.heads_of(actor.get_dist(block.copy()), action_key_of(actor))
+                for key, head in heads.items():
+                    said["draws", key] = torch.stack([head.sample() for _ in range(_DRAWS)], 1)
             if self._teacher.critic is not None:
                 said["state_value"] = self._teacher.critic(block.copy())["state_value"]
             blocks.append(said)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from tensordict import TensorDictBase
@@ -25,12 +25,14 @@ from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import is_continuous
 from pipeline.train.deploy import policy as deployed
+from pipeline.train.deploy.imported import Imported
 from pipeline.train.networks import MakeNetworks
 from pipeline.train.runs.checkpoints import Checkpoint, Folder
 from pipeline.train.runs.space_config import origin_from_config
 from pipeline.transforms import Compose, Transform
 
-Source = Folder | deployed.Policy | Callable[[TensorDictBase], Any]
+Pair = tuple[Transform, nn.Module]  # A chain, and the policy behind it.
+Source = Folder | deployed.Policy | Pair | Callable[[TensorDictBase], Any]
 
 
 class Teacher(NamedTuple):
@@ -79,6 +81,16 @@ class OtherRun(NamedTuple):
                 f"Cannot load the teacher {source}. {error} To give it parts of its own, pass "
                 "start_from=load_policy(run, networks=..., transform=...)."
             ) from error
+
+    @classmethod
+    def of_pair(cls, chain: Transform, policy: nn.Module, specs: FrameSpecs) -> OtherRun:
+        """``specs`` are the student's, which stand in where the policy does not know its own."""
+        if not isinstance(policy, nn.Module):
+            raise TypeError(f"Beside a chain, start_from takes a module, but got {policy!r:.80}.")
+        if isinstance(policy, Imported):
+            specs = policy.simulator_specs
+            policy.check_is_behind(chain, specs)
+        return cls(Compose(chain.clone()), copy.deepcopy(policy), specs)
 
     def teacher(self, specs: FrameSpecs, device: torch.device) -> Teacher:
         """Return it for an env with these specs, or raise if it does not fit that."""
@@ -129,6 +141,10 @@ class _AsKnown(Transform):
         return others | unneeded
 
 
+def is_pair(source: object) -> TypeGuard[Pair]:
+    return isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], Transform)
+
+
 def is_run(source: object) -> bool:
     return isinstance(source, (str, os.PathLike, deployed.Policy))
 
@@ -136,13 +152,14 @@ def is_run(source: object) -> bool:
 def function_as_teacher(function: object, specs: FrameSpecs) -> Teacher:
     if not callable(function):
         raise TypeError(
-            "start_from takes the folder of a run, a loaded policy, a dataset, or a function that "
-            f"sets the action in a TensorDict, but got {function!r:.80}."
+            "start_from takes the folder of a run, a loaded policy, a chain with its policy, a "
+            f"dataset, or a function that sets the action in a TensorDict. "
+            f"It got {function!r:.80}."
         )
-    if hasattr(function, "get_dist"):
+    if hasattr(function, "get_dist") or isinstance(function, Imported):
         raise TypeError(
-            "An actor cannot teach without its chain, so give start_from the folder of its run. If "
-            "it reads the env's own observations, pass lambda root: actor(root)."
+            "An actor cannot teach without its chain, so give start_from the folder of its run, or "
+            "(chain, actor). If it reads the env's own observations, pass lambda root: actor(root)."
         )
     return Teacher(Compose(), _Controller(function, specs))
 

@@ -18,7 +18,7 @@ from pipeline.envs.backends.adapters.protocol import (
     as_mode,
     split_mask,
 )
-from pipeline.envs.backends.attributes import Simulator, is_from, one_each, reach
+from pipeline.envs.backends.attributes import ByRow, Simulator, is_from, one_each, reach
 from pipeline.envs.backends.mask_method import METHOD, method_of
 from pipeline.envs.backends.same_step import copying_ends, reset_overwrites
 from pipeline.envs.infos import Info
@@ -65,6 +65,9 @@ class ArrayAdapter(Adapter):
             self._gives_tensors = True
             warnings.warn(f"The env gives tensors. {USE_TENSOR_ENV}", stacklevel=2)
         return observation, info
+
+    def can_be_made_to_reset_rows(self) -> bool:
+        return False
 
     def check_gives_last_info(self) -> None:
         """Raise if an episode's last step comes without its info."""
@@ -176,8 +179,30 @@ class _Async(_OfSingleEnvs):
             return inner.set_attr(name, list(one_each(verb, argument, self.num_envs)))
         if verb == "get":
             return list(inner.call("get_wrapper_attr", name))
+        if isinstance(argument, ByRow):
+            raise ValueError(
+                f"An AsyncVectorEnv can call {name!r} only in all its envs. Use a ParallelEnv."
+            )
         args, kwargs = argument
         return list(inner.call(name, *args, **kwargs))
+
+
+class _CartPoles(ArrayAdapter):
+    """Gymnasium's native CartPole, which has no mask, but keeps its rows in public arrays."""
+
+    def can_be_made_to_reset_rows(self) -> bool:
+        return self.simulator is self.simulator.unwrapped
+
+    def reset(self, *, seed: Seed = None, options: Options = None) -> Reset:
+        (mask, others), poles = split_mask(options), self.simulator.unwrapped
+        if mask is None:
+            return super().reset(seed=seed, options=others)
+        kept = {name: getattr(poles, name) for name in ("state", "steps", "prev_done")}
+        seeds = seed if isinstance(seed, Sequence) else [seed]
+        super().reset(seed=next((each for each in seeds if each is not None), None), options=others)
+        for name, old in kept.items():
+            setattr(poles, name, np.where(mask, getattr(poles, name), old))
+        return poles.state.T.astype(np.float32), {}
 
 
 class _Pool(ArrayAdapter):
@@ -259,5 +284,6 @@ def array_adapter_for(simulator: Simulator, mode: AutoresetMode | str | None) ->
         _EnvPool: is_from("envpool", inner),
         _Sync: isinstance(inner, SyncVectorEnv),
         _Async: isinstance(inner, AsyncVectorEnv),
+        _CartPoles: type(inner).__module__ == "gymnasium.envs.classic_control.cartpole",
     }
     return next((cls for cls, fits in kinds.items() if fits), ArrayAdapter)(simulator, mode)

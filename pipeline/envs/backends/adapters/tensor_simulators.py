@@ -164,6 +164,8 @@ _BY_PACKAGE: dict[str, type[TensorAdapter]] = {
 
 def tensor_adapter_for(simulator: Simulator, mode: AutoresetMode | str | None) -> TensorAdapter:
     """Return the adapter for a simulator. Subclasses and wrappers of a known one count as it."""
+    if isinstance(simulator, TensorAdapter):
+        return simulator
     inner = unwrapped(simulator)
     if is_from("vmas", inner):
         raise TypeError("A VMAS env has several agents. Use VmasEnv(scenario, num_envs).")

@@ -48,7 +48,7 @@ class TorchRLEnv(envs.TransformedEnv):
             if key not in in_specs and not is_under(key, NEXT)
         }
         self._blanks: Frame = {}
-        self._own_names = {path(key)[0] for key in layout.transition_specs} | {"collector"}
+        self._own_names = {path(key)[0] for key in (*in_specs, *self._at_root)} | {"collector"}
         self._driver = driver
 
     def _check_learner(self) -> None:
@@ -76,25 +76,24 @@ class TorchRLEnv(envs.TransformedEnv):
         return transition
 
     def step_and_maybe_reset(self, tensordict: TensorDictBase) -> Stepped:
-        blanks, names = self._blanks, tensordict.keys()
-        if type(self.transform) is _Statistics and NEXT not in names and "_step" not in names:
-            transition, root = self._step_directly(tensordict)
+        blanks, others = self._blanks, set(tensordict.keys()) - self._own_names
+        if type(self.transform) is _Statistics and others.isdisjoint((NEXT, "_step")):
+            transition, root = self._step_directly(tensordict, others)
         else:
             transition, root = super().step_and_maybe_reset(tensordict)
         for key, blank in blanks.items():
             blank.copy_(transition[key])
         return transition, self._with_blanks(root)
 
-    def _step_directly(self, tensordict: TensorDictBase) -> Stepped:
+    def _step_directly(self, tensordict: TensorDictBase, others: set[Any]) -> Stepped:
         """With nothing of TorchRL's in the way, our own call does the same in far less time."""
         driver = self._driver
         driver.check_step()
         transition, root = driver.env.step_and_maybe_reset(tensordict)
         if driver.layout.fillers:
             del transition[VALID], root[VALID]
-        for name, value in transition.items():
-            if name not in self._own_names:  # A policy may keep state in the root.
-                root.set(name, value)
+        for name in others:  # A policy may keep state in the root.
+            root.set(name, transition.get(name))
         return transition, root
 
     def _with_blanks(self, root: TensorDictBase) -> TensorDictBase:

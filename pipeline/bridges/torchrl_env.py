@@ -14,6 +14,7 @@ from pipeline import specs as ours
 from pipeline.bridges.driver import Driver, callers
 from pipeline.envs import EnvBase
 from pipeline.keys import (
+    ACTION_MASK,
     FLAGS,
     NEXT,
     REWARD,
@@ -26,7 +27,6 @@ from pipeline.keys import (
     path,
     without_next,
 )
-from pipeline.models.masks import find_masks
 
 Stepped = tuple[TensorDictBase, TensorDictBase]  # A transition, and the next root.
 
@@ -130,7 +130,7 @@ class _Base(envs.EnvBase):
     def __init__(self, driver: Driver) -> None:
         layout = driver.layout
         super().__init__(device=layout.device, batch_size=layout.batch)
-        self._driver, self._has_masks = driver, bool(find_masks(layout.specs))
+        self._driver, self._has_masks = driver, ACTION_MASK in layout.specs
         self.full_observation_spec = self._specs_of(layout.specs.observation_keys)
         self.full_action_spec = self._specs_of(layout.action_keys)
         self.full_reward_spec, self.full_done_spec = self._specs_of([REWARD]), self._specs_of(FLAGS)

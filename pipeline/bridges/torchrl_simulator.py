@@ -54,6 +54,8 @@ class TorchRLAdapter(TensorAdapter):
     def __init__(self, simulator: envs.EnvBase) -> None:
         if not isinstance(simulator, envs.EnvBase):
             raise TypeError(f"from_torchrl takes an env of TorchRL, but got {simulator!r:.80}.")
+        if isinstance(simulator.full_observation_spec, theirs.StackedComposite):
+            raise ValueError("The envs of the batch differ in their specs, which no chain takes.")
         self._reward, *others = simulator.reward_keys
         if others:
             raise ValueError(
@@ -167,6 +169,8 @@ def _space(spec: Any, batch_dims: int) -> Space:
     """Return that of one row. Where rows have bounds of their own, it has the widest."""
     if isinstance(spec, theirs.NonTensor):
         return spaces.Text(1)  # Its refusal tells how to leave it out.
+    if isinstance(spec, theirs.Stacked) or -1 in spec.shape:
+        raise ValueError(f"Each entry needs one spec for all rows, but the env has {spec}.")
     if isinstance(spec, _ONE_HOTS):
         spec = spec.to_categorical_spec()
     shape = tuple(spec.shape[batch_dims:])

@@ -60,6 +60,18 @@ def test_a_reward_at_the_root_alone_is_transformed_there():
     assert_same(T.RewardScaling(1, 2)(data), data.clone().set("reward", torch.tensor([[7.0]])))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_a_recorded_reward_may_be_of_any_dtype_and_lack_its_last_dimension(dtype):
+    data = steps()
+    data[NEXT_REWARD] = data[NEXT_REWARD][:, 0].to(dtype)
+    assert T.CatFrames(2, -1)(data)[NEXT_REWARD].equal(data[NEXT_REWARD])
+    chain = T.Compose(T.CatFrames(2, -1), T.RewardScaling(1, 2))
+    (buffer := ReplayBuffer(9, chain)).extend(data)
+    for out in chain(data), buffer[:]:
+        assert out[NEXT_REWARD].tolist() == [3, 5, 7, 3, 5]
+    assert T.VecNorm(["reward"]).fit(data).loc["reward"].item() == pytest.approx(1.8)
+
+
 def test_a_transform_for_each_side_would_apply_twice_and_is_refused():
     chain = T.Compose(T.ObservationNorm(1, 2, ["x"]), T.ObservationNorm(1, 2, [NEXT_X]))
     with pytest.raises(ValueError, match="stands for the root and"):
@@ -69,6 +81,8 @@ def test_a_transform_for_each_side_would_apply_twice_and_is_refused():
 def test_joining_the_two_sides_is_refused():
     with pytest.raises(ValueError, match="cannot join"):
         T.CatTensors(["x", NEXT_X], "y")(steps())
+    with pytest.raises(ValueError, match="stays there, so 'y' has to be"):
+        T.CatTensors([NEXT_X, "action"], "y", unsqueeze_if_oor=True)(steps("x"))
 
 
 @pytest.mark.parametrize("name", ["both", "next alone", "the reward", "stacked"])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from pipeline.arrays import cast
 from pipeline.arrays.rows import ALL, Rows, rows_where
 from pipeline.arrays.values import Array, any_true, as_array, as_numpy, as_tensor, copy, empty, take
 from pipeline.engine.draws import Draw, draw_globally
@@ -122,6 +123,8 @@ class Replay:
             keys += [REWARD] if self._writes_reward and (NEXT, REWARD) in data else []
             keys += [f for f in FLAGS if self._writes_flags and (NEXT, f) in data]
             out.update({join(NEXT, key): following[key] for key in keys})
+            if REWARD in keys:
+                out[NEXT, REWARD] = following[REWARD].reshape(data[NEXT, REWARD].shape)
         return out
 
     def _frame(self, step: Frame, batch: tuple[int, ...], prefix: tuple[str, ...]) -> Frame:
@@ -130,7 +133,7 @@ class Replay:
         for key in (REWARD, *specs.action_keys, ACTION_MASK):
             if key in specs:
                 known = key == REWARD and prefix and (NEXT, REWARD) in step
-                frame[key] = step[NEXT, REWARD] if known else host_zeros(specs[key], batch)
+                frame[key] = _reward(step, batch) if known else host_zeros(specs[key], batch)
         unset = frame[FIRST] = np.zeros((*batch, 1), bool)
         frame.update(zip(FLAGS, _flags(step, prefix, unset)))
         return frame
@@ -161,13 +164,18 @@ class Replay:
             except NonFiniteError as error:
                 row = tuple(int(each[error.row[0]]) for each in place) if error.row else ()
                 raise NonFiniteError(error.key, row, error.advice) from None
-            for key, value in self.outputs(root, following, data).items():
+            for key, value in self.outputs(root, following, step).items():
                 if not t:
                     out[key] = empty(value, (*batch, *value.shape[1:]))
                 out[key][place] = value
             root = following or root
             led = {key: step[key] for key in self.plan.after.action_keys if key in step}
         return out
+
+
+def _reward(step: Frame, batch: tuple[int, ...]) -> Array:
+    """Data from elsewhere may have another dtype, and lack the last dimension."""
+    return cast(step[NEXT, REWARD], torch.float32).reshape((*batch, 1))
 
 
 def _without_ends(frame: Frame, ends: np.ndarray) -> Frame:

@@ -17,7 +17,19 @@ from pipeline.engine.node import Node, declare_keys, detached, running_leaves
 from pipeline.engine.plan import Plan, describe
 from pipeline.engine.recorded.specs import NOT_OBSERVATIONS
 from pipeline.engine.settings import settings_of
-from pipeline.keys import DONE, NEXT, REWARD, Frame, Key, as_key, is_under, join, path, without_next
+from pipeline.keys import (
+    ACTION,
+    DONE,
+    NEXT,
+    REWARD,
+    Frame,
+    Key,
+    as_key,
+    is_under,
+    join,
+    path,
+    without_next,
+)
 
 
 class _Sides(NamedTuple):
@@ -76,7 +88,8 @@ def _on_plain_keys(node: Node) -> Node:
     copy, declared = detached(node), node.declared_keys.with_sides_merged()
     named = {n: as_key(key) for n, key in settings_of(copy).items() if n.endswith("_key") and key}
     outputs = [*(declared.out_keys or ()), *(key for name, key in named.items() if "out" in name)]
-    reads_next = all(without_next(key) != key for key in declared.in_keys or ("",))
+    observed = [key for key in declared.in_keys or () if not is_under(key, ACTION)]
+    reads_next = observed and all(without_next(key) != key for key in observed)
     if reads_next and (plain := [key for key in outputs if without_next(key) == key]):
         raise ValueError(f'What is read under "next" stays there, so {plain[0]!r} has to be.')
     for name, key in named.items():

@@ -166,6 +166,8 @@ def check_fit(plan: Plan, leaves: Frame, batch_dims: int, env_actions: bool) -> 
         if key not in leaves:
             raise MissingKeyError(f"The data has no key {key!r}. Its keys are {list(leaves)}.")
         value = leaves[key]
+        if key == (NEXT, REWARD) and value.shape[batch_dims:] in ((), (1,)):
+            value = value.new_empty((*[0] * batch_dims, 1), dtype=spec.dtype)  # A replay casts it.
         if (value.shape[batch_dims:], value.dtype, value.device) != (
             spec.shape,
             spec.dtype,

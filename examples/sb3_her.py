@@ -1,4 +1,4 @@
-"""Train Stable-Baselines3's SAC with hindsight on FetchReach, behind a chain that normalises goals.
+"""Train Stable-Baselines3's SAC with hindsight in a maze, behind a chain that normalises goals.
 
 It needs the extra sb3, and gymnasium-robotics.
 """
@@ -17,13 +17,13 @@ from pipeline.transforms import VecNorm
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--steps", type=int, default=20_000)
+parser.add_argument("--steps", type=int, default=30_000)
 parser.add_argument("--plain", action="store_true", help="train without this library")
 options = parser.parse_args()
 
 gym.register_envs(gymnasium_robotics)
-env = TransformedEnv(gym.make("FetchReach-v4"), VecNorm(clip=10))
-vec_env = make_vec_env("FetchReach-v4") if options.plain else to_sb3(env)
+env = TransformedEnv(gym.make("PointMaze_UMaze-v3"), VecNorm(clip=10))
+vec_env = make_vec_env("PointMaze_UMaze-v3") if options.plain else to_sb3(env)
 model = SAC(
     "MultiInputPolicy",
     vec_env,

@@ -66,3 +66,14 @@ def test_the_cloning_example_gets_the_teachers_return_from_its_files(output_of, 
     out = output_of("clone_hopper.py", "--teacher-steps", "20000", "--episodes", "20")
     shares = [float(share) for share in re.findall(r"or ([\d.]+)%", out)]
     assert len(shares) == 2 and min(shares) >= 90
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "least"), [("sb3_sac.py", -250), ("sb3_her.py", 100), ("rsl_rl_ppo.py", -600)]
+)
+def test_another_librarys_learner_learns_behind_a_chain(
+    name, least, output_of, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    assert float(re.search(r"Return: (\S+)", output_of(name))[1]) >= least

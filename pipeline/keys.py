@@ -137,10 +137,10 @@ def _check_same_keys(stack: LazyStackedTensorDict, prefix: tuple[str, ...]) -> N
     """A lazy stack shows only the keys that all of its members have."""
     shown = set(stack.keys())
     for member in stack.tensordicts:
-        for name in set(member.keys()) - shown:
+        if hidden := set(member.keys()) - shown:
             raise ValueError(
-                f"Only some of the stacked TensorDicts have {join(*prefix, name)!r}. Give it to "
-                "all of them, or exclude it."
+                f"Only some of the stacked TensorDicts have {join(*prefix, min(hidden))!r}. Give "
+                "it to all of them, or exclude it."
             )
 
 
@@ -165,7 +165,8 @@ def nest(
 
 def nest_like(leaves: Frame, data: TensorDictBase) -> TensorDictBase:
     devices = {value.device for value in leaves.values() if isinstance(value, torch.Tensor)}
-    device, names = data.device if devices == {data.device} else None, list(data.names)
+    device = data.device if devices == {data.device} else None
+    names = list(data.names)
     return nest(leaves, data.batch_size, device, names if any(names) else None)
 
 

@@ -156,9 +156,10 @@ class Guard:
 
     def keep_state(self, state: State, batch: tuple[int, ...]) -> State:
         kinds = NUMPY if self.lends_arrays else Tensor
-        for name, value in state.items() if isinstance(state, dict) and self.takes_both else ():
-            if not isinstance(value, kinds):
-                raise self._wrong_kind(name, value)
+        if isinstance(state, dict) and self.takes_both:
+            for name, value in state.items():
+                if not isinstance(value, kinds):
+                    raise self._wrong_kind(name, value)
         if state is not None and not (
             isinstance(state, dict)
             and all(isinstance(x, kinds) and x.shape[: len(batch)] == batch for x in state.values())

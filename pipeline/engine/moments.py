@@ -104,8 +104,9 @@ class Moments:
             else:
                 with torch.inference_mode(False):
                     self._set_table(key, self.tables[key].to(device))
-        for user in set(self.users) - {mover} if moving else ():
-            note_edit(user)
+        if moving:
+            for user in set(self.users) - {mover}:
+                note_edit(user)
 
     def _set_table(self, key: Key, table: torch.Tensor) -> None:
         self.tables[key] = table

@@ -314,7 +314,9 @@ def resolve(chain: Node, specs: FrameSpecs) -> Plan:
 def _check_moved_last(steps: list[Step]) -> None:
     moved_by: dict[Key, Step] = {}
     for step in steps:
-        for key, sources in step.flows() if step.keys.in_keys else ():
+        if not step.keys.in_keys:
+            continue
+        for key, sources in step.flows():
             mover = next((moved_by[each] for each in sources if each in moved_by), None)
             if mover is not None and step.history and "update" in step.hooks:
                 raise ValueError(

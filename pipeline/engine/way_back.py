@@ -156,7 +156,9 @@ class _Search:
     def _other_choices(self, key: Key) -> Iterator[Tensor]:
         spec = self._specs[key]
         lows, counts = choices_of(spec)
-        for place in np.ndindex(*counts.shape) if counts.sum() <= _MOST_CHOICES else ():
+        if counts.sum() > _MOST_CHOICES:
+            return
+        for place in np.ndindex(*counts.shape):
             for choice in torch.arange(int(counts[place])) + int(lows[place]):
                 other = self._best[key].clone()
                 if isinstance(spec, OneHot):

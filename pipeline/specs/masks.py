@@ -58,7 +58,9 @@ class MaskFormat:
             raise ValueError(f"A mask needs a discrete action, but got {action}.")
         per_element, shape = choices_of(action)[1].long(), tuple(mask.shape)
         elements, counts = tuple(per_element.shape), tuple(per_element.flatten().tolist())
-        by_choice = [(*elements, counts[0])] * (len(set(counts)) == 1) + [(sum(counts),)]
+        by_choice: list[tuple[int, ...]] = [(sum(counts),)]
+        if len(set(counts)) == 1:
+            by_choice.insert(0, (*elements, counts[0]))
         if shape not in (*by_choice, counts):
             shapes = " or ".join(map(str, dict.fromkeys([*by_choice, counts])))
             raise ValueError(f"The mask needs shape {shapes}, but has {shape}.")

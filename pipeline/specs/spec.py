@@ -295,10 +295,8 @@ def _as_bound(
         or not torch.as_tensor(value).is_floating_point()
     ):
         return torch.as_tensor(value, dtype=dtype).detach().to(CPU, copy=True)
-    whole, info = (
-        inward(torch.as_tensor(value, dtype=torch.float64).detach().cpu()),
-        torch.iinfo(dtype),
-    )
+    whole = inward(torch.as_tensor(value, dtype=torch.float64).detach().cpu())
+    info = torch.iinfo(dtype)
     if whole.isnan().any():
         raise ValueError(f"A bound must not be NaN, but got {value}.")
     # As a float, the greatest 64-bit integer rounds up to one that the dtype cannot hold.

@@ -191,12 +191,14 @@ def _specs_are_true(trial: _Trial) -> None:
 
 
 def _offline_equals_online(trial: _Trial) -> None:
-    for rows in () if trial.is_random else (0, _ROWS):
+    if trial.is_random:
+        return
+    for rows in 0, _ROWS:
         live = trial.run(trial.learned.frozen_copy(), rows)
         recorded = trial.learned.frozen_copy()(live[RAW], specs=trial.specs)
         carried = [k for k in trial.outer.action_keys if k not in flatten(live)]
         expect_equal(live.exclude(RAW), recorded.exclude(*carried), "live and on recorded data")
-    if trial.takes_windows and not trial.is_random:
+    if trial.takes_windows:
         env = trial.env(trial.learned.frozen_copy(), 0)
         live, buffer = trial.play(env, 0), ReplayBuffer(trial.steps, env.transform)
         buffer.extend(live[RAW])
@@ -205,7 +207,9 @@ def _offline_equals_online(trial: _Trial) -> None:
 
 def _a_batch_equals_its_rows(trial: _Trial) -> None:
     together = trial.run(trial.learned.frozen_copy())
-    for row in () if trial.is_random else _ROWS:
+    if trial.is_random:  # It has to run in a batch, but each row draws other numbers there.
+        return
+    for row in _ROWS:
         alone = trial.run(trial.learned.frozen_copy(), row)
         expect_equal(together[row], alone, f"in row {row} of a batch and alone")
 
@@ -259,8 +263,8 @@ def _actions_arrive_valid(trial: _Trial) -> None:
 
 def _actions_come_back(trial: _Trial) -> None:
     for executor, states, _, received, _ in _sendings(trial):
-        for stage in (stage for stage in executor.stages if stage.inward):
-            if has_encode(stage.step.transform):
+        for stage in executor.stages:
+            if stage.inward and has_encode(stage.step.transform):
                 state = states[stage.index]
                 sent = stage.sent(received[stage.index], state)
                 _check_same_actions(stage, sent, stage.sent(encoded(stage, sent, state), state))

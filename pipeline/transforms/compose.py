@@ -41,9 +41,8 @@ class Group(Transform, Branch):
     @property
     def frozen(self) -> bool:  # type: ignore[override]
         """Whether it has members, and all of them are frozen."""
-        return {leaf.frozen for _, leaf in self.leaves(False) if not isinstance(leaf, Group)} == {
-            True
-        }
+        leaves = [leaf for _, leaf in self.leaves(running=False) if not isinstance(leaf, Group)]
+        return bool(leaves) and all(leaf.frozen for leaf in leaves)
 
     def leaves(self, running: bool) -> Iterator[tuple[Position, Node]]:
         for index, member in enumerate(self._members):
@@ -307,9 +306,9 @@ def as_transform(item: Member) -> Transform:
             "the transform of that name in pipeline.transforms, or see docs/moving-over.md."
         )
     if isinstance(item, type) or not callable(item):
+        advice = " Pass an instance, not the class." if isinstance(item, type) else ""
         raise TypeError(
-            f"Expected a Transform or a callable on a TensorDict, but got {item!r}."
-            + (" Pass an instance, not the class." if isinstance(item, type) else "")
+            f"Expected a Transform or a callable on a TensorDict, but got {item!r}.{advice}"
         )
     return FunctionTransform(item)
 

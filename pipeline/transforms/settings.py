@@ -36,8 +36,10 @@ def change(transform: Node, name: str, value: object) -> None:
         _guard(transform, name)
         note_change(transform, name)
 
-    # Before it has been resolved, as in the constructor, nothing depends on it.
-    assign() if transform.input_specs is None else uninterrupted(assign)()
+    if transform.input_specs is None:  # As in the constructor, nothing depends on it yet.
+        assign()
+    else:
+        uninterrupted(assign)()
 
 
 @uninterrupted

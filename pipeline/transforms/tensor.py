@@ -164,7 +164,9 @@ class TensorTransform(Transform):
             if after is not None:
                 function = _guarded(self, function, specs[key], out, after[out])
             functions.forward.append((key, out, function))
-        for key, out in () if specs.recorded else self.bound_keys.action_pairs:
+        if specs.recorded:
+            return functions
+        for key, out in self.bound_keys.action_pairs:
             if (inverse := self.inverse_for(specs[key])) is not None:
                 if after is not None:
                     inverse = _guarded(self, inverse, after[out], key, specs[key])

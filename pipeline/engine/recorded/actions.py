@@ -132,9 +132,10 @@ def plan_that_encodes(chain: Node, leaves: Frame, batch_dims: int, specs: Specs)
 
 def _check_hides_later_actions(plan: Plan) -> None:
     chunking = next((step for step in plan.steps if step.transform.chunk_length), None)
-    for step in plan.steps[plan.steps.index(chunking) + 1 :] if chunking else ():
+    if chunking is None:
+        return
+    for step in plan.steps[plan.steps.index(chunking) + 1 :]:
         if step.writes and not step.received.keys().isdisjoint(step.keys.in_keys or ()):
-            assert chunking is not None
             raise ValueError(
                 f"The {step.name} reads a chunk of recorded actions, which holds those that the "
                 f"policy has yet to take. Put it before the {chunking.name}."
@@ -160,9 +161,8 @@ def with_taken(plan: Plan, leaves: Frame, taken: Frame, rows: Tensor) -> Frame:
     sent, chosen = chosen_actions(plan.before), chosen_actions(plan.after)
     taken = {k: x for k, x in taken.items() if k in chosen or k not in plan.after.action_keys}
     if not rows.all():
-        if any(k not in sent or plan.before[k].shape != plan.after[k].shape for k in chosen) or any(
-            leaves[k].dtype != taken[k].dtype for k in chosen
-        ):
+        keep_shapes = all(k in sent and plan.before[k].shape == plan.after[k].shape for k in chosen)
+        if not keep_shapes or any(leaves[k].dtype != taken[k].dtype for k in chosen):
             raise ValueError(
                 f"{ENV_ACTION!r} says that some actions are the policy's, but all have the form of "
                 'the env\'s. If they are, pass actions="env".'

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -85,7 +86,9 @@ class Batches:
         data = self._data
         if isinstance(data, HoldsSteps):
             data = data.raw_batches()
-        for batch in [data] if isinstance(data, TensorDictBase) else data:
+        elif isinstance(data, TensorDictBase):
+            data = [data]
+        for batch in data:
             if not isinstance(batch, TensorDictBase):
                 raise TypeError(f"Each batch must be a TensorDict, but got {batch!r:.80}.")
             if 0 not in batch.shape:
@@ -93,12 +96,12 @@ class Batches:
 
     def parts(self) -> Iterator[Part]:
         begun, self._begun, count = self._begun, None, 0
-        for batches in [self._given()] if begun is None else [[self.example], begun]:
-            for batch in batches:
-                if (form := _form_of(batch)) != self._form:
-                    raise ValueError(f"The first batch has {self._form}, and a later one {form}.")
-                yield from _parts(batch, count, self.is_ordered)
-                count += batch.numel()
+        batches = self._given() if begun is None else itertools.chain([self.example], begun)
+        for batch in batches:
+            if (form := _form_of(batch)) != self._form:
+                raise ValueError(f"The first batch has {self._form}, and a later one {form}.")
+            yield from _parts(batch, count, self.is_ordered)
+            count += batch.numel()
         if self._count not in (-1, count):
             raise ValueError(
                 f"The data gave {self._count:,} steps, and then {count:,} when it was read again. "

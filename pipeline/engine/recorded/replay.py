@@ -120,8 +120,10 @@ class Replay:
         out = {key: root[key] for key in self._root_out}
         if following is not None:
             keys = [*self._root_out]
-            keys += [REWARD] if self._writes_reward and (NEXT, REWARD) in data else []
-            keys += [f for f in FLAGS if self._writes_flags and (NEXT, f) in data]
+            if self._writes_reward and (NEXT, REWARD) in data:
+                keys.append(REWARD)
+            if self._writes_flags:
+                keys += [flag for flag in FLAGS if (NEXT, flag) in data]
             out.update({join(NEXT, key): following[key] for key in keys})
             if REWARD in keys:
                 out[NEXT, REWARD] = following[REWARD].reshape(data[NEXT, REWARD].shape)

@@ -168,11 +168,8 @@ def check_fit(plan: Plan, leaves: Frame, batch_dims: int, env_actions: bool) -> 
         value = leaves[key]
         if key == (NEXT, REWARD) and value.shape[batch_dims:] in ((), (1,)):
             value = value.new_empty((*[0] * batch_dims, 1), dtype=spec.dtype)  # A replay casts it.
-        if (value.shape[batch_dims:], value.dtype, value.device) != (
-            spec.shape,
-            spec.dtype,
-            spec.device,
-        ):
+        found = value.shape[batch_dims:], value.dtype, value.device
+        if found != (spec.shape, spec.dtype, spec.device):
             raise ValueError(
                 f"{key!r} has shape {tuple(value.shape)} and dtype {value.dtype} on "
                 f"{value.device}, which after {batch_dims} batch dimensions does not fit {spec}."

@@ -105,7 +105,8 @@ def _run(
     needs = replay.plan.lookback()
     truncator = replay.plan.truncator()
     causes = [need.cause for need in needs.values() if need.cause]
-    causes += [truncator] if truncator and truncator.history != 0 else []
+    if truncator and truncator.history != 0:
+        causes.append(truncator)
     lagged = [key for key, need in needs.items() if need.steps and key != REWARD]
     is_random = any(step.draws for step in replay.plan.steps)
     axis = None
@@ -122,8 +123,11 @@ def _run(
         check_has_learned(replay.plan, leaves)
     changed = replay.run(replay.inputs(leaves), tuple(data.batch_size), axis)
     # Without the step before, what is computed from its reward or action is known in "next" alone.
-    for key in [*(lagged if axis is None else ()), *(join(NEXT, key) for key in encoded)]:
-        changed.pop(key, None)
+    if axis is None:
+        for key in lagged:
+            changed.pop(key, None)
+    for key in encoded:
+        changed.pop(join(NEXT, key), None)
     out = {
         key: value.clone() if isinstance(value, torch.Tensor) else value
         for key, value in leaves.items()

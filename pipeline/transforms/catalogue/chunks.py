@@ -66,8 +66,10 @@ class ActionChunk(Transform):
         return Keys((), (), tuple(chosen_actions(specs)) if keys is None else keys)
 
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
+        if specs.recorded:
+            return specs
         after = specs
-        for key in [] if specs.recorded else self.in_keys_inv:
+        for key in self.in_keys_inv:
             spec = action_spec(specs, key)
             if mask_key_of(spec) is not None:
                 raise ValueError(f"The mask of {key!r} holds for one step, and not for a chunk.")

@@ -163,11 +163,8 @@ class ReplaceNonFinite(Transform):
         """It writes the flags too, which are no pair with any input."""
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
-        keys = (
-            specs.observation_keys
-            if self.declared_keys.in_keys is None
-            else self.declared_keys.in_keys
-        )
+        declared = self.declared_keys.in_keys
+        keys = specs.observation_keys if declared is None else declared
         floats = [key for key in keys if specs[key].dtype.is_floating_point and key != REWARD]
         flags = (TRUNCATED, DONE) if specs.can_end_episodes else ()
         return Keys((*floats, REWARD), (*floats, REWARD, *flags))

@@ -119,8 +119,10 @@ class CatFrames(Transform):
         stacks = {}
         for key in self.in_keys:
             parts = [frame[key] for frame in frames]
-            for t, later in enumerate(frames[1:] if self.padding == "constant" else ()):
-                parts[t] = where(later[FIRST], full_like(parts[t], self.padding_value), parts[t])
+            if self.padding == "constant":
+                for t, later in enumerate(frames[1:]):
+                    padding = full_like(parts[t], self.padding_value)
+                    parts[t] = where(later[FIRST], padding, parts[t])
             stacks[key] = cat(parts, self.dim)
         return stacks
 

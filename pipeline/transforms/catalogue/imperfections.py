@@ -42,8 +42,7 @@ class _Imperfection(Transform):
         if keys.in_keys is not None or keys.in_keys_inv is not None:
             return keys._replace(in_keys=keys.in_keys or ())
         if self._defaults_to_actions:
-            actions = chosen_actions(specs)
-            return Keys((), (), self._fitting(specs, actions, "action"))
+            return Keys((), (), self._fitting(specs, chosen_actions(specs), "action"))
         assert isinstance(self, ChoosesMeasurements)
         sensed = [k for k in self._candidates(specs) if path(k)[0] not in _NOT_SENSED]
         return keys._replace(in_keys=self._fitting(specs, sensed, "observation"))
@@ -51,7 +50,8 @@ class _Imperfection(Transform):
     def _fitting(self, specs: FrameSpecs, keys: list[Key], kind: str) -> tuple[Key, ...]:
         fitting = tuple(key for key in keys if self._fits(specs[key]))
         if not fitting and not (specs.recorded and self._defaults_to_actions):
-            raise ValueError(f"There is no {'float ' * self._takes_only_floats}{kind} for it.")
+            wanted = f"float {kind}" if self._takes_only_floats else kind
+            raise ValueError(f"There is no {wanted} for it.")
         return fitting
 
     def _actions(self, specs: FrameSpecs) -> list[Key]:
@@ -314,8 +314,9 @@ class Delay(_Inert, ChoosesMeasurements):
         new, longest = dict(state), self._lags()[-1]
         for age, frame in enumerate(reversed(frames)):
             new.update({(key, age): frame[key] for key in self.in_keys})
-            for key in self.bound_constants if age < longest else ():
-                new[key, age + 1] = where(frame[FIRST], state[key, age + 1], frame[key])
+            if age < longest:
+                for key in self.bound_constants:
+                    new[key, age + 1] = where(frame[FIRST], state[key, age + 1], frame[key])
         return new
 
     def _delayed(self, key: Key, state: EpisodeState) -> Array:
@@ -408,14 +409,10 @@ class StickyAction(_Inert):
         """The state has what the env got last, and under ``None`` whether it gets that again."""
         sticks = (draws < self.probability) & ~frame[FIRST]
         if state is None:
-            return {
-                None: sticks,
-                **{k: self._starting_action(frame, k) for k in self.bound_constants},
-            }
-        return {
-            None: sticks,
-            **{k: where(state[None], state[k], frame[k]) for k in self.bound_constants},
-        }
+            last = {k: self._starting_action(frame, k) for k in self.bound_constants}
+        else:
+            last = {k: where(state[None], state[k], frame[k]) for k in self.bound_constants}
+        return {None: sticks, **last}
 
     def inverse(self, frame: Frame, state: EpisodeState) -> Frame:  # type: ignore[override]
         return frame | {

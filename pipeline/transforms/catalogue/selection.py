@@ -79,8 +79,9 @@ class RenameTransform(Transform):
 
     def render(self, frame: Frame, state: State) -> Frame:
         result, pairs = frame.copy(), self.key_pairs
-        for key, _ in () if self.create_copy else pairs:
-            del result[key]
+        if not self.create_copy:
+            for key, _ in pairs:
+                del result[key]
         for key, out in pairs:
             result[out] = frame[key]
         return result

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,10 +14,11 @@ from pipeline.arrays.rows import ALL, rows_where
 from pipeline.arrays.values import Array, as_array, as_numpy, as_tensor, is_unshared
 from pipeline.engine.draws import Draw
 from pipeline.engine.guard import Guard, check_hooks
-from pipeline.engine.node import State, is_built_in, is_trusted, moments_in, takes_arrays
+from pipeline.engine.node import State, is_trusted, moments_in, takes_arrays
 from pipeline.engine.plan import Step
 from pipeline.engine.work import Operation, Run, Work, run_all, runs_of
 from pipeline.keys import FIRST, FLAGS, REWARD, Frame, Key
+from pipeline.pickles import is_built_in
 from pipeline.specs import TensorSpec
 from pipeline.specs.spec import fits_numpy, host_zeros
 
@@ -108,23 +109,20 @@ class Stage:
         kept = [key for key, spec in sent.items() if received.get(key) == spec]
         zeros = self.zeros({key: spec for key, spec in sent.items() if key not in kept})
 
-        def batch_of(actions: Frame) -> tuple[int, ...]:
-            key, value = next(iter(actions.items()))
-            return tuple(value.shape[: value.ndim - received[key].ndim])
-
         def run(work: Work) -> None:
             actions = work.received[index] = work.actions
             state = work.states[index]
             if state is None and needs_state:
                 # An edit has added this step since the actions were taken, so it did not map them.
-                work.actions = {key: actions[key] for key in kept} | zeros(batch_of(actions))
+                batch = batch_of(actions, received)
+                work.actions = {key: actions[key] for key in kept} | zeros(batch)
             elif guard is None:
                 work.actions = hook(actions, state) if takes_state else hook(actions)
             else:
                 lent = guard.lend_frame(actions, received)
                 more = (guard.lend_state(state),) if takes_state else ()
                 result = guard.call(hook, lent.copy(), *more)
-                batch = batch_of(actions)
+                batch = batch_of(actions, received)
                 work.actions = guard.keep_frame("inverse", result, sent, batch, lent, actions)
 
         return run
@@ -277,6 +275,11 @@ class Stage:
                 raise
 
         return run if moments is None else run_or_forget
+
+
+def batch_of(actions: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[int, ...]:
+    key, value = next(iter(actions.items()))
+    return tuple(value.shape[: value.ndim - specs[key].ndim])
 
 
 def _zero_first_reward(work: Work) -> None:

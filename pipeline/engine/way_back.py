@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from pipeline.arrays.values import CPU, NUMPY, as_array, as_tensor
 from pipeline.engine.guard import Guard
 from pipeline.engine.node import Node, State, takes_arrays
 from pipeline.engine.plan import takes_state
-from pipeline.engine.stage import Stage
+from pipeline.engine.stage import Stage, batch_of
 from pipeline.errors import NoWayBackError
 from pipeline.keys import Frame, Key
 from pipeline.specs import OneHot, TensorSpec
@@ -39,7 +39,8 @@ def encoded(stage: Stage, actions: Frame, state: State) -> Frame:
     if not has_encode(node) or takes_state(type(node).encode):
         more = [state and {name: guard.lend(x, as_tensor(x).device) for name, x in state.items()}]
     result = guard.call(hook, lent.copy(), *more)
-    kept = guard.keep_frame("encode", result, step.received, _batch(given, step.sent), lent, given)
+    batch = batch_of(given, step.sent)
+    kept = guard.keep_frame("encode", result, step.received, batch, lent, given)
     return {key: as_tensor(value) for key, value in kept.items()}
 
 
@@ -67,7 +68,7 @@ def searched(node: Node, frame: Frame, state: State) -> Frame:
         return {key: as_tensor(sent[key], CPU) for key in frame}
 
     search = _Search(
-        inverse, {k: s.to(CPU) for k, s in specs.items()}, _batch(frame, node.input_specs)
+        inverse, {k: s.to(CPU) for k, s in specs.items()}, batch_of(frame, node.input_specs)
     )
     found = search.nearest({key: as_tensor(x, CPU) for key, x in frame.items()})
     # What is missed may be out of the policy's reach. What inverse has given cannot be.
@@ -78,11 +79,6 @@ def searched(node: Node, frame: Frame, state: State) -> Frame:
             "returns the policy's actions that come nearest."
         )
     return for_hook(found)
-
-
-def _batch(actions: Frame, specs: Mapping[Key, TensorSpec]) -> tuple[int, ...]:
-    key, value = next(iter(actions.items()))
-    return tuple(value.shape[: value.ndim - specs[key].ndim])
 
 
 class _Search:

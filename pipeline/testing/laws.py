@@ -27,7 +27,7 @@ from pipeline.envs.batches.serial import as_env
 from pipeline.envs.core import Core
 from pipeline.envs.transformed import chain_core_of
 from pipeline.errors import HookError, NumpyOnlyError
-from pipeline.keys import FIRST, NEXT, RAW, Frame, Key, flatten, is_under, join, path
+from pipeline.keys import FIRST, NEXT, RAW, Frame, Key, flatten, is_under, without_next
 from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.spec import bounds_of, host_zeros
 from pipeline.testing.comparisons import Mismatch, expect_equal, expect_specs
@@ -148,7 +148,7 @@ class _Trial:
     def _draw(self, key: Key) -> torch.Tensor:
         spec = self.outer[key]
         # State that the policy carries comes back as an observation, whose bounds it has to keep.
-        observed = self.outer.get(join(path(key)[1:])) if is_under(key, NEXT) else None
+        observed = self.outer.get(without_next(key)) if is_under(key, NEXT) else None
         if observed is not None and (observed.shape, observed.dtype) == (spec.shape, spec.dtype):
             spec = observed
         return spec.rand((len(_ROWS), self.steps), generator=self.generator)

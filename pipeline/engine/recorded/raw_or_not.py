@@ -11,7 +11,7 @@ from pipeline.arrays.values import Array, as_tensor
 from pipeline.engine.node import Node, env_of
 from pipeline.engine.plan import resolve
 from pipeline.engine.recorded.specs import last_specs
-from pipeline.keys import FLAGS, NEXT, RAW, REWARD, STEP_INDEX, Frame, is_under, join, path
+from pipeline.keys import FLAGS, NEXT, RAW, REWARD, STEP_INDEX, Frame, is_under, without_next
 from pipeline.specs import FrameSpecs
 
 # By chain, "next" of the last recorded step that it was given, and what it made of that.
@@ -81,7 +81,7 @@ def _has_form_of_output(chain: Node, leaves: Frame, batch_dims: int) -> bool:
 
 def _last_next(leaves: Frame, batch: torch.Size) -> Frame:
     return {
-        join(path(key)[1:]): value[(-1,) * len(batch)].clone()
+        without_next(key): value[(-1,) * len(batch)].clone()
         for key, value in leaves.items()
         if is_under(key, NEXT) and key[-1] not in FLAGS and isinstance(value, torch.Tensor)
     }

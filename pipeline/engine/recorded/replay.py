@@ -31,9 +31,8 @@ from pipeline.keys import (
     VALID,
     Frame,
     Key,
-    is_under,
     join,
-    path,
+    without_next,
 )
 from pipeline.specs.spec import host_zeros
 
@@ -66,7 +65,7 @@ class Replay:
         self.reads_actions = plan.reads_actions
 
     def device_of(self, key: Key) -> torch.device:
-        return self.plan.after[join(path(key)[1:]) if is_under(key, NEXT) else key].device
+        return self.plan.after[without_next(key)].device
 
     def inputs(self, leaves: Frame) -> Frame:
         """Return the leaves that the chain needs, as frame values."""
@@ -82,7 +81,7 @@ class Replay:
             following = self.advance(data, batch, states)[0] if has_next(data) else None
             out = self.outputs(root, following, data)
             return {key: copy(value) for key, value in out.items()}
-        return self._scan(data, batch, axis, has_next(data))
+        return self._scan(data, batch, axis)
 
     def start(self, step: Frame, batch: tuple[int, ...]) -> tuple[Frame, States]:
         """Run the root of a transition as a first frame."""
@@ -140,10 +139,11 @@ class Replay:
         frame.update(zip(FLAGS, _flags(step, prefix, unset)))
         return frame
 
-    def _scan(self, data: Frame, batch: tuple[int, ...], axis: int, is_whole: bool) -> Frame:
+    def _scan(self, data: Frame, batch: tuple[int, ...], axis: int) -> Frame:
         """All episodes run side by side, so the loop is only as long as the longest."""
         episodes = Episodes(data, batch, axis, self._root_in)
         episodes.check_in_order()
+        is_whole = has_next(data)
         unindexed = {key: value for key, value in data.items() if key != STEP_INDEX}
         out: Frame = {}
         root: Frame = {}

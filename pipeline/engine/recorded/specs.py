@@ -9,6 +9,7 @@ import torch
 
 from pipeline.engine.node import Node, detached, env_of, running_leaves
 from pipeline.engine.plan import Plan, resolve
+from pipeline.engine.recorded.episodes import has_next
 from pipeline.errors import MissingKeyError
 from pipeline.keys import (
     ACTION,
@@ -23,6 +24,7 @@ from pipeline.keys import (
     is_under,
     join,
     path,
+    without_next,
 )
 from pipeline.specs import Composite, FrameSpecs, TensorSpec, Unbounded
 from pipeline.specs.composite import specs_of_one
@@ -112,7 +114,7 @@ def inferred_specs(
         for key, value in leaves.items()
         if isinstance(value, torch.Tensor)
     }
-    later = {join(path(key)[1:]) for key in specs if is_under(key, NEXT) and key != NEXT}
+    later = {without_next(key) for key in specs if is_under(key, NEXT) and key != NEXT}
     observations = {
         key: spec
         for key, spec in specs.items()
@@ -146,11 +148,11 @@ def _check_actions_known(plan: Plan) -> None:
 
 def check_fit(plan: Plan, leaves: Frame, batch_dims: int, env_actions: bool) -> None:
     """Raise unless the data has the observations, and whatever else the chain reads."""
-    has_next = any(is_under(key, NEXT) for key in leaves)
+    is_whole = has_next(leaves)
     needed: dict[Key, TensorSpec] = {}
     for key in plan.before.observation_keys:
         needed[key] = plan.before[key]
-        if has_next:
+        if is_whole:
             needed[join(NEXT, key)] = plan.before[key]
     declared = {key for step in plan.steps for key in step.keys.in_keys or ()}
     actions = {key for step in plan.steps for key in step.received}
@@ -158,7 +160,7 @@ def check_fit(plan: Plan, leaves: Frame, batch_dims: int, env_actions: bool) -> 
         needed.update({key: plan.before[key] for key in chosen_actions(plan.before)})
     elif declared & actions:
         needed.update({key: plan.after[key] for key in plan.after.action_keys})
-    if join(NEXT, REWARD) in leaves or (REWARD in declared and has_next):
+    if join(NEXT, REWARD) in leaves or (REWARD in declared and is_whole):
         needed[NEXT, REWARD] = plan.before[REWARD]
     for flag in FLAGS:
         needed.update({k: plan.before[flag] for k in (flag, (NEXT, flag)) if k in leaves})

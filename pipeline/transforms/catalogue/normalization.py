@@ -14,10 +14,10 @@ from pipeline.engine.node import EpisodeState, State
 from pipeline.engine.ownership import holder_of
 from pipeline.engine.statistics import Statistics, check_decay, moments_of
 from pipeline.keys import FIRST, REWARD, Frame, Key, Keys, nest
-from pipeline.specs import Bounded, FrameSpecs, Unbounded
+from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.catalogue.rewards import discounted_sums
-from pipeline.transforms.catalogue.values import ObservationNorm, check_clip
+from pipeline.transforms.catalogue.values import ObservationNorm, check_clip, within_clip
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.default_keys import ChoosesMeasurements
 from pipeline.transforms.guarded_values import watched
@@ -98,10 +98,7 @@ class _RunningNorm(Transform):
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
         for key, out in self.key_pairs:
-            shape, device = specs[key].shape, specs[key].device
-            clip = self.clip
-            spec = Unbounded(shape, device) if clip is None else Bounded(-clip, clip, shape, device)
-            after = after.with_entry(out, spec)
+            after = after.with_entry(out, within_clip(self.clip, specs[key], torch.float32))
         return after
 
     def make_constants(self, specs: FrameSpecs) -> _Functions:

@@ -17,11 +17,11 @@ from pipeline.arrays.values import Array
 from pipeline.engine.node import State
 from pipeline.engine.statistics import Statistics, moments_of
 from pipeline.keys import Frame, Key, Keys, nest
-from pipeline.specs import Bounded, FrameSpecs, TensorSpec, Unbounded
+from pipeline.specs import FrameSpecs, TensorSpec
 from pipeline.specs.frame import action_spec
 from pipeline.specs.spec import bounds_of
 from pipeline.transforms.base import KeyList, Transform
-from pipeline.transforms.catalogue.values import check_clip, check_continuous
+from pipeline.transforms.catalogue.values import check_clip, check_continuous, within_clip
 from pipeline.transforms.default_keys import ChoosesMeasurements
 from pipeline.transforms.tensor import Function
 
@@ -122,17 +122,12 @@ class RangeNorm(Transform, ChoosesMeasurements):
         for key, out in self.key_pairs:
             if key in specs.action_keys:
                 raise ValueError(f"{key!r} is an action, so it belongs in in_keys_inv.")
-            after = after.with_entry(out, self._spec_like(specs[key], torch.float32))
+            after = after.with_entry(out, within_clip(self.clip, specs[key], torch.float32))
         after = after.without(*(key for key, _ in pairs if key not in self.out_keys_inv))
         for key, out in pairs:
             check_continuous(spec := action_spec(specs, key))
-            after = after.with_action(out, self._spec_like(spec, spec.dtype))
+            after = after.with_action(out, within_clip(self.clip, spec, spec.dtype))
         return after
-
-    def _spec_like(self, spec: TensorSpec, dtype: torch.dtype) -> TensorSpec:
-        if self.clip is None:
-            return Unbounded(spec.shape, spec.device, dtype)
-        return Bounded(-self.clip, self.clip, spec.shape, spec.device, dtype)
 
     def idle_hooks(self, specs: FrameSpecs) -> Collection[str]:
         has_work = {"render": self.key_pairs, "inverse": self._action_pairs(specs)}

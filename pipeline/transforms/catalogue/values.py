@@ -74,7 +74,7 @@ class ObservationNorm(TensorTransform):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_numbers = name in ("loc", "scale") and value is not None
-        super().__setattr__(name, _float64(value) if is_numbers else value)
+        super().__setattr__(name, as_float64(value) if is_numbers else value)
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -199,10 +199,8 @@ class ObservationNorm(TensorTransform):
         for name in "loc", "scale":
             check_broadcast(name, getattr(self, name), spec)
         bounds, dtype = None if self.loc.is_meta else bounds_of(spec), self._dtype(spec.dtype)
-        if bounds is None and self.clip is None:
-            return Unbounded(spec.shape, spec.device, dtype)
         if bounds is None:
-            return Bounded(-(self.clip or 0), self.clip, spec.shape, spec.device, dtype)
+            return within_clip(self.clip, spec, dtype)
         low, high = map(self.transform_tensor, bounds)
         # An infinite bound times a scale of zero is NaN, where every value becomes loc.
         fixed = self.transform_tensor(torch.zeros_like(bounds[0]))
@@ -459,6 +457,13 @@ def check_clip(clip: float | None) -> None:
         raise ValueError(f"clip must be above 0, or None, but got {clip}.")
 
 
+def within_clip(clip: float | None, like: TensorSpec, dtype: torch.dtype) -> TensorSpec:
+    """Return the spec of values that nothing bounds but ``[-clip, clip]``."""
+    if clip is None:
+        return Unbounded(like.shape, like.device, dtype)
+    return Bounded(-clip, clip, like.shape, like.device, dtype)
+
+
 def check_continuous(spec: TensorSpec) -> None:
     if not (isinstance(spec, (Bounded, Unbounded)) and spec.dtype.is_floating_point):
         raise ValueError(f"It needs a continuous action, but got {spec}.")
@@ -492,5 +497,5 @@ def as_float64(setting: Numbers) -> torch.Tensor:
     return torch.as_tensor(plain(setting), dtype=torch.float64).detach().clone()
 
 
-def _float64(value: Numbers, default: float | None = None) -> torch.Tensor:
+def _float64(value: Numbers, default: float) -> torch.Tensor:
     return as_float64(default if value is None else value)

@@ -67,6 +67,14 @@ class Transform(Node):
     dimensions. Hooks count dimensions from the right and never write into the values that they
     are given. On each frame ``update``, ``learn`` and ``render`` run in that order.
 
+    Without ``in_keys``, most built-in transforms choose among the *measurements*: the observations
+    other than masks, ``"episode_reward"``, ``"reward_vector"`` and a policy's memory. Where one
+    takes "the one measurement" of some kind, several are an error. If there is none, it takes the
+    one other observation of that kind, or raises.
+
+    The methods for statistics and copies work alike on one transform and on a whole chain.
+    ``to(device)`` moves the statistics too, which stay in float64.
+
     Args:
         in_keys: The keys that the transform reads. If left out, it counts as reading all.
         out_keys: The keys that it writes; by default ``in_keys``.
@@ -361,7 +369,7 @@ class Transform(Node):
         sharing.all_reduce(filter(None, map(moments_in, leaves_of(self))), group)
 
     def clone(self: T) -> T:
-        """Return a copy with a snapshot of the statistics and no owner."""
+        """Return a copy with statistics of its own and no owner, as pickle and ``deepcopy`` do."""
         return copy.deepcopy(self)
 
     def frozen_copy(self: T) -> T:
@@ -396,7 +404,7 @@ class Transform(Node):
     def load_state_dict(
         self, state_dict: Mapping[str, object], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Load all of ``state_dict``, or raise and load nothing if it is from another chain."""
+        """Load statistics, parameters and buffers, or raise and load none of another chain's."""
         state_format.check(self, state_dict)
         return state_format.load_checked(self, state_dict, strict, assign)
 

@@ -68,7 +68,8 @@ class ActionScaling(_OfFloatActions):
     """Lets the policy act in ``[-1, 1]``, and maps that linearly onto the env's bounds.
 
     An action outside that range is mapped by the same line; put ``ActionClip`` after this
-    transform to prevent it.
+    transform to prevent it. As actions run through a chain in reverse,
+    ``Compose(ActionScaling(), ActionClip())`` clamps to ``[-1, 1]`` and then scales.
 
     Args:
         in_keys_inv: By default, all continuous actions.
@@ -179,8 +180,11 @@ class ActionDiscretizer(TensorTransform):
 
     Args:
         num_intervals: One count for all elements, or one for each of the last dimension.
-        sampling: Which point of the interval the env gets: ``"median"``, ``"low"``, ``"high"``
-            or ``"random"``, which repeats with the env's seed and is the median once deployed.
+        action_key, out_action_key: The action as the env names it, and as the policy does if that
+            differs.
+        sampling: Which point of the interval the env gets: ``"median"``, the default, ``"low"``,
+            ``"high"`` or ``"random"``, which repeats with the env's seed and is the median once
+            deployed.
         categorical: If false, the policy gives a one-hot. The action must then have one element.
     """
 

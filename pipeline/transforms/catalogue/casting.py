@@ -181,7 +181,7 @@ class OneHotEncode(TensorTransform, ChoosesMeasurements):
     """Turns integers of shape ``[*shape]`` into one-hots of shape ``[*shape, num_classes]``.
 
     A ``MultiCategorical`` entry gives the one-hots of its elements end to end, in one dimension.
-    By default it takes every ``Categorical`` and ``MultiCategorical`` observation but masks.
+    By default it takes every ``Categorical`` and ``MultiCategorical`` measurement.
 
     Args:
         num_classes: Needed only where the spec does not give it, as on recorded data.
@@ -254,6 +254,8 @@ class OneHotEncode(TensorTransform, ChoosesMeasurements):
 
 class Embed(TensorTransform):
     """Looks integers of shape ``[*shape]`` up in a fixed table, giving ``[*shape, *row]``.
+
+    By default it takes the one integer measurement.
 
     Args:
         table: A tensor or array with one row for each index, or an ``nn.Embedding``. Its memory

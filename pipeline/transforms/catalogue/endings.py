@@ -28,6 +28,8 @@ def _ended(frame: Frame, flag: str, rows: Array) -> Frame:
 class TerminateTransform(Transform):
     """Terminates an episode at the first step after which ``stop`` is true.
 
+    Its ``history`` is 0.
+
     Args:
         stop: Gets the observations, the reward and the flags as a TensorDict, and returns one bool
             for each row. It is not asked on an episode's first frame.
@@ -88,7 +90,7 @@ class RandomTruncationTransform(Transform):
 
     The first episodes last from 1 to ``max_horizon`` steps at random. They are those after the env
     is seeded, after a whole batch is reset, or after this transform is added. In evaluation, every
-    episode may last ``max_horizon`` steps.
+    episode may last ``max_horizon`` steps. Its history is the whole episode.
 
     Args:
         max_horizon: A new value holds from the next step, also for the episodes that are running.

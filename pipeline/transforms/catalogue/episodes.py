@@ -23,6 +23,8 @@ _MOST_STEPS = torch.iinfo(torch.int64).max
 class StepCounter(Transform):
     """Adds ``"step_count"``, int64 of shape ``[1]``, and truncates episodes at ``max_steps``.
 
+    ``step_count_key`` gives the count another name. Its history is the whole episode.
+
     >>> from pipeline.envs import GymEnv, TransformedEnv
     >>> data = TransformedEnv(GymEnv("Pendulum-v1"), StepCounter(3)).rollout(10)
     >>> data["next", "step_count"].flatten(), data["next", "truncated"].flatten()
@@ -66,7 +68,10 @@ class StepCounter(Transform):
 
 
 class InitTracker(Transform):
-    """Adds ``"is_init"``, bool of shape ``[1]``, which is true on an episode's first frame."""
+    """Adds ``"is_init"``, bool of shape ``[1]``, which is true on an episode's first frame.
+
+    ``init_key`` gives it another name. Its ``history`` is 1.
+    """
 
     arrays = True
     history = 1
@@ -89,7 +94,7 @@ class TensorDictPrimer(Transform):
     """Carries a recurrent policy's state from step to step, and clears it on reset.
 
     The policy reads each key at the root and writes its new value under ``"next"``. A key that it
-    does not write keeps its value.
+    does not write keeps its value. Its ``history`` is 1.
 
     Args:
         primers: Specs by key, for one env; they may also be given as keyword arguments. A

@@ -25,9 +25,11 @@ from pipeline.transforms.settings import check_dim
 class CatFrames(Transform):
     """Concatenates the last ``N`` frames along ``dim``, oldest first.
 
+    Its ``history`` is ``N - 1``.
+
     Args:
         dim: Counted from the right. An entry of length ``d`` there gets length ``N * d``.
-        in_keys: By default, the one observation that has this dimension.
+        in_keys: By default, the one measurement that has this dimension.
         padding: What stands in for frames before the episode: the first frame (``"same"``), or
             ``padding_value`` (``"constant"``).
 
@@ -134,7 +136,10 @@ class CatFrames(Transform):
 
 
 class TimeMaxPool(Transform):
-    """Takes the maximum of each element over the last ``T`` frames of the episode."""
+    """Takes the maximum of each element over the last ``T`` frames of the episode.
+
+    By default it takes the one measurement. Its ``history`` is ``T - 1``.
+    """
 
     arrays = is_pairwise = True
 
@@ -187,7 +192,7 @@ class TimeMaxPool(Transform):
 class LastAction(Transform):
     """Adds the action that led to a frame as an observation, which is zero on a first frame.
 
-    It is the action as it passes this place in the chain.
+    It is the action as it passes this place in the chain. Its ``history`` is 1.
 
     Args:
         in_keys: By default, all actions.

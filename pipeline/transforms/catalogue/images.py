@@ -31,6 +31,7 @@ class ToTensorImage(TensorTransform):
         from_int: Whether to divide by 255; by default if an integer becomes a float.
         unsqueeze: Add a dimension in front, giving ``[1, C, H, W]``.
         dtype: Of the result; float32 by default. ``torch.uint8`` only moves the channels.
+        in_keys: By default, the one measurement of that shape with up to four channels.
     """
 
     arrays = True
@@ -76,7 +77,11 @@ class ToTensorImage(TensorTransform):
 
 
 class GrayScale(TensorTransform):
-    """Turns ``[3, H, W]`` into ``[1, H, W]`` with the ITU-R 601 weights, keeping the dtype."""
+    """Turns ``[3, H, W]`` into ``[1, H, W]`` with the ITU-R 601 weights, keeping the dtype.
+
+    Those are 0.2989, 0.587 and 0.114, and integers are rounded toward zero. By default it takes
+    the one measurement of that shape.
+    """
 
     arrays = True
     takes = "image of shape [3, H, W], as ToTensorImage gives"
@@ -125,6 +130,8 @@ class Resize(_Sized):
     """Resamples ``[..., H, W]`` to ``[..., w, h]``, with antialiasing, keeping the dtype.
 
     Args:
+        w, h: The rows and the columns, in TorchRL's order. By default ``h`` is ``w``.
+        in_keys: By default, the one measurement that is an image with its channels first.
         interpolation: ``"bilinear"``, ``"bicubic"``, ``"nearest"`` or ``"area"``. Results are
             clamped to the bounds of the input, and integers are rounded.
     """
@@ -182,7 +189,11 @@ class _Cropping(_Sized):
 
 
 class Crop(_Cropping):
-    """Cuts ``w`` rows and ``h`` columns out of ``[..., H, W]``, starting at ``(top, left)``."""
+    """Cuts ``w`` rows and ``h`` columns out of ``[..., H, W]``, starting at ``(top, left)``.
+
+    The dtype is kept, and ``h`` is ``w`` if it is left out. By default it takes the one measurement
+    that is an image with its channels first.
+    """
 
     def __init__(
         self,
@@ -207,7 +218,11 @@ class Crop(_Cropping):
 
 
 class CenterCrop(_Cropping):
-    """Cuts ``w`` rows and ``h`` columns out of the middle of ``[..., H, W]``."""
+    """Cuts ``w`` rows and ``h`` columns out of the middle of ``[..., H, W]``.
+
+    The dtype is kept, and ``h`` is ``w`` if it is left out. By default it takes the one measurement
+    that is an image with its channels first.
+    """
 
     def __init__(
         self, w: int, h: int | None = None, in_keys: KeyList = None, out_keys: KeyList = None
@@ -224,10 +239,11 @@ class RandomCrop(_OfPlanes):
 
     Each frame of each env, and each sample of a buffer, gets a place of its own. That holds for
     all its channels and all of ``in_keys``, so it belongs after ``CatFrames``. Evaluation and a
-    deployed policy take the centre.
+    deployed policy take the centre. The dtype is kept.
 
     Args:
         size: The side of the part, or its rows and its columns.
+        in_keys: By default, the one measurement that is an image with its channels first.
 
     >>> from tensordict import TensorDict
     >>> data = TensorDict(image=torch.arange(9).view(3, 3))

@@ -117,7 +117,8 @@ class AddNoise(_Imperfection, ChoosesMeasurements):
 
     Args:
         std: The noise's standard deviation: one number, or one for each element.
-        in_keys: By default all float observations, unless ``in_keys_inv`` is given.
+        in_keys: By default all float measurements but ``"agent_id"``, unless ``in_keys_inv`` is
+            given.
         distribution: Of the noise and the bias. ``"uniform"`` reaches ``std * sqrt(3)``.
         bias_std: The standard deviation of an offset that is drawn for each episode.
 
@@ -248,7 +249,7 @@ class Delay(_Inert, ChoosesMeasurements):
     Args:
         steps: The lag, or ``(low, high)`` to draw one for each episode, with both ends included.
             All entries of a row have the same lag. A deployed policy has the lag ``low``.
-        in_keys: By default all observations but a mask, unless ``in_keys_inv`` is given.
+        in_keys: By default all measurements but ``"agent_id"``, unless ``in_keys_inv`` is given.
 
     >>> from tensordict import TensorDict
     >>> data = TensorDict(x=torch.tensor([1, 2, 3, 4]), batch_size=[4], names=["time"])

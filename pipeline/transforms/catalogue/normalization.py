@@ -123,7 +123,8 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
     """Normalises to ``(x - mean) / sqrt(var + eps)``, as float32, by exact running moments.
 
     The moments are per element, in float64, over every env of the batch. Each frame is counted
-    once, before it is normalised.
+    once, before it is normalised. ``loc`` and ``scale`` show what it subtracts and divides by, as
+    read-only snapshots by key, and ``to_observation_norm()`` fixes them.
 
     Args:
         in_keys: By default all float observations but masks, records of rewards and a policy's
@@ -196,10 +197,11 @@ class RewardNorm(_RunningNorm):
 
     The return starts again with each episode. While all returns are equal, it divides by their
     size, so a first reward comes out as 1 or -1. Later the deviation counts as at least a tenth of
-    the mean.
+    the mean. Its ``history`` is 0, as the output depends on the statistics alone.
 
     Args:
         gamma: The discount of the return.
+        in_keys: By default, the reward.
         decay: Each update first multiplies the weight of earlier samples by this.
         clip: Limit the result to ``[-clip, clip]``.
     """

@@ -40,7 +40,7 @@ class RangeNorm(Transform, ChoosesMeasurements):
     line, except that the env gets no action beyond its bounds. Entries come out as float32.
 
     Args:
-        in_keys: By default all float observations, unless ``in_keys_inv`` is given.
+        in_keys: By default all float measurements, unless ``in_keys_inv`` is given.
         in_keys_inv: The actions to map.
         quantile: The share of the samples that ``fit`` leaves out at each end, rounded up. With 0
             the range is from the minimum to the maximum. If the rest are all equal, their value

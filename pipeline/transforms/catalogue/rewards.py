@@ -19,7 +19,10 @@ from pipeline.transforms.settings import check_pairs
 
 
 class RewardScaling(ObservationNorm):
-    """``reward * scale + loc``, or ``(reward - loc) / scale`` if ``standard_normal``."""
+    """``reward * scale + loc``, or ``(reward - loc) / scale`` if ``standard_normal``.
+
+    It is an ``ObservationNorm`` whose ``in_keys`` are by default the reward.
+    """
 
     def __init__(
         self,
@@ -34,7 +37,10 @@ class RewardScaling(ObservationNorm):
 
 
 class RewardClipping(Clipping):
-    """Clamps the reward to ``[clamp_min, clamp_max]``."""
+    """Clamps the reward to ``[clamp_min, clamp_max]``.
+
+    One of the limits may be left out. ``in_keys`` can name other entries in the reward's place.
+    """
 
     def __init__(
         self,
@@ -54,8 +60,9 @@ class RewardClipping(Clipping):
 class RewardSum(Transform):
     """Adds the episode's return so far, as the float32 observation ``"episode_reward"``.
 
-    It sums the reward as it passes this place in the chain, in float64. For another of
-    ``in_keys``, the default output is its name with ``episode_`` in front.
+    It sums the reward as it passes this place in the chain, in float64, so put it first for the
+    raw return. For another of ``in_keys``, the default output is its name with ``episode_`` in
+    front. Its history is the whole episode.
     """
 
     arrays = is_pairwise = True
@@ -91,6 +98,8 @@ class RewardSum(Transform):
 
 class TargetReturn(Transform):
     """Adds the return that the policy is to aim for, as the observation ``"target_return"``.
+
+    By default it reads the reward. With ``mode="reduce"``, its history is the whole episode.
 
     Args:
         mode: ``"reduce"`` subtracts the episode's rewards so far, and ``"constant"`` does not.

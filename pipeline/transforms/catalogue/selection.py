@@ -24,6 +24,8 @@ from pipeline.transforms.settings import assign_keys, check_dim, check_pairs
 class RenameTransform(Transform):
     """Moves entries, or whole branches, from ``in_keys`` to ``out_keys``.
 
+    ``Rename`` is its short name.
+
     Args:
         in_keys_inv: Actions to rename, as the env names them.
         out_keys_inv: The same actions, as the policy names them.
@@ -128,7 +130,10 @@ class _Removal(Transform):
 
 
 class ExcludeTransform(_Removal):
-    """Removes observations, or whole branches of them. A key that is absent is an error."""
+    """Removes observations, or whole branches of them. A key that is absent is an error.
+
+    ``Exclude`` is its short name.
+    """
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
         leaves = (leaf for key in self.keys for leaf in specs.leaves(key))
@@ -136,7 +141,10 @@ class ExcludeTransform(_Removal):
 
 
 class SelectTransform(_Removal):
-    """Removes all other observations. The action, the reward and the done flags always stay."""
+    """Removes all other observations. The action, the reward and the done flags always stay.
+
+    ``Select`` is its short name.
+    """
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
         kept = {leaf for key in self.keys for leaf in specs.leaves(key)}

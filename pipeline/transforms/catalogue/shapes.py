@@ -42,6 +42,8 @@ class _Reshape(TensorTransform):
 class FlattenObservation(_Reshape):
     """Merges the dimensions from ``first_dim`` to ``last_dim``; by default all of an entry's.
 
+    By default it takes the one measurement that has enough dimensions.
+
     >>> from tensordict import TensorDict
     >>> FlattenObservation(-2, -1)(TensorDict(x=torch.ones(5, 2, 3)))["x"].shape
     torch.Size([5, 6])
@@ -98,7 +100,10 @@ class _OneDim(_Reshape):
 
 
 class UnsqueezeTransform(_OneDim):
-    """Adds a dimension of length 1, which ends up at ``dim``."""
+    """Adds a dimension of length 1, which ends up at ``dim``.
+
+    By default it takes the one measurement that has enough dimensions.
+    """
 
     takes = "observation with enough dimensions"
 
@@ -113,7 +118,10 @@ class UnsqueezeTransform(_OneDim):
 
 
 class SqueezeTransform(_OneDim):
-    """Removes the dimension ``dim``, which must have length 1."""
+    """Removes the dimension ``dim``, which must have length 1.
+
+    By default it takes the one measurement that has length 1 there.
+    """
 
     takes = "observation of length 1 at dim"
 
@@ -128,7 +136,10 @@ class SqueezeTransform(_OneDim):
 
 
 class PermuteTransform(TensorTransform):
-    """Reorders the last ``len(dims)`` dimensions. ``(-1, -3, -2)`` puts image channels first."""
+    """Reorders the last ``len(dims)`` dimensions. ``(-1, -3, -2)`` puts image channels first.
+
+    By default it takes the one measurement that has enough dimensions.
+    """
 
     arrays = True
     takes = "observation with enough dimensions"

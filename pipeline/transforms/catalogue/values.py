@@ -39,6 +39,7 @@ class ObservationNorm(TensorTransform):
 
     Args:
         loc, scale: If both are left out, call ``init_stats`` once it is in an env.
+        in_keys: By default the one measurement, unless ``in_keys_inv`` is given.
         clip: Limit the result to ``[-clip, clip]``.
         dtype: Of the result. By default a float keeps its own, and an integer gives float32.
 
@@ -272,7 +273,11 @@ class Clipping(TensorTransform):
 
 
 class ClipTransform(Clipping):
-    """Clamps entries, and any actions in ``in_keys_inv``, to ``[low, high]``."""
+    """Clamps entries, and any actions in ``in_keys_inv``, to ``[low, high]``.
+
+    One of the limits may be left out. With no keys given, it takes the one measurement that is not
+    bool.
+    """
 
     def __init__(
         self,
@@ -293,7 +298,10 @@ class ClipTransform(Clipping):
 
 
 class SignTransform(TensorTransform):
-    """Replaces entries, and any actions in ``in_keys_inv``, by their sign: -1, 0 or 1."""
+    """Replaces entries, and any actions in ``in_keys_inv``, by their sign: -1, 0 or 1.
+
+    With no keys given, it takes the one measurement.
+    """
 
     arrays = True
 
@@ -324,6 +332,9 @@ class SignTransform(TensorTransform):
 
 class UnaryTransform(TensorTransform):
     """Applies ``fn`` to entries, and ``inv_fn`` to the actions in ``in_keys_inv``.
+
+    With no keys given, it takes the one measurement. The results have no bounds, and with
+    ``inv_fn`` neither has the policy's action.
 
     Args:
         arrays: Give the functions NumPy arrays on the host, which is several times faster. On a
@@ -380,6 +391,7 @@ class ModuleTransform(Transform):
     Args:
         module: A ``tensordict.nn`` module, which names its own keys; or an ``nn.Module`` that
             takes ``in_keys`` as arguments and returns a tensor for each of ``out_keys``.
+        in_keys: For an ``nn.Module``, by default the one measurement.
     """
 
     def __init__(

@@ -28,6 +28,8 @@ def _ended(frame: Frame, flag: str, rows: Array) -> Frame:
 class TerminateTransform(Transform):
     """Terminates an episode at the first step after which ``stop`` is true.
 
+    Its ``history`` is 0.
+
     Args:
         stop: Gets the observations, the reward and the flags as a TensorDict, and returns one bool
             for each row. It is not asked on an episode's first frame.
@@ -88,7 +90,7 @@ class RandomTruncationTransform(Transform):
 
     The first episodes last from 1 to ``max_horizon`` steps at random. They are those after the env
     is seeded, after a whole batch is reset, or after this transform is added. In evaluation, every
-    episode may last ``max_horizon`` steps.
+    episode may last ``max_horizon`` steps. Its history is the whole episode.
 
     Args:
         max_horizon: A new value holds from the next step, also for the episodes that are running.
@@ -163,11 +165,8 @@ class ReplaceNonFinite(Transform):
         """It writes the flags too, which are no pair with any input."""
 
     def choose_keys(self, specs: FrameSpecs) -> Keys:
-        keys = (
-            specs.observation_keys
-            if self.declared_keys.in_keys is None
-            else self.declared_keys.in_keys
-        )
+        declared = self.declared_keys.in_keys
+        keys = specs.observation_keys if declared is None else declared
         floats = [key for key in keys if specs[key].dtype.is_floating_point and key != REWARD]
         flags = (TRUNCATED, DONE) if specs.can_end_episodes else ()
         return Keys((*floats, REWARD), (*floats, REWARD, *flags))

@@ -14,10 +14,10 @@ from pipeline.engine.node import EpisodeState, State
 from pipeline.engine.ownership import holder_of
 from pipeline.engine.statistics import Statistics, check_decay, moments_of
 from pipeline.keys import FIRST, REWARD, Frame, Key, Keys, nest
-from pipeline.specs import Bounded, FrameSpecs, Unbounded
+from pipeline.specs import FrameSpecs
 from pipeline.transforms.base import KeyList, Transform
 from pipeline.transforms.catalogue.rewards import discounted_sums
-from pipeline.transforms.catalogue.values import ObservationNorm, check_clip
+from pipeline.transforms.catalogue.values import ObservationNorm, check_clip, within_clip
 from pipeline.transforms.compose import Compose
 from pipeline.transforms.default_keys import ChoosesMeasurements
 from pipeline.transforms.guarded_values import watched
@@ -98,10 +98,7 @@ class _RunningNorm(Transform):
     def transform_specs(self, specs: FrameSpecs) -> FrameSpecs:
         after = specs
         for key, out in self.key_pairs:
-            shape, device = specs[key].shape, specs[key].device
-            clip = self.clip
-            spec = Unbounded(shape, device) if clip is None else Bounded(-clip, clip, shape, device)
-            after = after.with_entry(out, spec)
+            after = after.with_entry(out, within_clip(self.clip, specs[key], torch.float32))
         return after
 
     def make_constants(self, specs: FrameSpecs) -> _Functions:
@@ -126,7 +123,8 @@ class VecNorm(_RunningNorm, ChoosesMeasurements):
     """Normalises to ``(x - mean) / sqrt(var + eps)``, as float32, by exact running moments.
 
     The moments are per element, in float64, over every env of the batch. Each frame is counted
-    once, before it is normalised.
+    once, before it is normalised. ``loc`` and ``scale`` show what it subtracts and divides by, as
+    read-only snapshots by key, and ``to_observation_norm()`` fixes them.
 
     Args:
         in_keys: By default all float observations but masks, records of rewards and a policy's
@@ -199,10 +197,11 @@ class RewardNorm(_RunningNorm):
 
     The return starts again with each episode. While all returns are equal, it divides by their
     size, so a first reward comes out as 1 or -1. Later the deviation counts as at least a tenth of
-    the mean.
+    the mean. Its ``history`` is 0, as the output depends on the statistics alone.
 
     Args:
         gamma: The discount of the return.
+        in_keys: By default, the reward.
         decay: Each update first multiplies the weight of earlier samples by this.
         clip: Limit the result to ``[-clip, clip]``.
     """

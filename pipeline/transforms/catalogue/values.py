@@ -39,6 +39,7 @@ class ObservationNorm(TensorTransform):
 
     Args:
         loc, scale: If both are left out, call ``init_stats`` once it is in an env.
+        in_keys: By default the one measurement, unless ``in_keys_inv`` is given.
         clip: Limit the result to ``[-clip, clip]``.
         dtype: Of the result. By default a float keeps its own, and an integer gives float32.
 
@@ -74,7 +75,7 @@ class ObservationNorm(TensorTransform):
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_numbers = name in ("loc", "scale") and value is not None
-        super().__setattr__(name, _float64(value) if is_numbers else value)
+        super().__setattr__(name, as_float64(value) if is_numbers else value)
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)
@@ -199,10 +200,8 @@ class ObservationNorm(TensorTransform):
         for name in "loc", "scale":
             check_broadcast(name, getattr(self, name), spec)
         bounds, dtype = None if self.loc.is_meta else bounds_of(spec), self._dtype(spec.dtype)
-        if bounds is None and self.clip is None:
-            return Unbounded(spec.shape, spec.device, dtype)
         if bounds is None:
-            return Bounded(-(self.clip or 0), self.clip, spec.shape, spec.device, dtype)
+            return within_clip(self.clip, spec, dtype)
         low, high = map(self.transform_tensor, bounds)
         # An infinite bound times a scale of zero is NaN, where every value becomes loc.
         fixed = self.transform_tensor(torch.zeros_like(bounds[0]))
@@ -274,7 +273,11 @@ class Clipping(TensorTransform):
 
 
 class ClipTransform(Clipping):
-    """Clamps entries, and any actions in ``in_keys_inv``, to ``[low, high]``."""
+    """Clamps entries, and any actions in ``in_keys_inv``, to ``[low, high]``.
+
+    One of the limits may be left out. With no keys given, it takes the one measurement that is not
+    bool.
+    """
 
     def __init__(
         self,
@@ -295,7 +298,10 @@ class ClipTransform(Clipping):
 
 
 class SignTransform(TensorTransform):
-    """Replaces entries, and any actions in ``in_keys_inv``, by their sign: -1, 0 or 1."""
+    """Replaces entries, and any actions in ``in_keys_inv``, by their sign: -1, 0 or 1.
+
+    With no keys given, it takes the one measurement.
+    """
 
     arrays = True
 
@@ -326,6 +332,9 @@ class SignTransform(TensorTransform):
 
 class UnaryTransform(TensorTransform):
     """Applies ``fn`` to entries, and ``inv_fn`` to the actions in ``in_keys_inv``.
+
+    With no keys given, it takes the one measurement. The results have no bounds, and with
+    ``inv_fn`` neither has the policy's action.
 
     Args:
         arrays: Give the functions NumPy arrays on the host, which is several times faster. On a
@@ -382,6 +391,7 @@ class ModuleTransform(Transform):
     Args:
         module: A ``tensordict.nn`` module, which names its own keys; or an ``nn.Module`` that
             takes ``in_keys`` as arguments and returns a tensor for each of ``out_keys``.
+        in_keys: For an ``nn.Module``, by default the one measurement.
     """
 
     def __init__(
@@ -459,6 +469,13 @@ def check_clip(clip: float | None) -> None:
         raise ValueError(f"clip must be above 0, or None, but got {clip}.")
 
 
+def within_clip(clip: float | None, like: TensorSpec, dtype: torch.dtype) -> TensorSpec:
+    """Return the spec of values that nothing bounds but ``[-clip, clip]``."""
+    if clip is None:
+        return Unbounded(like.shape, like.device, dtype)
+    return Bounded(-clip, clip, like.shape, like.device, dtype)
+
+
 def check_continuous(spec: TensorSpec) -> None:
     if not (isinstance(spec, (Bounded, Unbounded)) and spec.dtype.is_floating_point):
         raise ValueError(f"It needs a continuous action, but got {spec}.")
@@ -492,5 +509,5 @@ def as_float64(setting: Numbers) -> torch.Tensor:
     return torch.as_tensor(plain(setting), dtype=torch.float64).detach().clone()
 
 
-def _float64(value: Numbers, default: float | None = None) -> torch.Tensor:
+def _float64(value: Numbers, default: float) -> torch.Tensor:
     return as_float64(default if value is None else value)

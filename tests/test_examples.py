@@ -72,8 +72,6 @@ def test_the_cloning_example_gets_the_teachers_return_from_its_files(output_of, 
 @pytest.mark.parametrize(
     ("name", "least"), [("sb3_sac.py", -250), ("sb3_her.py", 100), ("rsl_rl_ppo.py", -600)]
 )
-def test_another_librarys_learner_learns_behind_a_chain(
-    name, least, output_of, tmp_path, monkeypatch
-):
+def test_another_learner_learns_behind_a_chain(name, least, output_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert float(re.search(r"Return: (\S+)", output_of(name))[1]) >= least

@@ -179,8 +179,9 @@ class EnvBase:
         if mask is not None and core.layout.agents and not core.layout.ended(mask).equal(mask):
             raise ValueError('A world resets as a whole, so "_reset" must have all its agents.')
         if mask is not None and not self._can_reset_unseen(seed):
-            mask = None if mask.all() else mask
-            if mask is not None:
+            if mask.all():
+                mask = None
+            else:
                 before, chosen = core.current("reset some of its rows"), rows_where(as_numpy(mask))
                 if chosen is None:
                     return self.observe()

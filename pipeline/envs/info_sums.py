@@ -77,7 +77,9 @@ class InfoSums:
 
     def _numbers(self, info: Infos, prefix: str) -> Iterator[tuple[str, Array, Array]]:
         """Yield each wanted number with its name, and a vector env's mask of the rows with it."""
-        for label, value in info.items() if isinstance(info, Mapping) else ():
+        if not isinstance(info, Mapping):
+            return
+        for label, value in info.items():
             name = f"{prefix}{label}"
             is_wanted = any(f"{name}/".startswith(f"{each}/") for each in self._names)
             if isinstance(value, Mapping):

@@ -24,7 +24,8 @@ def info_rows(info: Mapping[str, Any] | list[Info] | None, count: int) -> list[I
         is_mask = str(name).startswith("_") and name[1:] in entries
         if not is_mask and name not in _FINAL_OBSERVATIONS:
             present, values = _on_host(entries.get(f"_{name}")), _split(value, count)
-            for row in range(count) if present is None else np.flatnonzero(present).tolist():
+            having = range(count) if present is None else np.flatnonzero(present).tolist()
+            for row in having:
                 rows[row][name] = values[row]
     return rows
 

@@ -136,7 +136,8 @@ class Operations:
 def _inward(layout: Layout, bare: Layout, chains: list[Chain], source: Source) -> list[Operation]:
     operations = [_screening(layout)] if layout.on_tensors else []
     for number, chain in reversed(list(enumerate(chains))):
-        operations += [_noting_actions(number)] if chain.keeps_raw else []
+        if chain.keeps_raw:
+            operations.append(_noting_actions(number))
         operations += chain.executor.inward
     on_device = not all(fits_numpy(bare.specs[key]) for key in bare.specs.action_keys)
     if on_device and not (bare.on_tensors or source.takes_tensors):

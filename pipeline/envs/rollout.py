@@ -99,10 +99,8 @@ def _ask(policy: Policy, root: TensorDict) -> TensorDictBase:
 
 def _policys_own(data: TensorDictBase, envs_own: set[Key]) -> Frame:
     """The env's own entries are recorded as the env gave them, whatever the policy did to them."""
-    written = {}
-    for key, value in flatten(
-        {name: x for name, x in data.items() if name not in envs_own}
-    ).items():
+    written, others = {}, {name: x for name, x in data.items() if name not in envs_own}
+    for key, value in flatten(others).items():
         if not isinstance(value, torch.Tensor):
             raise TypeError(f"A rollout holds tensors, but the policy wrote {key!r}={value!r}.")
         if key not in envs_own:

@@ -95,8 +95,9 @@ def reset(core: Core, rows: Rows = ALL, options: Options = None) -> Frame:
     else:
         work = StepWork({}, [], (), then_reset=False)
         core.simulation.raise_faults(wait=True)  # An earlier fault is not the new episodes'.
-        for chain in operations.chains if core.batch else ():
-            chain.generators.note_start()
+        if core.batch:
+            for chain in operations.chains:
+                chain.generators.note_start()
     work.resetting, work.options = rows, options
     if operations.on_tensors:
         _on_tensors(core, operations, work, _only_reset)
@@ -121,6 +122,8 @@ def spare(before: Episode, work: StepWork) -> Frame:
 
     The reset has put copies in their place. Handing them out saves a fifth of a large batch's step.
     """
+    if len(work.stepped) < 2:  # No chain has made any.
+        return {}
     taken: Frame = {}
     holders = [
         *before.frames,
@@ -130,7 +133,7 @@ def spare(before: Episode, work: StepWork) -> Frame:
         *work.states,
         taken,
     ]
-    for key, value in work.following.items() if len(work.stepped) > 1 else ():
+    for key, value in work.following.items():
         if is_unshared(value, holders):
             taken[key] = value
     return taken

@@ -42,9 +42,9 @@ def tensordict_maker(
             tensors[key] = from_numpy(frame[key].copy())
         return build(tensors, shape)
 
-    if on_tensors or not all(map(fits_numpy, specs.values())):
-        return from_tensors if on_tensors else from_any
-    return from_arrays
+    if on_tensors:
+        return from_tensors
+    return from_arrays if all(map(fits_numpy, specs.values())) else from_any
 
 
 def root_maker_for_policy(

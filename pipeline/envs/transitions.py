@@ -41,8 +41,8 @@ def step_mdp(
         # The env spends the step after an end on its reset, so the episode needs none from us.
         root.set(VALID, ~following[DONE])
         root.update({flag: torch.zeros_like(following[flag]) for flag in FLAGS})
-    dropped = [REWARD] * exclude_reward + [ACTION] * exclude_action + list(FLAGS) * exclude_done
-    return root.exclude(*dropped)
+    excluded = {REWARD: exclude_reward, ACTION: exclude_action} | dict.fromkeys(FLAGS, exclude_done)
+    return root.exclude(*[key for key, is_excluded in excluded.items() if is_excluded])
 
 
 def replace_root(

@@ -84,7 +84,7 @@ def overwrite_fillers(data: TensorDictBase, valid: Tensor) -> TensorDictBase:
 def over_time(
     network: nn.Module, data: TensorDictBase
 ) -> contextlib.AbstractContextManager[object]:
-    """Make those in ``network`` run over the data's time, unless the caller has set a mode."""
+    """Make TorchRL's recurrent modules run over the data's time, unless a mode has been set."""
     if TIME not in data.names or not isinstance(network, nn.Module):
         return contextlib.nullcontext()
     found = [each for each in network.modules() if hasattr(type(each), "set_recurrent_mode")]

@@ -150,7 +150,8 @@ class EncodingReader(ChainReader):
         self._behind = _history_of_actions(plan)
         self.history += self._behind
         self._effects = [key for key in self._effects if key not in chosen_actions(plan.after)]
-        self._effects += self._sent if self._replay.reads_actions else []
+        if self._replay.reads_actions:
+            self._effects += self._sent
 
     def _values(self, storage: Storage, slots: np.ndarray, keys: list[Key]) -> Frame:
         values = storage.values(slots, keys)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable, Iterator
-from numbers import Integral
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -187,11 +186,7 @@ class ReplayBuffer:
 
     def set_seed(self, seed: int) -> None:
         """Seed the draws of samples, slices, minibatches and random transforms."""
-        if isinstance(seed, bool) or not isinstance(seed, Integral):
-            raise TypeError(f"seed must be an integer, but got {seed!r}.")
-        if seed < 0:
-            raise ValueError(f"seed must be at least 0, but got {seed}.")
-        self._generator = np.random.Generator(np.random.PCG64(int(seed)))
+        self._generator = np.random.Generator(np.random.PCG64(as_count("seed", seed, least=0)))
 
     # Writing.
 
@@ -406,7 +401,8 @@ class ReplayBuffer:
                     raise RuntimeError("Steps were cleared or overwritten while they were read.")
                 steps = storage.values(slots[chunk])
                 self._access.check_read()
-            steps |= {STEP_INDEX: index[chunk, None]} if is_ordered else {}
+            if is_ordered:
+                steps[STEP_INDEX] = index[chunk, None]
             yield _as_tensordict(steps, slots[chunk].shape, [TIME] if is_ordered else None)
 
     def __getitem__(self, indices: Any) -> TensorDict:

@@ -89,8 +89,7 @@ class InteractionWindows(Dataset[TensorDictBase]):
         reward: str | None = "reward",
         time: str | None = None,
     ) -> None:
-        as_count("frame_size", frame_size)
-        self.frame_size = int(frame_size)
+        self.frame_size = as_count("frame_size", frame_size)
         named = [user, item, *(name for name in (reward, time) if name is not None)]
         columns = {name: Column(log, name) for name in named}
         lengths = {name: len(column.values) for name, column in columns.items()}

@@ -165,12 +165,11 @@ class _Reader:
         values = self.values(name)
         if (dtype := values.dtype.newbyteorder("=")) not in TORCH_DTYPES:
             cells = values.reshape(len(values), -1)
-            odd = (
-                r for r, row in enumerate(cells) if np.array(row.tolist()).dtype.kind not in "biuf"
-            )
+            kinds = (np.array(cell.tolist()).dtype.kind for cell in cells)
+            row = next((row for row, kind in enumerate(kinds) if kind not in "biuf"), 0)
             raise TypeError(
-                f"Column {name!r} holds {values[(row := next(odd, 0))]!r:.60} in row {row}, "
-                "counting from 0, and not numbers. To leave out an observation, name the others."
+                f"Column {name!r} holds {values[row]!r:.60} in row {row}, counting from 0, and not "
+                "numbers. To leave out an observation, name the others."
             )
         if dtype.kind == "f":
             self.refuse(name, ~np.isfinite(values), "holds NaN or infinity")

@@ -95,12 +95,16 @@ def _read(source: Any, key: str, name: str) -> np.ndarray:
         raise ValueError(f"Column {name!r} cannot be read: {error}") from error
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         row = np.ma.getmaskarray(values).reshape(len(values), -1).any(1).argmax()
-        raise ValueError(f"Column {name!r} has a missing value in row {row}, counting from 0.")
+        raise _missing_value(name, int(row))
     if isinstance(values, np.ndarray) and (values.dtype != object or not values.ndim):
         return np.asarray(values)
     shapes = [np.shape(cell) for cell in values]
     _check_alike(name, np.array([shape == shapes[0] for shape in shapes]))
     return np.array(list(values))
+
+
+def _missing_value(name: str, row: int) -> ValueError:
+    return ValueError(f"Column {name!r} has a missing value in row {row}, counting from 0.")
 
 
 def _check_alike(name: str, is_like_first: np.ndarray) -> None:
@@ -121,9 +125,7 @@ def _from_arrow(schema: Any, column: Callable[[str], Any]) -> Table:
                 values = values.combine_chunks().storage
             if values.null_count:
                 row = compute.index(values.is_null(), True).as_py() // int(np.prod(shape))
-                raise ValueError(
-                    f"Column {name!r} has a missing value in row {row}, counting from 0."
-                )
+                raise _missing_value(name, row)
             if not hasattr(values.type, "value_field"):
                 break
             lengths = np.asarray(compute.list_value_length(values))

@@ -36,10 +36,8 @@ class ArrayVectorSource(VectorSource):
         can_reset_rows: bool | None,
         device: torch.device | None,
     ) -> None:
-        env, spaces = (
-            adapter.simulator,
-            (adapter.single_observation_space, adapter.single_action_space),
-        )
+        env = adapter.simulator
+        spaces = adapter.single_observation_space, adapter.single_action_space
         if reading.pixels and adapter.mode is AutoresetMode.SAME_STEP:
             raise ValueError(
                 "A SAME_STEP vector env cannot render an episode's last frame. For from_pixels, "

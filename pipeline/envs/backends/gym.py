@@ -177,7 +177,7 @@ class GymEnv(GymWrapper):
 
 
 def make_simulator(id: str, num_envs: int | None, **kwargs: Any) -> Any:
-    is_atari(id)
+    is_atari(id)  # It checks the id, and registers ALE's envs.
     if num_envs is not None:
         as_count("num_envs", num_envs, limit=limits.ROWS)
     with _naming_extras(f"The env {id}"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +71,7 @@ def set_learning(env: Simulator, learning: bool) -> None:
     Their own switch will not do: of an ``AsyncVectorEnv``'s, only the outermost can be reached.
     """
     rows, write_back = _of_rows(env)
-    for moments in (each for row in (_of_layers(env), *rows) for each in row):
+    for moments in itertools.chain(_of_layers(env), *rows):
         if learning:
             vars(moments).pop("update", None)
         else:
@@ -90,7 +91,9 @@ def _of_rows(env: Simulator) -> tuple[list[list[RunningMeanStd]], Callable[[], N
         return [_of_layers(each) for each in inner.envs], lambda: None
     copies = {}
     if isinstance(inner, AsyncVectorEnv) and not inner.closed:
-        for name in (name for name in _NAMES if all(inner.call("has_wrapper_attr", name))):
+        for name in _NAMES:
+            if not all(inner.call("has_wrapper_attr", name)):
+                continue
             found = inner.call("get_wrapper_attr", name)
             if all(isinstance(each, RunningMeanStd) for each in found):
                 copies[name] = found

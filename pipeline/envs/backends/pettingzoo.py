@@ -92,9 +92,9 @@ class _World(OneSimulator):
         each = [infos.get(agent) or {} for agent in observations]
         info = {name: value for own in reversed(each) for name, value in own.items()}
         wanted = wanted_specs(info_keys)
-        if not any(name in getattr(seen, "spaces", ()) for name in MASK_NAMES):
-            for name in [name for name in MASK_NAMES if name in info][:1]:
-                wanted.setdefault(name, None)
+        observes_mask = any(name in getattr(seen, "spaces", ()) for name in MASK_NAMES)
+        if not observes_mask and (masks := [name for name in MASK_NAMES if name in info]):
+            wanted.setdefault(masks[0], None)
         return {key: info_spec(key, spec, info, 0) for key, spec in wanted.items()}
 
     def _for_all(self, key: Key, values: np.ndarray, rows: list[int]) -> np.ndarray:

@@ -252,8 +252,9 @@ class _Branch(Codec):
 
     def __init__(self, space: spaces.Dict | spaces.Tuple, key: Key | tuple[()], one_hot: bool):
         self._is_tuple = isinstance(space, spaces.Tuple)
-        parts: Any = enumerate(space.spaces) if self._is_tuple else space.spaces.items()  # type: ignore[union-attr]
-        self._parts = {name: codec_for(part, join(key, str(name)), one_hot) for name, part in parts}
+        self._parts = {
+            name: codec_for(part, join(key, str(name)), one_hot) for name, part in parts_of(space)
+        }
         self.specs = {k: spec for part in self._parts.values() for k, spec in part.specs.items()}
 
     def read(self, value: Value, batch: tuple[int, ...]) -> Frame:

@@ -192,7 +192,9 @@ class WorkerLinks:
         users = [t for t in transforms if t.statistics is statistics and not reads_only(t)]
         if frozen:
             self._paused[name] = [t for t in users if not t.frozen]
-        for transform in users if frozen else self._paused.pop(name, users):
+        else:
+            users = self._paused.pop(name, users)
+        for transform in users:
             set_frozen(transform, frozen)
         self._frozen[name] = frozen
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import math
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -95,13 +97,11 @@ class Pool:
         self.slots: list[WorkerSlot] = []
         self.failure: str | None = None
         self.replaced: set[int] = set()  # Rebuilt workers whose episodes have yet to be ended.
-        self.setup: dict[
-            str, Callable[[WorkerSlot], tuple[Any, ...]]
-        ] = {}  # Requests for a successor.
-        for worker in range(workers):
-            rows = slice(
-                -(-worker * len(makers) // workers), -(-(worker + 1) * len(makers) // workers)
-            )
+        # The requests that a successor gets, by method.
+        self.setup: dict[str, Callable[[WorkerSlot], tuple[Any, ...]]] = {}
+        edges = [math.ceil(worker * len(makers) / workers) for worker in range(workers + 1)]
+        for start, stop in itertools.pairwise(edges):
+            rows = slice(start, stop)
             self.slots.append(WorkerSlot(rows, *self.links.dumps(list(makers[rows]))))
         self._registry, self._seed = dump_registry(), seed_for_workers()
 
@@ -128,10 +128,8 @@ class Pool:
 
     def note(self, descriptions: Mapping[int, Description]) -> list[Description]:
         for worker, description in descriptions.items():
-            self.slots[worker].links, self.slots[worker].chains = (
-                description.links,
-                description.chains,
-            )
+            slot = self.slots[worker]
+            slot.links, slot.chains = description.links, description.chains
         self.links.keep({name for slot in self.slots for name in (*slot.captured, *slot.links)})
         return list(descriptions.values())
 
@@ -180,7 +178,10 @@ class Pool:
             return results
         lost = {worker: why for worker, why in trouble.items() if isinstance(why, Lost)}
         for worker, why in lost.items():
-            self._rebuild(worker, why) if recover else self._give_up(worker, why)
+            if recover:
+                self._rebuild(worker, why)
+            else:
+                self._give_up(worker, why)
         for worker, why in trouble.items():
             if isinstance(why, Failure):
                 raise _error_for(why, self.slots[worker])

@@ -170,9 +170,9 @@ class Processes:
                     replies[worker] = _timed_out(child, timeout)
                 except OSError:
                     replies[worker] = child.death()
-        return (
-            replies if replies and not patient else replies | self._wait(waiting, timeout, patient)
-        )
+        if replies and not patient:
+            return replies
+        return replies | self._wait(waiting, timeout, patient)
 
     def _wait(self, workers: list[int], timeout: float, patient: bool) -> dict[int, bytes | Lost]:
         replies: dict[int, bytes | Lost] = {}

@@ -58,9 +58,9 @@ def collect_in_workers(
 
 def _joined(parts: list[list[Frame]], time_axis: int) -> Frame:
     first, *others = (part for each in parts for part in each)
-    for key in {key for other in others for key in other.keys() ^ first.keys()}:
+    if odd := [key for other in others for key in other.keys() ^ first.keys()]:
         raise ValueError(
-            f"The policy must write the same keys at every step, but not all have {key!r}."
+            f"The policy must write the same keys at every step, but not all have {odd[0]!r}."
         )
     leaves: Frame = {}
     for key in list(first):

@@ -102,9 +102,12 @@ class SerialBatch(Batch):
     def edit(self, fn: Callable[[Compose], object]) -> Callable[[], None]:
         """Make an edit, and return what can still undo it."""
         check_edit(fn)
-        return self._all_or_none(
-            lambda: self._each(lambda _, env: [*map(fn, _outermost_chains(env))], self.envs)
-        )
+
+        def edit_one(_: Core, env: EnvBase) -> None:
+            for chain in _outermost_chains(env):
+                fn(chain)
+
+        return self._all_or_none(lambda: self._each(edit_one, self.envs))
 
     @uninterrupted
     def _all_or_none(self, change: Callable[[], object]) -> Callable[[], None]:
@@ -140,10 +143,13 @@ class SerialBatch(Batch):
         counts, given = [len(row) for row in holders], [len(row) for row in chains]
         if given != counts:
             raise ValueError(f"The envs of the batch have {counts} chains, but got {given}.")
-        pairs = [pair for row in zip(holders, chains) for pair in zip(*row)]
-        return self._all_or_none(
-            lambda: [holder.set_chain(chain.shared_copy()) for holder, chain in pairs]
-        )
+
+        def assign() -> None:
+            for own, new in zip(holders, chains):
+                for holder, chain in zip(own, new):
+                    holder.set_chain(chain.shared_copy())
+
+        return self._all_or_none(assign)
 
     def snapshot(self) -> Callable[[], None]:
         holders = [core for core in self._walk() if isinstance(core, ChainCore)]
@@ -276,9 +282,8 @@ class SerialBatch(Batch):
         return [core.source.last_info() for core in self.cores]
 
     def origin(self) -> Origin:
-        return common_origin(
-            [core.origin() for core in self.cores[: 1 if self._simulators else None]]
-        )
+        cores = self.cores[:1] if self._simulators else self.cores  # Plain ones are all alike.
+        return common_origin([core.origin() for core in cores])
 
     @uninterrupted
     def seed(self, seed: int) -> None:
@@ -398,7 +403,9 @@ def own_reward(core: Core, forgives: bool) -> np.ndarray:
     source = source_of(core)
     frame = core.current().frames[0]
     reward = as_numpy(source.reward_log.pop() if source.reward_log else frame[REWARD])
-    for value in frame.values() if forgives else ():
+    if not forgives:
+        return reward
+    for value in frame.values():
         is_finite = np.isfinite(as_numpy(value)).reshape(*source.batch, -1).all(-1, keepdims=True)
         reward = np.where(is_finite, reward, 0)
     return reward

@@ -241,8 +241,9 @@ class WorkerBatch(Batch, ForkAware):
     ) -> np.ndarray:
         """A worker without chains sends none, and neither does one that was lost."""
         reward: np.ndarray = frame[REWARD].copy()
-        for worker in (worker for worker, frames in replies.items() if "own_reward" in frames):
-            reward[self.pool.slots[worker].rows] = self._shares[worker]["own_reward"][REWARD]
+        for worker, frames in replies.items():
+            if "own_reward" in frames:
+                reward[self.pool.slots[worker].rows] = self._shares[worker]["own_reward"][REWARD]
         return reward
 
     def _truncate(self, worker: int, before: Frame, actions: Frame) -> None:
@@ -341,16 +342,11 @@ class WorkerBatch(Batch, ForkAware):
         if verb == "set":  # So that a missing attribute is found before any is set.
             self.pool.ask_all("reach", "has", name, pickle.dumps(None))
         requests = {
-            worker: (
-                verb,
-                name,
-                cloudpickle.dumps(ByRow(arguments[slot.rows])),
-            )
+            worker: (verb, name, cloudpickle.dumps(ByRow(arguments[slot.rows])))
             for worker, slot in enumerate(self.pool.slots)
         }
-        return [
-            x for reply in self.pool.ask("reach", requests).values() for x in pickle.loads(reply)
-        ]
+        replies = self.pool.ask("reach", requests).values()
+        return [result for reply in replies for result in pickle.loads(reply)]
 
     def state_holders(self) -> Iterator[tuple[str, StateHolder]]:
         yield "envs.", _RemoteState(self)

@@ -67,7 +67,7 @@ def _of_stage(stage: Stage, earlier: dict[Key, Values], at_random: bool) -> Iter
             )
         share = values.at_limit or 0.0
         if clips and is_action and share > _MOSTLY:
-            drawn = " These are random actions, with a deviation of 1." * at_random
+            drawn = " These are random actions, with a deviation of 1." if at_random else ""
             yield (
                 f"{key!r} is mostly clipped by {stage.subject}: {share:.0%} of its values.{drawn} "
                 "Explore less widely, or put ActionScaling() before the clip."
@@ -121,6 +121,7 @@ def _of_reward(values: Values) -> Iterator[str]:
 
 
 def _elements(indices: list[int]) -> str:
+    noun = "elements" if len(indices) > 1 else "element"
     shown = ", ".join(map(str, indices[:6]))
-    more = f" and {len(indices) - 6:,} more" * (len(indices) > 6)
-    return f"element{'s' * (len(indices) > 1)} {shown}{more}"
+    more = f" and {len(indices) - 6:,} more" if len(indices) > 6 else ""
+    return f"{noun} {shown}{more}"

@@ -22,11 +22,12 @@ _MOST_FRAMES, _COLUMNS, _MOST_ROWS = 8, 5, 200
 def plot_values(stages: Mapping[str, Mapping[Key, Values]], file: str | os.PathLike[str]) -> None:
     rows = []
     for stage, entries in stages.items():
-        panels = [
-            (f"{stage}\n{'/'.join(path(key))}", draw, values)
-            for key, values in entries.items()
-            for draw in ((_histogram, _frames) if is_picture(values.spec) else (_histogram,))
-        ]
+        panels = []
+        for key, values in entries.items():
+            title = f"{stage}\n{'/'.join(path(key))}"
+            panels.append((title, _histogram, values))
+            if is_picture(values.spec):
+                panels.append((title, _frames, values))
         rows += [panels[start : start + _COLUMNS] for start in range(0, len(panels), _COLUMNS)]
     check_limit("The number of rows in the plot", len(rows), _MOST_ROWS)
     columns = max(map(len, rows))

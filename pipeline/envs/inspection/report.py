@@ -32,12 +32,12 @@ def describe(core: ChainCore) -> str:
             lines.append(f"  [{_label(position)}] {_one_line(leaf)}")
         return "\n".join([*lines, f"  Not resolved: {error}"])
     if not isinstance(core.base, ChainCore):
-        lines += [f"      + {key!r}: {plan.before[key]}" for key in _shown(plan.before)]
+        lines += [f"      + {key!r}: {plan.before[key]}" for key in shown_keys(plan.before)]
     for step in plan.steps:
         lines.append(f"  [{_label(step.position)}] {_one_line(step.transform)}")
         before, after = step.before, step.after
-        lines += [f"      - {key!r}" for key in _shown(before) if key not in after]
-        for key in _shown(after):
+        lines += [f"      - {key!r}" for key in shown_keys(before) if key not in after]
+        for key in shown_keys(after):
             if key not in before:
                 lines.append(f"      + {key!r}: {after[key]}")
             elif before[key] != after[key] or key in (step.keys.writes or ()):
@@ -45,7 +45,7 @@ def describe(core: ChainCore) -> str:
     return "\n".join(lines)
 
 
-def _shown(specs: FrameSpecs) -> list[Key]:
+def shown_keys(specs: FrameSpecs) -> list[Key]:
     return [key for key in specs if key not in (FIRST, ACTION_MASK, *FLAGS)]
 
 
@@ -82,7 +82,7 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
         return call
 
     def time_stage(prefix: str, stage: Stage) -> Stage:
-        name = _row_name(prefix, stage.step.position, stage.step.transform)
+        name = _row_name(prefix, stage.step)
         stage.inward, stage.outward = (
             [each._replace(run=timed(name, each.run)) for each in operations]
             for operations in (stage.inward, stage.outward)
@@ -92,10 +92,9 @@ def profile(env: EnvBase, core: ChainCore, steps: int) -> Profile:
     source = core.source
     with keeping_statistics(env):
         try:
-            for depth, chain in enumerate(chains):
-                prefix = "base_env." * (len(chains) - 1 - depth)
+            for prefix, chain in _with_prefixes(chains):
                 for step in chain.prepare().plan.steps:
-                    seconds[_row_name(prefix, step.position, step.transform)] = 0.0
+                    seconds[_row_name(prefix, step)] = 0.0
                 chain.adapt = functools.partial(time_stage, prefix)
                 chain.note_edit()
             for name in "step", "reset":
@@ -125,15 +124,20 @@ def _wait_for(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def _row_name(prefix: str, position: Position, transform: nn.Module) -> str:
-    return f"{prefix}[{_label(position)}] {type(transform).__name__}"
+def _with_prefixes(chains: list[ChainCore]) -> list[tuple[str, ChainCore]]:
+    """Pair nested chains, given from the inside out, with their paths from the outermost env."""
+    return [("base_env." * (len(chains) - depth), chain) for depth, chain in enumerate(chains, 1)]
+
+
+def _row_name(prefix: str, step: Step) -> str:
+    return f"{prefix}[{_label(step.position)}] {type(step.transform).__name__}"
 
 
 def steps_by_name(chains: list[ChainCore]) -> dict[str, Step]:
     """Return the steps of nested chains, which are given from the inside out."""
     named: dict[str, Step] = {}
-    for depth, chain in enumerate(chains, 1):
+    for prefix, chain in _with_prefixes(chains):
         for step in chain.prepare().plan.steps:
-            name = _row_name("base_env." * (len(chains) - depth), step.position, step.transform)
+            name = _row_name(prefix, step)
             named[f"{name} {len(named)}" if name in named else name] = step
     return named

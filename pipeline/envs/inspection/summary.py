@@ -16,10 +16,11 @@ from pipeline.engine.plan import Step
 from pipeline.envs.base import EnvBase, keeping_statistics
 from pipeline.envs.inspection.findings import Stage, findings
 from pipeline.envs.inspection.plot import plot_values
+from pipeline.envs.inspection.report import shown_keys
 from pipeline.envs.inspection.tracks import Track, Values
 from pipeline.envs.policies import Policy
 from pipeline.errors import NonFiniteError
-from pipeline.keys import ACTION_MASK, FIRST, FLAGS, NEXT, REWARD, Frame, Key, is_under, path
+from pipeline.keys import FIRST, NEXT, REWARD, Frame, Key, is_under, path
 from pipeline.specs import FrameSpecs
 from pipeline.transforms import TrainingOnly, Transform
 
@@ -106,7 +107,7 @@ def summarize(
 
 
 def _shown(specs: FrameSpecs) -> list[Key]:
-    return [k for k in specs if k not in (FIRST, ACTION_MASK, *FLAGS) and not is_under(k, NEXT)]
+    return [key for key in shown_keys(specs) if not is_under(key, NEXT)]
 
 
 def _sets(step: Step, key: Key) -> bool:

@@ -45,7 +45,9 @@ class Track:
         self._spec, size = spec, spec.shape.numel()
         limited = effective(spec)
         has_limits = isinstance(limited, Bounded) and limited.dtype.is_floating_point
-        self._limits = [x.double().flatten() for x in (has_limits and bounds_of(limited)) or ()]
+        self._limits: list[Tensor] = []
+        if has_limits and (bounds := bounds_of(limited)):
+            self._limits = [side.double().flatten() for side in bounds]
         self._least = torch.full([size], math.inf, dtype=torch.float64)
         self._greatest = -self._least
         self._is_broken = torch.zeros(size, dtype=torch.bool)

@@ -70,8 +70,8 @@ class VmasEnv(EnvBase):
     ) -> None:
         options = AgentOptions(state, agent_id, team_reward)
         as_count("num_envs", num_envs, limit=limits.ROWS)
-        for name in make_kwargs.keys() & {*_FIXED, "seed"}:
-            raise TypeError(f"VmasEnv takes no {name}, because it sets that itself.")
+        if taken := [name for name in (*_FIXED, "seed") if name in make_kwargs]:
+            raise TypeError(f"VmasEnv takes no {taken[0]}, because it sets that itself.")
         vmas = import_extra("vmas", "vmas", "VmasEnv")
         known = [*vmas.scenarios, *vmas.debug_scenarios, *vmas.mpe_scenarios]
         if isinstance(scenario, str) and scenario not in known:

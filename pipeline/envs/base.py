@@ -198,7 +198,10 @@ class EnvBase:
         return core.layout.on_tensors and self.can_reset_rows and core.is_running and seed is None
 
     def step(self, tensordict: TensorDictBase) -> TensorDictBase:
-        """Step with the action in ``tensordict``, set its ``"next"``, and return it."""
+        """Step with the action in ``tensordict``, set its ``"next"``, and return it.
+
+        After an episode's end it raises until you reset, unless the env has filler steps.
+        """
         self._transition(tensordict, then_reset=False)
         return tensordict
 
@@ -289,6 +292,14 @@ class EnvBase:
 
         On the CPU, a step is quicker on NumPy arrays. So an env that is there stays as it is,
         unless you name a ``backend``.
+
+        A CUDA graph writes into the same memory at each run, so the env copies what it keeps. It
+        does the same for tensors that a compiled simulator or transform assigns to its own
+        attributes, or to containers and dataclasses there. Keep them nowhere else, and keep no
+        views of them. If the simulator writes into its tensors in place, make it an ``nn.Module``
+        and register them as buffers, or torch will skip the CUDA graph. An ``nn.Module`` should in
+        turn write in place, since torch records the graph again when a module gets a new tensor.
+        A policy that uses CUDA graphs too must return copies.
 
         Args:
             simulator: Compile the simulator's ``step`` and ``reset`` as well, for a ``TensorEnv``.

@@ -46,6 +46,9 @@ def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
     ``info["final_info"]`` empty unless the simulator gives it. ``set_wrapper_attr`` and its
     relatives reach the simulator, as ``call``, ``get_attr`` and ``set_attr`` do for a vector env.
 
+    Some of Gymnasium's vector wrappers refuse ``SAME_STEP`` mode. Its ``check_env`` expects equal
+    observations from equal seeds, so freeze any statistics before you run that.
+
     Args:
         autoreset: If false, a vector env is in ``DISABLED`` mode, and the caller resets its rows.
 

@@ -110,6 +110,20 @@ class TransformedEnv(EnvBase):
         result prints as a table, and has ``findings`` and ``plot(file)``. Afterwards the env
         needs a reset.
 
+        The columns ``min``, ``max``, ``mean`` and ``std`` are taken over all finite values of an
+        entry. ``at limit`` is the share of values at or beyond a bound of the spec or a clip.
+        ``constant`` counts the elements that never changed, and ``not finite`` those that were NaN
+        or infinite at some time. An action is shown as the stage receives it. The plot has a
+        histogram for each row and the last frames of each image, and needs the ``plot`` extra.
+
+        The findings point out:
+
+        - inputs above 100 or with almost no variance, and constant elements;
+        - NaN, infinity, and values outside the env's own bounds;
+        - actions that are mostly clipped, and observations or rewards that are often clipped;
+        - images that are not scaled, or scaled twice;
+        - rewards that are large, or always zero.
+
         Args:
             policy: As for ``rollout``; by default the actions are random.
 

@@ -32,7 +32,8 @@ def generalized_advantage_estimate(
     All tensors have one shape, ``[*batch, T, 1]`` unless ``time_dim`` says otherwise, and so do
     the results. ``done`` ends the sum over future steps; only ``terminated`` also discards
     ``next_state_value``. Where ``valid`` is false the inputs are ignored and both results are 0.
-    Gradients flow to the inputs that require them.
+    Gradients flow to the inputs that require them. Nothing is broadcast. The results have the
+    widest dtype of the inputs, and at least float32.
 
     >>> one, yes = torch.ones(1, 1), torch.tensor([[True]])
     >>> generalized_advantage_estimate(0.9, 0.95, 0 * one, 10 * one, one, yes, terminated=~yes)
@@ -78,7 +79,8 @@ def standardize_advantage(
     """Shift and scale all of ``advantage`` to mean 0 and sample standard deviation 1.
 
     Where ``valid``, of the same shape, is false, the entries do not count and become 0. A single
-    sample is left as it is, because centring would erase it.
+    sample is left as it is, because centring would erase it. A deviation below ``min_std`` counts
+    as ``min_std``. It sums in at least float32, and returns the dtype of its input.
 
     >>> standardize_advantage(torch.tensor([1.0, 3.0, 5.0]))
     tensor([-1.,  0.,  1.])

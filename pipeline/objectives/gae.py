@@ -51,6 +51,11 @@ class GAE(nn.Module):
     rollout, also of one that is joined to another, bootstrap from the next value. A terminated
     episode does not.
 
+    Run it before you flatten or sample, since data with no dimension named ``"time"`` is refused.
+    Where rollouts are joined along it, sums stop at the seam as at a truncation. The index of raw
+    steps shows a seam, and so does an observation whose ``"next"`` is otherwise mostly the
+    following root. Only that index shows that steps were shuffled.
+
     Args:
         gamma: The discount, from 0 to 1.
         lmbda: From 0, for one-step TD errors, to 1, for Monte Carlo returns.

@@ -1,8 +1,4 @@
-"""The terms of the PPO objective as plain functions of tensors.
-
-The tensors of one call have the same shape, any shape, and every result is a scalar. Where
-an optional bool ``valid`` is false, the entries do not count. If none counts, a loss is 0.
-"""
+"""The terms of the PPO objective as plain functions of tensors."""
 
 from __future__ import annotations
 
@@ -37,6 +33,10 @@ def surrogate_loss(log_ratio: Tensor, advantage: Tensor, *, valid: Tensor | None
 
     ``log_ratio`` is each action's log-probability now, less the one at collection.
 
+    The tensors must have the same shape, which can be any. Nothing is broadcast. Where the bool
+    ``valid`` is false, the entries do not count, and if none counts, the loss is 0. It sums in at
+    least float32, and returns a scalar in the dtype of its inputs.
+
     >>> surrogate_loss(torch.zeros(2), torch.tensor([1.0, 3.0]))
     tensor(-2.)
     """
@@ -49,6 +49,8 @@ def clipped_surrogate_loss(
     log_ratio: Tensor, advantage: Tensor, clip_epsilon: float = 0.2, *, valid: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return PPO's clipped loss, and the share of ratios outside ``1 ± clip_epsilon``.
+
+    Shapes, dtypes and ``valid`` are as for :func:`surrogate_loss`.
 
     >>> clipped_surrogate_loss(torch.tensor([1.0, 2.0]).log(), torch.ones(2), clip_epsilon=0.5)
     (tensor(-1.2500), tensor(0.5000))
@@ -69,6 +71,8 @@ def value_loss(
     prediction: Tensor, target: Tensor, *, distance: str = "smooth_l1", valid: Tensor | None = None
 ) -> Tensor:
     """Return the mean ``"l1"``, ``"l2"`` (squared, not halved) or ``"smooth_l1"`` distance.
+
+    Shapes and ``valid`` are as for :func:`surrogate_loss`. The dtype is that of ``prediction``.
 
     >>> value_loss(torch.zeros(2), torch.tensor([1.0, 3.0]), distance="l2")
     tensor(5.)
@@ -93,7 +97,8 @@ def clipped_value_loss(
     """Return the clipped value loss, and the share of predictions that were clipped.
 
     Each sample counts the larger of two distances: that of ``prediction``, and that of
-    ``prediction`` held within ``clip_value`` of ``old_prediction``.
+    ``prediction`` held within ``clip_value`` of ``old_prediction``. The rest is as for
+    :func:`value_loss`.
 
     >>> one = torch.ones(1)
     >>> clipped_value_loss(3 * one, 3 * one, old_prediction=0 * one, clip_value=1, distance="l2")
@@ -122,7 +127,7 @@ def explained_variance(
 
     The variances are population variances over all elements. A perfect critic scores 1, a constant
     one 0, and a worse one less, at any scale. For constant targets, the ``eps`` of their dtype
-    stands in for their variance.
+    stands in for their variance. Shapes, dtypes and ``valid`` are as for :func:`surrogate_loss`.
 
     >>> explained_variance(torch.tensor([0.0, 2.0]), torch.tensor([0.0, 4.0]))
     tensor(0.7500)

@@ -41,17 +41,32 @@ class PPOLoss(nn.Module):
     """The policy-gradient loss with importance weights, and its critic and entropy terms.
 
     Takes a batch of any shape with the networks' inputs, ``action``, ``action_log_prob``, and
-    ``advantage`` and ``value_target`` of shape ``[*batch, 1]``. Rows whose ``valid`` is false are
-    ignored. The batch is not changed.
+    ``advantage`` and ``value_target`` of shape ``[*batch, 1]``. The batch is not changed.
 
-    Returns a TensorDict of scalars. Add up those named ``loss_*``; the rest have no gradient.
-    ``loss_objective`` and ``kl_approx`` are always there, ``loss_entropy`` and ``entropy`` with
-    ``entropy_bonus``, and ``loss_critic`` and ``explained_variance`` with a critic.
+    Returns a TensorDict of scalars. Add up those named ``loss_*``, which already include their
+    coefficients. The rest have no gradient.
+
+    - ``loss_objective`` is ``-mean(ratio * advantage)``, with one ratio for each sample.
+    - ``kl_approx`` is ``-mean(log(ratio))``.
+    - ``entropy`` is the mean entropy. It and ``loss_entropy`` come with ``entropy_bonus``.
+    - ``loss_critic`` is the mean distance to ``value_target``, times ``critic_coeff``. It and
+      :func:`explained_variance` come with a critic.
+    - ``value_clip_fraction`` is the share of values further than ``clip_value`` from the stored
+      ``state_value``. It comes with ``clip_value``.
+    - ``kl`` is ``mean(ratio - 1 - log(ratio))``. It comes with ``log_kl``.
+
+    Filler rows, whose ``valid`` is false, change no loss, metric or gradient, even if they hold
+    NaN. They are usually dropped before the networks run. In a batch with a ``"time"`` dimension,
+    or on a GPU, they are overwritten and masked instead, so that sequences stay whole and the host
+    need not wait. A batch of nothing but fillers gives zeros.
+
+    Coefficients are plain attributes, so a schedule assigns them.
 
     Args:
         actor_network: A probabilistic ``tensordict.nn`` module. Log-probabilities, entropies and
             divergences are summed over its heads and action dimensions. It is put in evaluation
-            mode, because dropout and batch statistics would falsify the ratios.
+            mode, as in a rollout, because dropout and batch statistics would make the ratios differ
+            from 1 before any update.
         critic_network: A ``tensordict.nn`` module that writes ``state_value``, or ``None``.
         entropy_bonus: Whether to compute the entropy terms.
         samples_mc_entropy: Draws that estimate the entropy where it has no closed form.
@@ -256,7 +271,8 @@ class PPOLoss(nn.Module):
 class ClipPPOLoss(PPOLoss):
     """PPO with a clipped probability ratio (Schulman et al., 2017).
 
-    Has the keys and options of :class:`PPOLoss`, and also returns ``clip_fraction``.
+    Has the keys and options of :class:`PPOLoss`, and also returns ``clip_fraction``, the share of
+    ratios outside ``1 ± clip_epsilon``.
 
     Args:
         clip_epsilon: A ratio gains nothing by leaving ``1 ± clip_epsilon``.
@@ -309,7 +325,8 @@ class KLPENPPOLoss(PPOLoss):
 
     Has the keys and options of :class:`PPOLoss`. It also reads the distribution's parameters as
     the actor stored them (``logits``, or ``loc`` and ``scale``), and returns the mean ``kl``.
-    For an actor without a ``ProbabilisticTensorDictModule``, it is estimated from the ratios.
+    ``loss_objective`` includes ``beta * kl``. For an actor without a
+    ``ProbabilisticTensorDictModule``, ``kl`` is estimated as ``mean(ratio - 1 - log(ratio))``.
     Each call then adapts ``beta``, a buffer, which stays within a factor of a million of its
     first value.
 

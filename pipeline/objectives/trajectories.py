@@ -1,9 +1,4 @@
-"""Functions of a rollout that look at later steps of the same episode.
-
-Each takes transitions with a ``"time"`` dimension, reads ``done`` under ``"next"`` and ``valid``
-if it is there, and leaves its input as it was. None looks past an episode's end, a filler row or
-the end of a rollout, even where another is joined to it.
-"""
+"""Functions of a rollout that look at later steps of the same episode."""
 
 from __future__ import annotations
 
@@ -30,6 +25,12 @@ def n_step_transitions(data: TensorDictBase, n_steps: int, gamma: float) -> Tens
     ``discount``, which is ``gamma ** k`` or 0 after termination; both are ``[*batch, T, 1]``. So a
     target is ``reward + discount * value(next)``. On filler rows all three are 0. The other root
     entries, ``"raw"`` included, may share memory with the input.
+
+    ``data`` is a rollout with a ``"time"`` dimension, and is left unchanged. Nothing looks past an
+    episode's end, a filler row or the end of the rollout, even where another is joined to it.
+
+    N-step transitions overlap, so :class:`GAE` and the functions of trajectories, this one
+    included, refuse them as input. Their ``"raw"`` entry still holds single steps.
 
     >>> from tensordict import TensorDict
     >>> ends = torch.tensor([[False], [False], [True]])
@@ -68,8 +69,9 @@ def reward_to_go(
     """Return the discounted sum of rewards from each step on, ``[*batch, T, 1]``; 0 on fillers.
 
     An episode that is truncated, or outlasts the rollout, counts only the rewards that were seen.
-    Give ``next_value``, the value of each ``"next"`` as ``[*batch, T, 1]``, to add the rest.
-    ``reward_key`` is read under ``"next"``.
+    Give ``next_value``, the value of each ``"next"`` as ``[*batch, T, 1]``, to bootstrap where
+    :class:`GAE` does. ``reward_key`` is read under ``"next"``.
+    ``data`` is read as in :func:`n_step_transitions`.
 
     >>> from tensordict import TensorDict
     >>> ends = torch.tensor([[False], [True], [False]])
@@ -96,6 +98,7 @@ def trajectory_ids(data: TensorDictBase) -> Tensor:
     """Number the episodes from 0, one env after another: int64 ``[*batch, T, 1]``, -1 on fillers.
 
     The numbers are unique within ``data``, and start again at the next call.
+    ``data`` is read as in :func:`n_step_transitions`.
 
     >>> from tensordict import TensorDict
     >>> done = torch.tensor([[True, False, False], [False, False, True]]).unsqueeze(-1)
@@ -121,6 +124,7 @@ def sarsa_transitions(
     rows, and where the target needs an action that ``data`` does not hold: after a truncation and
     at the end of the rollout. A step with no following action repeats its own, so that ``Q`` can
     be evaluated. The other entries may share memory with the input.
+    ``data`` is read as in :func:`n_step_transitions`.
 
     >>> from tensordict import TensorDict
     >>> ends = torch.tensor([[False], [True], [False]])

@@ -53,10 +53,13 @@ def _writing(method: F) -> F:
 class ReplayBuffer:
     """A ring of transitions with any keys, which the first write fixes.
 
-    A raw step continues the episode that its index and its root fit. Without an index, row ``i`` of
-    a write continues stream ``i`` if its root equals that stream's last ``"next"``.
-    Linked steps store each observation once, and make up histories, n-step samples and slices.
-    Threads may write and sample at the same time.
+    Steps are linked into episodes, as :meth:`extend` describes, and so make up histories, n-step
+    samples and slices. Linked steps store each observation once, so a buffer is about half the size
+    of its transitions. A step that nothing follows costs one more observation, and each step costs
+    16 bytes of links. Threads may write and sample at the same time.
+
+    ``len(buffer)`` is the number of steps held. ``buffer[indices]`` reads them by an integer, a
+    slice, a mask or an array, with 0 the oldest.
 
     Args:
         capacity: How many transitions it holds. A new one then replaces the oldest.
@@ -66,15 +69,16 @@ class ReplayBuffer:
         actions: ``"env"`` or ``"policy"``, to mark each step that is written as having their
             actions. The env's are read as the policy's, as in a call of the chain.
         specs: Those of the env under the chain, if that needs them and is in none.
-        alpha: Sample in proportion to ``priority ** alpha``, and add ``"index"`` (int64 ``[n]``)
-            and the importance ``"weight"`` (float32 ``[n, 1]``). By default, sample uniformly.
+        alpha: Draw steps by priority, with this exponent; see :meth:`sample`. By default, draw them
+            uniformly.
         beta: The exponent of the importance weights, 0.4 by default.
-        n_step: Read transitions over so many steps, with ``"discount"`` and
-            ``"steps_to_next_obs"`` (``[n, 1]``), as ``objectives.n_step_transitions`` gives them.
+        n_step: Read transitions over so many steps, as ``objectives.n_step_transitions`` gives
+            them; see :meth:`sample`.
         gamma: The discount of those transitions. Given alone, it means ``n_step=1``.
         seed: Of the sampling, and of the chain's random transforms. By default it is drawn from
             torch's global generator.
-        scratch_dir: Keep the data in memory-mapped temporary files in this directory.
+        scratch_dir: Keep the data in memory-mapped temporary files in this directory, which vanish
+            with the buffer. Only links and priorities stay in RAM.
 
     >>> from pipeline.envs import GymEnv, TransformedEnv
     >>> from pipeline.transforms import CatFrames
@@ -221,12 +225,23 @@ class ReplayBuffer:
 
         Raw steps say where they stand, so they may come in any shape and from any env. In other
         data, consecutive steps lie along the dimension named ``"time"``, and every other row is a
-        stream of its own.
+        stream of its own. So a batch without that dimension is one step from each of many envs. If
+        its rows plainly go on from one another, n-step samples follow them, and a chain with
+        history asks for ``"time"``.
+
+        The first of these rules that applies places a step without an index.
+
+        1. The first steps of a write with ``from_reset=True`` start episodes.
+        2. A step after a ``done`` or a filler in its stream starts an episode. That holds across
+           writes only if the new write has as many streams as the last, and continues all those
+           whose episodes were running.
+        3. A step whose root equals its stream's last ``"next"``, bit for bit, continues that
+           episode. What is compared are all keys that both the root and ``"next"`` have, other
+           than the flags, the action and the reward.
+        4. Any other step has an unknown history, as after a gap.
 
         Args:
             from_reset: For steps without an index: every stream begins an episode with this write.
-                Otherwise the history of a step that continues nothing is taken to be missing,
-                unless it comes after a stored ``done``.
             raw: For steps without an index: they have not been through the buffer's chain.
         """
         leaves = self._leaves(data)
@@ -310,6 +325,9 @@ class ReplayBuffer:
     def update_priority(self, index: Any, priority: object) -> None:
         """Set the priorities of sampled steps. Those overwritten since are skipped.
 
+        An ``"index"`` names the same step after later writes. To read that step, use
+        ``buffer[index - buffer.oldest_index]``.
+
         Args:
             index: A sample's ``"index"``, ``[n]``.
             priority: Numbers from 0 up, ``[n]`` or ``[n, 1]``, or one number for all.
@@ -328,7 +346,23 @@ class ReplayBuffer:
     # Reading.
 
     def sample(self, batch_size: int) -> TensorDict:
-        """Draw ``[batch_size]`` transitions with replacement, among those with their history."""
+        """Draw ``[batch_size]`` transitions with replacement, among those with their history.
+
+        With ``alpha``, a step's chance is in proportion to ``(priority + 1e-8) ** alpha``, and a
+        new step gets the highest priority so far. A sample then has two more entries.
+
+        - ``"index"``, int64 ``[n]``, is the step's number, counted from 0 since the last ``clear``.
+        - ``"weight"``, float32 ``[n, 1]``, is
+          ``(least chance in the buffer / this step's chance) ** beta``. Slices, minibatches and
+          indexing ignore priorities, and give a weight of 1.
+
+        With ``n_step``, a transition spans ``k`` steps: ``n_step``, or fewer at an episode's end or
+        the write position. These entries have shape ``[n, 1]``.
+
+        - ``("next", "reward")`` is the discounted sum of ``k`` rewards, each after the chain.
+        - ``"steps_to_next_obs"`` is ``k``.
+        - ``"discount"`` is ``gamma ** k``, or 0 after termination.
+        """
         if type(batch_size) is not int or not 0 < batch_size <= limits.ROWS:
             batch_size = as_count("batch_size", batch_size, limit=limits.ROWS)
         with self._access.lock:
@@ -345,8 +379,8 @@ class ReplayBuffer:
     def sample_slices(self, num_slices: int, length: int) -> TensorDict:
         """Draw ``[num_slices, length]`` consecutive steps, each row from one episode of one env.
 
-        The last dimension is named ``"time"``. All such runs are equally likely, whatever the
-        priorities.
+        The last dimension is named ``"time"``. A slice never crosses the write position. All such
+        runs are equally likely, whatever the priorities.
         """
         shape = as_count("num_slices", num_slices), as_count("length", length)
         limits.check_limit("num_slices times length", shape[0] * shape[1], limits.ROWS)
@@ -426,7 +460,10 @@ class ReplayBuffer:
     # Files.
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write all but the transform and specs to one file, which is replaced only when whole."""
+        """Write all but the transform and specs to one file, which is replaced only when whole.
+
+        Saving and loading copy 4 MB at a time, so a memory-mapped buffer need not fit in RAM.
+        """
         with self._access.lock:
             files.save(self._contents(), Path(path), self._access.check_read)
 
@@ -444,6 +481,9 @@ class ReplayBuffer:
         Args:
             scratch_dir: Map the data from this directory. A buffer that was memory-mapped when it
                 was saved is by default mapped from the directory of ``path``.
+
+        Raises:
+            ValueError: If the file is truncated, damaged, foreign or from a newer release.
         """
         directory = None if scratch_dir is None else Path(scratch_dir).absolute()
         saved = files.load(

@@ -37,8 +37,9 @@ Index = int | slice | Sequence[int] | np.ndarray | torch.Tensor
 def collate(batch: TensorDictBase | Sequence[TensorDictBase]) -> TensorDictBase:
     """The ``collate_fn`` for a ``DataLoader`` of windows. It gives a TensorDict of shape ``[B]``.
 
-    A batch that was gathered whole passes through, and a list of single transitions, as from a
-    ``ConcatDataset``, is stacked.
+    With it, a ``DataLoader`` gathers each batch in one call, with or without workers. A list of
+    single transitions, as from a ``ConcatDataset``, is stacked. It is also there as
+    ``windows.collate``.
 
     >>> windows = InteractionWindows({"user": [1] * 4, "item": [5, 6, 7, 8]}, 2, reward=None)
     >>> next(iter(torch.utils.data.DataLoader(windows, 2, collate_fn=collate)))["action"]
@@ -51,23 +52,33 @@ class InteractionWindows(Dataset[TensorDictBase]):
     """Each run of ``frame_size + 1`` events of one user, as a transition.
 
     ``"items"`` (int64) and ``"rewards"`` (float32), of shape ``[*batch, frame_size]``, hold the
-    run's first events at the root and its last events under ``"next"``. ``"action"``, of shape
-    ``[*batch]``, is the last item and ``("next", "reward")`` its reward. ``"done"`` and
-    ``"terminated"`` under ``"next"`` are true on a user's last window.
+    run's first events at the root and its last events under ``"next"``. ``"action"``, int64
+    ``[*batch]``, is the last item, and ``("next", "reward")``, float32 ``[*batch, 1]``, its reward.
+    ``"done"`` and ``"terminated"`` under ``"next"``, bool ``[*batch, 1]``, are true on a user's
+    last window. ``"truncated"`` and the root's flags are false. To bootstrap past the end of a
+    user's log, swap ``"terminated"`` and ``"truncated"`` under ``"next"``.
 
     Windows are ordered by user id and then by time, and are built only when asked for. An index
-    is an int, a slice, or integers of any shape, which becomes the batch shape.
+    is an int, a slice, or integers of any shape, which becomes the batch shape. Two logs number
+    their items differently, so split one dataset with a ``Subset`` for training and testing.
+
+    A bad value is refused with its column and row. ``None``, NaN, NaT, ``pandas.NA``, a masked
+    entry and an empty string are refused as missing.
 
     Args:
         log: A pandas DataFrame, or a mapping from column names to columns. It is copied.
-        user, item: The columns of ids, each all integers or all strings.
-        reward: The column of rewards. With ``None`` every event has reward 1.
+        user, item: The columns of ids, each all integers or all strings. Whole floats count as
+            integers, unless they are too large to be exact.
+        reward: The column of rewards, which are finite numbers. With ``None`` every event has
+            reward 1.
         time: A column of numbers, dates or ISO 8601 text. Events at the same time, and all events
-            if this is ``None``, keep the log's order.
+            if this is ``None``, keep the log's order. Other text, such as ``01/02/2024``, is
+            refused. So are times with and without a zone together, and float32 that is too large to
+            be exact.
 
     Attributes:
         item_ids: Every item of the log, sorted. Transitions hold indices into this array.
-        user_ids: The users who have a window, sorted.
+        user_ids: The users who have a window, sorted, which is the order of their windows.
         skipped_users: How many users were left out for having ``frame_size`` events or fewer.
 
     >>> log = {"user": [7, 7, 7, 9], "item": ["c", "a", "b", "a"], "reward": [1, 2, 3, 4]}
@@ -145,6 +156,7 @@ class InteractionWindows(Dataset[TensorDictBase]):
 
         ``"items"``, ``"rewards"`` and the bool ``"mask"`` have shape ``[*users, T]``, where ``T``
         is the longest of these histories. Shorter ones end in zeros, where the mask is false.
+        By default it returns those of all users.
 
         >>> log = {"user": [1, 1, 2, 2, 2], "item": [9, 8, 7, 8, 9]}
         >>> InteractionWindows(log, 1, reward=None).histories()["mask"]

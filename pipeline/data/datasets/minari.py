@@ -45,13 +45,15 @@ def from_minari(
 
     Keys, shapes, dtypes and encodings are those of a ``GymWrapper`` rollout of the same env. An
     episode whose recording stops before its end is marked as truncated. Infos are left out.
-    Each step also has its ``"index_in_episode"``, and a true ``"is_env_action"``.
+    Each step also has its ``"index_in_episode"``, and a true ``"is_env_action"``. It needs the
+    ``minari`` extra.
 
     Args:
         dataset: As from ``minari.load_dataset``. All of it is read into memory, so choose a part
             of a large one with its ``filter_episodes`` or with ``minari.split_dataset``.
         categorical_action_encoding: If false, Discrete actions and observations are one-hots.
-        exclude: Entries of a Dict observation space to leave out, such as a text mission.
+        exclude: Entries of a Dict observation space to leave out, such as text, which no tensor
+            holds.
 
     >>> data = from_minari(minari.load_dataset("cartpole/random-v0"))  # doctest: +SKIP
     >>> data.names, data["next", "reward"].shape[1:]  # doctest: +SKIP

@@ -60,8 +60,14 @@ def from_columns(
     """Return a table of steps as episodes end to end, in batch shape ``[steps]`` named ``"time"``.
 
     The arguments name columns, and by default those that D4RL, LeRobot and Gymnasium use. Other
-    columns are not read. One observation becomes ``"observation"``, and several keep their names
-    without that prefix. Each step has its ``"index_in_episode"``, and a true ``"is_env_action"``.
+    columns, and LeRobot's images and videos, are not read. A group of observations or actions
+    stands for its columns, as ``observation`` does for ``observation.state``. One observation
+    becomes ``"observation"``, and several keep their names without that prefix. A reward or a flag
+    may have ``next.`` before its name, and a ``/`` counts as a dot.
+
+    Episodes end where the id changes or, without ids, where a flag is set. An end that is no
+    termination is a truncation. Each step has its ``"index_in_episode"``, and a true
+    ``"is_env_action"``.
 
     The next observation is in the column with ``next_`` or ``next.`` before its name, or else in
     the next row. Then an episode that terminates keeps its last row, which follows itself. The last
@@ -70,10 +76,22 @@ def from_columns(
     Args:
         columns: A mapping from names to arrays, a DataFrame, an Arrow table, or the path of an
             ``.npz``, ``.hdf5``, ``.h5`` or ``.parquet`` file or of a folder of Parquet files.
-        observations: One name, or several.
-        terminated, truncated, done: Flags that are true on an episode's last row. Without the
-            first, each ``done`` that is no truncation is a termination.
-        episode: Ids that change from one episode to the next.
+        observations: One name, or several. The default is ``observations``, ``observation`` or
+            ``obs``.
+        action: The env's actions. The default is ``actions`` or ``action``.
+        reward: The rewards, if there are any. The default is ``rewards`` or ``reward``.
+        terminated: A flag on an episode's last row. The default is ``terminals``, ``terminal``,
+            ``terminations`` or ``terminated``.
+        truncated: The same for a time limit. The default is ``timeouts``, ``timeout``,
+            ``truncations`` or ``truncated``.
+        done: The same for either end. The default is ``dones`` or ``done``. Without
+            ``terminated``, each ``done`` that is no truncation is a termination.
+        episode: An id for each episode. The default is ``episode_index``, ``episode_id`` or
+            ``episode``.
+
+    Raises:
+        ValueError: For columns of unequal length, NaN, and episodes whose rows are mixed or whose
+            ends cannot be told. It names the column and the row.
 
     >>> data = from_columns({"obs": [1, 2, 3, 7, 8], "action": [0] * 5, "episode": [0, 0, 0, 1, 1]})
     >>> data["observation"].tolist(), data["next", "observation"].tolist()

@@ -45,7 +45,8 @@ class GymWrapper(EnvBase):
         device: Where the returned tensors are.
         categorical_action_encoding: If false, Discrete actions and observations are one-hots.
         info_keys: Entries of ``info`` to add as observations, with zeros where one is missing. A
-            list takes their specs from a reset, with single numbers as float64. A mapping gives
+            list takes their specs from a trial reset. Single numbers become float64, because an int
+            at the reset may be a float later. A mapping, such as ``{"cost": Unbounded(())}``, gives
             the spec of each for one env.
         from_pixels: Add the rendered frame as ``"pixels"``, uint8 of shape ``[H, W, C]``.
         frame_skip: Repeat each action this often, summing the rewards.
@@ -118,7 +119,8 @@ class GymEnv(GymWrapper):
 
     Args:
         num_envs: Make a vector env with ``gymnasium.make_vec``, the native one if there is one.
-            ALE's shrinks and stacks frames, but leaves the rewards and the starts as they are.
+            ALE's shrinks and stacks frames. Its rewards and starts are the bare game's, unless you
+            pass ``reward_clipping``, ``noop_max`` or ``use_fire_reset``.
         frame_skip: Repeat each action this often. For Atari it replaces the env's own skip.
 
     The remaining arguments are those of ``GymWrapper``.

@@ -28,8 +28,10 @@ class PettingZooEnv(EnvBase):
         make_env: Returns a new parallel or AEC env; or a list of ``n`` such functions.
         workers: The processes that step the envs. With 0 they step in this one.
         state: Give each agent the world's ``state()`` as ``"state"``, for a central critic.
-        agent_id: Give each agent the one-hot of its row as ``"agent_id"``.
-        team_reward: Give each agent the ``"sum"`` or the ``"mean"`` of the rewards in its world.
+        agent_id: Give each agent the one-hot of its row as ``"agent_id"``, so that one policy can
+            play several roles.
+        team_reward: Give each agent, in place of its own reward, the ``"sum"`` or the ``"mean"`` of
+            the rewards of the agents that acted in its world.
         info_keys, observation_keys: As for ``GymWrapper``, for one agent.
 
     >>> import mpe2, pettingzoo

@@ -15,12 +15,18 @@ class RayEnv(RemoteBatch):
     """``ParallelEnv`` on Ray actors, for more than one machine. It needs the ``ray`` extra.
 
     It uses the Ray that this process is connected to, else the one at ``RAY_ADDRESS``, else one
-    from ``ray start`` on this machine. Failing those it starts one on loopback, which stops with
-    the last ``RayEnv``. Every step is a round trip, which ``remote_policy=True`` avoids.
+    from ``ray start`` on this machine. Failing those it starts one on loopback, with the dashboard
+    and usage statistics off. That one writes nothing to your home folder, and stops with the last
+    ``RayEnv``. Every step is a round trip, which ``remote_policy=True`` avoids.
+
+    Every node needs this library and the envs' packages. With ``restart=True``, the envs of a lost
+    node start again on another one. This has been tested with two nodes on one machine.
 
     Args:
         workers: By default as many as the cluster has cores; never more than ``n``.
-        actor_options: For Ray's ``options()``, such as ``{"num_cpus": 1}``.
+        actor_options: For Ray's ``options()``. Actors reserve no cores unless you pass
+            ``{"num_cpus": 1}``. Without any options, they are spread over the nodes in proportion
+            to their cores.
 
     The other arguments are those of ``ParallelEnv``.
     """

@@ -1,5 +1,3 @@
 """The replay buffer: its storage, its sampling and its file."""
 
-from pipeline.data.buffer.replay_buffer import ReplayBuffer
-
-__all__ = ["ReplayBuffer"]
+__all__: list[str] = []

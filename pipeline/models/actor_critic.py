@@ -106,7 +106,7 @@ class Actor(_Network):
 
     def __init__(self, encoder: Encoder, specs: FrameSpecs, options: NetworkOptions) -> None:
         super().__init__(encoder, options, _ACTOR_MEMORY)
-        self.options, self.follows_masks = options, options.follows_masks
+        self.options = options
         self.write_actions(specs)
 
     def write_actions(self, specs: FrameSpecs) -> None:
@@ -124,7 +124,7 @@ class Actor(_Network):
 
     def follow_masks(self, specs: FrameSpecs) -> None:
         """Take the masks from these specs, as after an edit."""
-        self.masks: dict[Key, Mask] = find_masks(specs) if self.follows_masks else {}
+        self.masks: dict[Key, Mask] = find_masks(specs) if self.options.follows_masks else {}
         masks = (key for mask in self.masks.values() for key in mask.leaves)
         self.in_keys = list(dict.fromkeys([*self._own_keys(), *masks]))
 

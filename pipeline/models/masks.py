@@ -17,7 +17,6 @@ from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import MASK_NAMES, MaskFormat, has_mask_name, is_continuous
 from pipeline.specs.spec import mask_key_of
 from pipeline.transforms import Exclude, Rename
-from pipeline.transforms.default_keys import is_mask as is_mask
 
 _FAULTS = (
     "must hold only 0 and 1. Keep it out of transforms such as VecNorm, or rename it if it is "

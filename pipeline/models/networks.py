@@ -88,7 +88,13 @@ def make_actor_critic(
 def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, critic: Critic) -> None:
     """Raise unless networks that have yet to be trained are what the options ask for."""
     _check_options_apply(options, actor, critic)
-    for step in _steps_that_take_all(env) if options.actor_keys is None else ():
+    if options.actor_keys is None:
+        _check_nothing_privileged_is_joined(env)
+    check_masks_are_followed(env, actor.masks)
+
+
+def _check_nothing_privileged_is_joined(env: EnvBase) -> None:
+    for step in _steps_that_take_all(env):
         privileged = [key for key in step.reads if is_privileged(step.before, key)]
         if privileged and isinstance(step.transform, CatTensors):
             raise ValueError(
@@ -96,7 +102,6 @@ def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, crit
                 "when its file has an earlier version. Give it in_keys, or write "
                 '"version": 3 there.'
             )
-    check_masks_are_followed(env, actor.masks)
 
 
 def _steps_that_take_all(env: EnvBase) -> list[Step]:
@@ -147,10 +152,8 @@ def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Actor, C
             )
         return {leaf: Input.of(specs[leaf], options.reads_stacked_images) for leaf in leaves}
 
-    for_actor, for_critic = (
-        inputs(options.actor_keys, measurable),
-        inputs(options.critic_keys, every),
-    )
+    for_actor = inputs(options.actor_keys, measurable)
+    for_critic = inputs(options.critic_keys, every)
     encoder = Encoder(for_actor)
     actor = Actor(encoder, specs, options)
     is_shared = list(for_actor) == list(for_critic) and not options.separate_encoders

@@ -13,8 +13,6 @@ from pipeline.models.activations import ACTIVATIONS
 from pipeline.models.recurrent import GRUModule, LSTMModule, Recurrent
 
 MEMORIES: dict[str, type[Recurrent]] = {"gru": GRUModule, "lstm": LSTMModule}
-
-
 STORED_SWITCHES = ("follows_masks", "reads_stacked_images", "exports_all_observations")
 
 
@@ -44,16 +42,21 @@ class NetworkOptions:
 
     def __post_init__(self) -> None:
         options = vars(self)
-        for name in (name for name in ("actor_keys", "critic_keys") if options[name] is not None):
-            options[name] = as_keys(options[name])
+        for name in "actor_keys", "critic_keys":
+            if options[name] is not None:
+                options[name] = as_keys(options[name])
         if self.hidden_sizes is not None:
             options["hidden_sizes"] = _as_hidden_sizes(self.hidden_sizes)
         options["memory_size"] = as_count("memory_size", self.memory_size, limit=limits.LAYER_WIDTH)
         options["initial_std"] = as_number("initial_std", self.initial_std)
         if not self.initial_std:
             raise ValueError("initial_std must be above 0.")
-        allowed: dict[str, list[object]] = {"memory": [None, *MEMORIES], "squash": [False, True]}
-        for name, values in (allowed | {"activation": list(ACTIVATIONS)}).items():
+        allowed: dict[str, list[object]] = {
+            "memory": [None, *MEMORIES],
+            "squash": [False, True],
+            "activation": [*ACTIVATIONS],
+        }
+        for name, values in allowed.items():
             if options[name] not in values:
                 raise ValueError(f"{name} must be one of {values}, but got {options[name]!r}.")
 

@@ -74,7 +74,8 @@ def _pairs(wanted: list[Transform], present: list[Transform]) -> dict[Transform,
     free = set(present)
 
     def next_on(labels: list[object]) -> Transform | None:
-        for shelf in (shelves[label] for label in labels):
+        for label in labels:
+            shelf = shelves[label]
             while shelf and shelf[0] not in free:
                 shelf.popleft()
             if shelf:
@@ -86,7 +87,9 @@ def _pairs(wanted: list[Transform], present: list[Transform]) -> dict[Transform,
         if (equal := next_on([_identity(new)])) is not None:
             pairs[new] = equal
             free.remove(equal)
-    for new in (new for new in wanted if new not in pairs):
+    for new in wanted:
+        if new in pairs:
+            continue
         alike = next_on([(type(new), key) for key in new.in_keys] or [(type(new), None)])
         if alike is not None and _takes_settings_of(alike, new):
             pairs[new] = alike
@@ -113,8 +116,9 @@ def _takes_settings_of(old: Transform, new: Transform) -> bool:
 def _assign(old: Transform, new: Transform) -> None:
     now, wanted = _settings(old), _settings(new)
     keys = new.declared_keys._asdict()
-    for name in (name for name in now | wanted if now.get(name) != wanted.get(name)):
-        setattr(old, name, keys[name] if name in keys else getattr(new, name))
+    for name in now | wanted:
+        if now.get(name) != wanted.get(name):
+            setattr(old, name, keys[name] if name in keys else getattr(new, name))
     for leaf, model in zip(leaves_of(old), leaves_of(new)):
         set_frozen(leaf, model.frozen)
 

@@ -144,9 +144,12 @@ class TrainConfig:
         options = vars(self)
         if not isinstance(self.env_id, str):
             raise TypeError(f"env_id must be an id such as 'CartPole-v1', not {self.env_id!r}.")
-        for name in (name for name in _COUNTS if options[name] is not None):
-            options[name] = as_count(name, options[name], limit=_LIMITS.get(name))
-        for name in (n for n in (*_FRACTIONS, *_POSITIVE, *_WEIGHTS) if options[n] is not None):
+        for name in _COUNTS:
+            if options[name] is not None:
+                options[name] = as_count(name, options[name], limit=_LIMITS.get(name))
+        for name in (*_FRACTIONS, *_POSITIVE, *_WEIGHTS):
+            if options[name] is None:
+                continue
             high = 1 if name in _FRACTIONS else math.inf
             options[name] = as_number(name, options[name], high=high)
             if name in _POSITIVE and not options[name]:
@@ -174,8 +177,9 @@ class TrainConfig:
         if not isinstance(self.env_kwargs, dict):
             kind = type(self.env_kwargs).__name__
             raise TypeError(f"env_kwargs must map names to values, but is a {kind}.")
-        for name in (name for name in ("out", "chain") if options[name] is not None):
-            options[name] = Path(options[name])
+        for name in "out", "chain":
+            if options[name] is not None:
+                options[name] = Path(options[name])
         options["chain_at"] = {step: Path(file) for step, file in self.chain_at.items()}
         options["device"] = str(self.device)
 

@@ -85,7 +85,9 @@ class Ranks:
 
     @torch.no_grad()
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self.size > 1 else ():
+        if self.size == 1:
+            return
+        for tensor in tensors:
             sent = sendable(tensor).clone(memory_format=torch.contiguous_format)
             with _naming_lost_ranks():
                 distributed.broadcast(sent, 0)
@@ -131,8 +133,9 @@ class Ranks:
 
     def note_equal_statistics(self, chains: Iterable[Transform]) -> None:
         """All ranks have learned from the same samples, which are to count once."""
-        for moments in _moments_in(chains) if self.size > 1 else ():
-            sharing.mark_as_agreed(moments)
+        if self.size > 1:
+            for moments in _moments_in(chains):
+                sharing.mark_as_agreed(moments)
 
 
 def ranks_for(options: Mapping[str, Any], together: bool | None) -> Ranks:

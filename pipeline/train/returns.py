@@ -47,9 +47,10 @@ def rewards_and_ends(env: EnvBase, data: TensorDictBase, forgives: bool) -> Tens
     if log := source_of(core_of(env)).reward_log:
         reward = torch.from_numpy(np.stack(log, -2)).reshape(reward.shape)
         log.clear()
-    for value in flatten(following).values() if forgives else ():
-        is_finite = value.isfinite().reshape(*data.shape, -1).all(-1, keepdim=True)
-        reward = reward.where(is_finite.to(reward.device), 0)
+    if forgives:
+        for value in flatten(following).values():
+            is_finite = value.isfinite().reshape(*data.shape, -1).all(-1, keepdim=True)
+            reward = reward.where(is_finite.to(reward.device), 0)
     done = data[NEXT, DONE].to(reward.device)
     has_absences = core_of(env).layout.has_absences
     present = data[VALID].to(reward.device) if has_absences else torch.ones_like(done)

@@ -53,6 +53,8 @@ _EXPECTED = (
     TypeError,
     ValueError,
 )
+_CHANGEABLE = {"steps", "env_id", "chain", "workers", "ray", "device"}  # On resuming.
+_CHANGEABLE |= {"refit", "refit_max_kl", "refit_steps"}
 Run = Annotated[Path, arg(metavar="DIR")]
 
 
@@ -96,12 +98,11 @@ class _Train(Parts, TrainConfig):
             return Trainer(TrainConfig(**options | chosen), distributed=True, **parts)
         if self.start_from is not None:
             raise _UsageError("--start-from begins a new run, so drop it or --resume.")
-        changeable: tuple[str, ...] = ("steps", "env_id", "chain", "workers", "ray", "device")
-        changeable += ("refit", "refit_max_kl", "refit_steps")
         # An option that is typed at its default value still counts, as in "--device cpu".
         given = {n: v for n, v in options.items() if n in typed or v != getattr(_Train(), n)}
-        for name in sorted(given.keys() - changeable):
-            raise _UsageError(f"A resumed run keeps its options: drop --{name.replace('_', '-')}.")
+        if fixed := sorted(given.keys() - _CHANGEABLE):
+            option = fixed[0].replace("_", "-")
+            raise _UsageError(f"A resumed run keeps its options: drop --{option}.")
         return Trainer.resume(self.resume, distributed=True, **given, **parts)
 
 
@@ -343,10 +344,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     shows_traceback = "--traceback" in words
     words = [word for word in words if word != "--traceback"]
-    commands = {"train": _Train, "edit": _Edit, "eval": _Eval, "plot": _Plot, "export": _Export}
+    commands: dict[str, Any] = {
+        "train": _Train,
+        "edit": _Edit,
+        "eval": _Eval,
+        "plot": _Plot,
+        "export": _Export,
+        "inspect": _Inspect,
+    }
     try:
         command: Any = tyro.extras.subcommand_cli_from_dict(
-            {**commands, "inspect": _Inspect},
+            commands,
             prog="pipeline",
             description="Train, evaluate and deploy a policy together with its preprocessing. "
             "Add --traceback to any command to see where an error came from.",

@@ -260,8 +260,9 @@ class _NamedStep(nn.Module):
         given = [frame[key] for key in program.input_keys if key not in program.may_be_non_finite]
         faults = [~x.isfinite() for x in given if x.is_floating_point()]
         faults += [x.isnan() for x in used.values() if x.is_floating_point()]
-        for mask in program.actor.masks.values() if isinstance(program.actor, Actor) else ():
-            faults.append(mask.faults(nest({mask.key: used[mask.key].float()[None]}, (1,))))
+        if isinstance(program.actor, Actor):
+            for mask in program.actor.masks.values():
+                faults.append(mask.faults(nest({mask.key: used[mask.key].float()[None]}, (1,))))
         return ~torch.stack([torch.tensor(False), *(each.any() for each in faults)]).any()
 
     def _from_env(self, leaf: Leaf, value: Tensor) -> Tensor:

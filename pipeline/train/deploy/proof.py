@@ -52,8 +52,9 @@ def made_up_episodes(program: Program, keys: list[Key]) -> Iterator[list[Frame]]
         values = torch.where(high - low > _WIDEST_RANGE, noise, values)
         if is_positive:  # As a root or a logarithm needs them.
             return _within(spec, values.abs())
-        for known in (norm.statistics for norm in norms if key in norm.in_keys):
-            if known.mean(key).shape == spec.shape:
+        for norm in norms:
+            known = norm.statistics
+            if key in norm.in_keys and known.mean(key).shape == spec.shape:
                 return _within(spec, known.mean(key) + known.var(key).sqrt() * noise)
         return _within(spec, values * is_kept)  # Zeros are where a division goes wrong.
 

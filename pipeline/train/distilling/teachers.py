@@ -97,7 +97,9 @@ class OtherRun(NamedTuple):
         plan = resolve(self.chain, self.specs)
         needed = plan.needed_for(keys_read(self.actor, plan.after))[1]
         known = self.specs.to(specs[DONE].device)
-        for key in (key for key in known.observation_keys if key in needed):
+        for key in known.observation_keys:
+            if key not in needed:
+                continue
             if key not in specs.observation_keys:
                 raise ValueError(
                     f"The teacher reads {key!r}, which the env lacks. It has "
@@ -106,9 +108,9 @@ class OtherRun(NamedTuple):
             ours, theirs = Input.of(specs[key]), Input.of(known[key])
             if ours._replace(white=1) != theirs._replace(white=1):
                 raise ValueError(f"The teacher reads {key!r} as {theirs}, but the env has {ours}.")
-        ours_, theirs_ = ({k: x[k] for k in chosen_actions(x)} for x in (specs, known))
-        if ours_ != theirs_:
-            raise ValueError(f"The teacher writes {theirs_}, but the env takes {ours_}.")
+        taken, written = ({k: x[k] for k in chosen_actions(x)} for x in (specs, known))
+        if taken != written:
+            raise ValueError(f"The teacher writes {written}, but the env takes {taken}.")
         chain = Compose(_AsKnown(known, needed), self.chain.to(specs[DONE].device))
         return Teacher(chain.freeze().eval(), self.actor.to(device).eval())
 
@@ -153,7 +155,7 @@ def function_as_teacher(function: object, specs: FrameSpecs) -> Teacher:
     if not callable(function):
         raise TypeError(
             "start_from takes the folder of a run, a loaded policy, a chain with its policy, a "
-            f"dataset, or a function that sets the action in a TensorDict. "
+            "dataset, or a function that sets the action in a TensorDict. "
             f"It got {function!r:.80}."
         )
     if hasattr(function, "get_dist") or isinstance(function, Imported):

@@ -128,10 +128,8 @@ def _several_columns(every: Samples, real: Samples) -> tuple[Tensor, Tensor]:
         exact_weights, exact_offset = _least_squares(every, _NO_RIDGE)
         error = _size(every.new @ exact_weights + exact_offset - every.old)
         is_exact = error <= _ROUNDING * (_size(every.old) + _size(every.new) @ exact_weights.abs())
-        weights, offset = (
-            exact_weights.where(is_exact, weights),
-            exact_offset.where(is_exact, offset),
-        )
+        weights = exact_weights.where(is_exact, weights)
+        offset = exact_offset.where(is_exact, offset)
     return weights, offset
 
 

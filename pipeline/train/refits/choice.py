@@ -49,10 +49,8 @@ class Choice:
         self.are_true = bool(with_history.sum() >= LEAST_STEPS)
         if self.are_true:
             self.counted = with_history
-        self._size, places = (
-            sample_size(acting.before),
-            self.counted.flatten().nonzero()[:, 0].cpu(),
-        )
+        self._size = sample_size(acting.before)
+        places = self.counted.flatten().nonzero()[:, 0].cpu()
         chosen = places[torch.randperm(len(places))[: self._size]]
         self._fitted, self._held_out = chosen.tensor_split([len(chosen) * 3 // 4])
         self._remember = any(map(writes_memory, networks))

@@ -35,10 +35,11 @@ def same_draws(plan: Plan) -> Draw:
     """The nth random transform of a kind gets the same numbers in any chain."""
     kinds: Counter[str] = Counter()
     generators = {}
-    for step in (step for step in plan.steps if step.draws):
-        kind = f"{type(step.transform).__name__} {step.draws}"
-        kinds[kind] += 1
-        generators[step.transform] = Generators(kinds[kind], *kind.encode())
+    for step in plan.steps:
+        if step.draws:
+            kind = f"{type(step.transform).__name__} {step.draws}"
+            kinds[kind] += 1
+            generators[step.transform] = Generators(kinds[kind], *kind.encode())
 
     def draw(step: Step, batch: Sequence[int]) -> Tensor:
         return generators[step.transform].draw(step, batch)

@@ -19,9 +19,10 @@ class Report(NamedTuple):
 
     def add_to(self, metrics: dict[str, Any]) -> None:
         """Several refits in one update count as one, which lost as much as the worst."""
-        for name, figure in () if self.fold is None else self.fold._asdict().items():
-            earlier = metrics.get(f"refit_{name}", 0.0)  # A saved infinity is None.
-            metrics[f"refit_{name}"] = math.inf if earlier is None else max(earlier, figure)
+        if self.fold is not None:
+            for name, figure in self.fold._asdict().items():
+                earlier = metrics.get(f"refit_{name}", 0.0)  # A saved infinity is None.
+                metrics[f"refit_{name}"] = math.inf if earlier is None else max(earlier, figure)
         if self.returns.teacher is not None:
             metrics.setdefault("refit_return_before", self.returns.teacher)
         if self.returns.kept is not None:

@@ -109,9 +109,10 @@ def _meet(old: _Side, new: _Side, steps: TensorDict) -> bool:
         return False
     # They are in turn from the old range, from the new one, and from far outside.
     actions, others = random_actions(specs, steps.shape), random_actions(new_specs, steps.shape)
-    for key in (key for key in actions if is_continuous(specs[key])):
-        actions[key][:, 1::3] = others[key][:, 1::3]
-        actions[key][:, 2::3] = _FAR * others[key][:, 2::3]
+    for key in actions:
+        if is_continuous(specs[key]):
+            actions[key][:, 1::3] = others[key][:, 1::3]
+            actions[key][:, 2::3] = _FAR * others[key][:, 2::3]
     one, other = (x.route.passage(steps, actions, x.level).levels[0] for x in (old, new))
     envs = old.route.specs(0)
     clamps = {key: effective(envs[key]).project for key in chosen_actions(envs)}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,16 +42,16 @@ class Wiring:
     def separate_encoders(self, networks: Sequence[nn.Module], changes: Changes) -> None:
         """Give a critic its own copy of a shared encoder, if it is going to read other entries."""
         actors = [each for each in networks if isinstance(each, Actor)]
-        for critic in (each for each in networks if isinstance(each, Critic)):
-            for actor in (actor for actor in actors if actor.encoder is critic.encoder):
-                if self.inputs_of(actor) != self.inputs_of(critic):
-                    critic.encoder = copy.deepcopy(actor.encoder)
-                    copies = zip(critic.encoder.parameters(), actor.encoder.parameters())
-                    changes.origins.update(copies)
+        critics = [each for each in networks if isinstance(each, Critic)]
+        for critic, actor in itertools.product(critics, actors):
+            if actor.encoder is critic.encoder and self.inputs_of(actor) != self.inputs_of(critic):
+                critic.encoder = copy.deepcopy(actor.encoder)
+                changes.origins.update(zip(critic.encoder.parameters(), actor.encoder.parameters()))
 
     def connect(self, networks: Sequence[nn.Module]) -> None:
         """Make the networks read the new entries. Their layers stay as they are."""
-        follows = [each.follows_masks for each in networks if isinstance(each, Actor)]
+        actors = [each for each in networks if isinstance(each, Actor)]
+        stacks_are_images = all(actor.options.reads_stacked_images for actor in actors)
         encoders: dict[Encoder, Encoder] = {}
         for network in networks:
             if not isinstance(network, (Actor, Critic)):
@@ -58,7 +59,7 @@ class Wiring:
                 continue
             if network.encoder not in encoders:
                 keys = self.inputs_of(network)
-                inputs = {key: Input.of(self._new[key], all(follows)) for key in keys}
+                inputs = {key: Input.of(self._new[key], stacks_are_images) for key in keys}
                 encoder = network.encoder.with_inputs(inputs)
                 encoders[network.encoder] = encoder.to(next(network.parameters()).device)
             network.read_through(encoders[network.encoder], self._new)
@@ -90,9 +91,11 @@ class Wiring:
 
     def _rename_inputs(self, network: nn.Module) -> None:
         gone = [key for key in keys_read(network, self._old) if key not in self._new]
-        names = {key: self._successor(key) for key in gone} if hasattr(network, "in_keys") else {}
+        if not (gone and hasattr(network, "in_keys")):
+            return
+        names = {key: self._successor(key) for key in gone}
         module: Any
-        for module in network.modules() if names else ():
+        for module in network.modules():
             keys = getattr(module, "in_keys", None)
             if isinstance(keys, list) and not names.keys().isdisjoint(map(as_key, keys)):
                 module.in_keys = [names.get(as_key(key), key) for key in keys]

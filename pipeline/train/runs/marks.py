@@ -87,8 +87,9 @@ def _parts(value: object, depth: int) -> Iterator[tuple[int, object]]:
     else:
         yield _VALUES, type(value).__name__
         inner = [vars(value)]
-    for each in inner if depth else ():
-        yield from _parts(each, depth - 1)
+    if depth:
+        for each in inner:
+            yield from _parts(each, depth - 1)
 
 
 def _code_parts(code: CodeType) -> Iterator[tuple[int, object]]:

@@ -46,7 +46,7 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
     for axes, (name, title) in zip(panels, _PANELS.items()):
         for group in groups:
             steps, values = aligned(group.runs, name)
-            (line,) = axes.plot(steps, values.mean(0), marker="o" * (len(steps) == 1))
+            (line,) = axes.plot(steps, values.mean(0), marker="o" if len(steps) == 1 else "")
             axes.fill_between(
                 steps, values.min(0), values.max(0), color=line.get_color(), alpha=0.2, lw=0
             )
@@ -67,11 +67,13 @@ def plot_runs(runs: Folder | Iterable[Folder], out: Folder) -> None:
 
 def _mark_edits(axes: Any, steps: list[int], colour: Any) -> None:
     """Draw a line for each edit, or for the many of a schedule a tick."""
-    height = 1 if len(steps) <= _MOST_EDIT_LINES else 0.03
+    are_few = len(steps) <= _MOST_EDIT_LINES
+    height = 1 if are_few else 0.03
     on_x = axes.get_xaxis_transform()
     axes.vlines(steps, 0, height, transform=on_x, colors=colour, linestyles="dashed", gid="edits")
-    for step in steps if height == 1 else ():
-        axes.text(step, 0.98, " edit", transform=on_x, color=colour, va="top", fontsize=9)
+    if are_few:
+        for step in steps:
+            axes.text(step, 0.98, " edit", transform=on_x, color=colour, va="top", fontsize=9)
 
 
 def _mark_refits(axes: Any, runs: list[Metrics], colour: Any) -> None:

@@ -151,9 +151,10 @@ def _in_saved_order(configs: list[JsonObject], offered: list[Transform]) -> list
 
 
 def _entries_in(chains: list[Entry]) -> Iterator[Entry]:
-    for entry in (entry for chain in chains for entry in chain["transforms"]):
-        yield entry
-        if entry["type"] == "Compose":
-            yield from _entries_in([entry])
-        elif entry["type"] == "TrainingOnly" and "transform" in entry:
-            yield from _entries_in([{"transforms": [entry["transform"]]}])
+    for chain in chains:
+        for entry in chain["transforms"]:
+            yield entry
+            if entry["type"] == "Compose":
+                yield from _entries_in([entry])
+            elif entry["type"] == "TrainingOnly" and "transform" in entry:
+                yield from _entries_in([{"transforms": [entry["transform"]]}])

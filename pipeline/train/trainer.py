@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import math
 import signal
 import statistics
@@ -31,7 +30,6 @@ from pipeline.train.chain_files import parse_chain, read_chain
 from pipeline.train.collector import Collector
 from pipeline.train.config import TrainConfig
 from pipeline.train.defaults import ResolvedConfig, default_chain
-from pipeline.train.distilling import distiller
 from pipeline.train.distilling.demonstrations import as_dataset
 from pipeline.train.distilling.teachers import Source
 from pipeline.train.edits import Edits, undone_if_raising
@@ -56,6 +54,7 @@ from pipeline.train.saver import Saver
 from pipeline.train.signals import deferred_signals
 from pipeline.train.simulators import EnvMaker, MakeBatch, without_module
 from pipeline.train.spare_envs import SpareEnvs
+from pipeline.train.warm_start import WarmStart
 from pipeline.transforms import Transform
 
 RECENT_EPISODES = 20
@@ -188,10 +187,13 @@ class Trainer:
             "env_id": env_id,
             "workers": workers,
             "device": device,
+            "ray": ray,
+            "refit": refit,
+            "refit_max_kl": refit_max_kl,
+            "refit_steps": refit_steps,
         }
-        given |= {"refit": refit, "refit_max_kl": refit_max_kl, "refit_steps": refit_steps}
         changes: dict[str, Any] = {"refit_max_kl": None} if refit is False else {}
-        changes |= {name: v for name, v in (given | {"ray": ray}).items() if v is not None}
+        changes |= {name: value for name, value in given.items() if value is not None}
         wanted = None if chain is None else read_chain(Path(chain))
         self = cls.__new__(cls)
         self._ranks = ranks
@@ -404,7 +406,10 @@ class Trainer:
             fit = Fit(chain_core_of(self.env).specs_after_chain(), self.actor, self.critic)
             self._edits.rehearse(self.env, config.steps, None if config.refit else fit)
             if teacher is not None or self._has_cold_critic:
-                ppo = self._start_from(teacher, spare, ppo, networks, progress)
+                start = WarmStart(self.env, spare, ppo, networks, self._has_cold_critic)
+                ppo = start.run(teacher, self.step < config.steps, progress)
+                self.metrics, self._reports = self.metrics | start.metrics, start.reports
+                self._has_cold_critic, self._has_unsaved_updates = start.has_cold_critic, True
             refitter, self._evaluator = None, None
             if config.refit:
                 has_learned = self.step > 0 or self._had_teacher
@@ -415,59 +420,6 @@ class Trainer:
             if config.eval_every:
                 self._evaluator = Evaluator(self.env, self.actor, spare, config, self._folder)
         self._live = LiveRun(spare, self._learner.follow_edits_alone)
-
-    def _start_from(
-        self,
-        teacher: Source | Batches | None,
-        spare: SpareEnvs,
-        ppo: PPO,
-        make: MakeNetworks | None,
-        shows: bool,
-    ) -> PPO:
-        """After cloning, the critic is warmed up in the env, once the run is to go on there."""
-        goes_on = self.step < self.config.steps and self.config.refit_steps != 0
-        with Progress(0, 0, shows and not self._ranks.rank) as self._display:
-            if isinstance(teacher, Batches):
-                self._clone(teacher, spare, ppo)
-            elif teacher is not None:
-                self._distil(teacher, spare, ppo, make, "Distilled the teacher")
-            if self._has_cold_critic and goes_on:
-                self._distil(None, spare, ppo, make, "Warmed up the critic")
-        ppo = PPO(self.actor, self.critic, self.config, self._ranks)
-        ppo.note_distilled()
-        self._has_unsaved_updates = True
-        return ppo
-
-    def _distil(
-        self,
-        teacher: Source | None,
-        spare: SpareEnvs,
-        ppo: PPO,
-        make: MakeNetworks | None,
-        done: str,
-    ) -> None:
-        returns, steps = distiller.start_from(
-            teacher, self.env, spare, ppo, make, self._watch_refit
-        )
-        self._reports.append(Report(None, False, returns, steps))
-        self._has_cold_critic = False
-        self._display.end_refit()
-        self._display.say(f"{done}. {self._reports[-1]}")
-
-    def _clone(self, data: Batches, spare: SpareEnvs, ppo: PPO) -> None:
-        watch = functools.partial(self._display.show_refit, form="cloning {} minibatches")
-        self.metrics = {"step": 0} | distiller.clone_from(data, self.env, spare, ppo, watch)
-        self._has_cold_critic = True
-        self._display.end_refit()
-        held_out = self.metrics["clone_loss_held_out"]
-        rest = (
-            "No episode is left to hold out"
-            if held_out is None
-            else f"On held-out episodes it is {held_out:.4g}"
-        )
-        self._display.say(
-            f"Cloned the data, with a loss of {self.metrics['clone_loss']:.4g}. {rest}."
-        )
 
     def _evaluate_if_due(self, before: int) -> None:
         every = self.config.eval_every
@@ -533,7 +485,7 @@ class Trainer:
         if not self._edits.are_due(due_by := self._edits_due_by):
             return
         for change in self._edits.make_due(self.env.transform, due_by):
-            self._display.say(f"Edited the running chain at step {self.step:,}: {change}.")
+            self._announce_edit(change)
         try:
             self._learner.follow_edits()
         except RefitError:
@@ -551,9 +503,7 @@ class Trainer:
         try:
             with undone_if_raising(self.env):
                 wanted = chain_to_config(parse_chain(request.content, "file"))
-                change = change_chain(self.env.transform, wanted)
-                text = f"Edited the running chain at step {self.step:,}: {change}."
-                self._display.say(text)
+                text = self._announce_edit(change_chain(self.env.transform, wanted))
                 self._learner.follow_edits()
         except FAILURES as error:
             is_applied, text = False, str(error)
@@ -565,6 +515,11 @@ class Trainer:
             self.save()
         if folder is not None:
             request.answer(is_applied, text)
+
+    def _announce_edit(self, change: str) -> str:
+        text = f"Edited the running chain at step {self.step:,}: {change}."
+        self._display.say(text)
+        return text
 
     def _watch_refit(self, steps: int, budget: int) -> None:
         self._display.show_refit(steps, budget)

@@ -26,6 +26,7 @@ from pipeline.train.distilling.student import Student
 from pipeline.train.networks import act, action_key_of, for_networks
 from pipeline.train.ppo import PPO
 from pipeline.train.refits.chains import Chains
+from pipeline.train.refits.raw_steps import unordered
 from pipeline.train.refits.replays import roots_from
 from pipeline.transforms import Compose
 from pipeline.transforms.base import take_statistics
@@ -126,8 +127,7 @@ class _Course:
         """Return the mean squared error of continuous actions, plus the cross-entropy of others."""
         self._chain.eval()
         roots, answers = self._lessons(next(self._groups(episodes)))
-        steps = roots.reshape(-1)[: int(answers.known.sum())]
-        steps.names = [None]
+        steps = unordered(roots)[: int(answers.known.sum())]
         actor, total = self._networks[0], 0.0
         for part in steps.split(_JUDGED_AT_ONCE):
             with evaluating([actor]), interacting(InteractionType.DETERMINISTIC):

@@ -31,6 +31,7 @@ from pipeline.specs.masks import is_continuous
 from pipeline.train.distilling.teachers import Teacher
 from pipeline.train.networks import act, action_key_of, for_networks
 from pipeline.train.refits.edit import Edit
+from pipeline.train.refits.raw_steps import unordered
 from pipeline.train.refits.replays import roots_from
 
 _DRAWS = 8
@@ -120,8 +121,7 @@ class Tutor:
 
     def _ask_networks(self, roots: TensorDict) -> TensorDict:
         actor: Any = self._teacher.policy
-        steps, blocks = roots.reshape(-1), []
-        steps.names = [None]
+        steps, blocks = unordered(roots), []
         size = sum(x[0].numel() for x in flatten(steps).values())
         for block in steps.split(max(_BLOCK_ELEMENTS // size, 1)):
             with interacting(InteractionType.DETERMINISTIC):

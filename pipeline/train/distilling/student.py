@@ -27,6 +27,7 @@ from pipeline.train.distilling.lessons import Answers
 from pipeline.train.networks import action_key_of
 from pipeline.train.ppo import PPO
 from pipeline.train.ranks import Ranks
+from pipeline.train.refits.raw_steps import unordered
 
 _TARGETS, _KNOWN, _VALUE = "_targets", "_known", "_value"
 _MOST_BYTES = 2**30
@@ -112,9 +113,7 @@ class Student:
 
     def _look_at_heads(self, roots: TensorDictBase) -> None:
         """Note how far each continuous action spreads at first, and if it keeps to its bounds."""
-        steps = roots.reshape(-1)
-        steps.names = [None]
-        for key, head in self._heads(steps).items():
+        for key, head in self._heads(unordered(roots)).items():
             if is_continuous(spec := effective(self._specs[key])):
                 self._spreads[key] = (head.sample() - head.sample()).square().mean(0).div(2).sqrt()
                 if (bounds := bounds_of(spec)) and not _reaches_beyond(head, bounds):

@@ -14,7 +14,7 @@ from pipeline.models.fit import writes_memory
 from pipeline.train.networks import for_networks
 from pipeline.train.refits.edit import LEAST_STEPS, Edit
 from pipeline.train.refits.outputs import Networks
-from pipeline.train.refits.raw_steps import made_up_steps, sample_size
+from pipeline.train.refits.raw_steps import made_up_steps, sample_size, unordered
 from pipeline.train.refits.replays import (
     longest_history,
     roots_from,
@@ -73,16 +73,11 @@ class Choice:
             made_up = for_networks(roots_from(plan, make_up()), self._device)
         except (IndexError, RuntimeError, ValueError):  # A transform may refuse what is made up.
             made_up = None
-        return roots, Sets(_at(roots, self._fitted), _at(roots, self._held_out), made_up)
+        single = unordered(roots)
+        return roots, Sets(single[self._fitted], single[self._held_out], made_up)
 
     def judged(self, roots: TensorDict) -> TensorDict:
         """Return the steps for the KL. In a network with memory, errors add up along a row."""
         if not self._remember:
-            return _at(roots, self._held_out)
+            return unordered(roots)[self._held_out]
         return roots[: max(_MOST_IN_SEQUENCES * self._size // roots.shape[1], 1)]
-
-
-def _at(roots: TensorDict, places: torch.Tensor) -> TensorDict:
-    steps = roots.reshape(-1)[places]
-    steps.names = [None]
-    return steps

@@ -44,12 +44,17 @@ def _by_row(leaves: Frame, batch: torch.Size) -> TensorDict:
     return nest({key: x.reshape(shape + x.shape[len(batch) :]) for key, x in leaves.items()}, shape)
 
 
-def single_steps(data: TensorDict) -> TensorDict:
-    """Return the steps without their order, and without fillers."""
+def unordered(data: TensorDictBase) -> TensorDict:
+    """Return the steps along one unnamed dimension, so that no network runs over it as time."""
     steps = data.reshape(-1)
-    steps = steps[steps[VALID][:, 0]] if VALID in steps else steps
     steps.names = [None]
     return steps
+
+
+def single_steps(data: TensorDict) -> TensorDict:
+    """Return the steps without their order, and without fillers."""
+    steps = unordered(data)
+    return steps[steps[VALID][:, 0]] if VALID in steps else steps
 
 
 def sample_size(specs: FrameSpecs) -> int:

@@ -74,9 +74,7 @@ class Checkpoint:
 
     @classmethod
     def load(cls, folder: Folder) -> Checkpoint:
-        file = Path(folder) / FILE_NAME
-        if not file.is_file():
-            raise FileNotFoundError(f"{folder} is not the folder of a run: it has no {FILE_NAME}.")
+        file = file_in(folder, FILE_NAME)
         # One read, because a running trainer may replace the file at any moment.
         content = file.read_bytes()
         with _blaming(file):
@@ -188,6 +186,14 @@ class Checkpoint:
 
     def under(self, prefix: str) -> dict[str, torch.Tensor]:
         return {n.removeprefix(prefix): x for n, x in self.tensors.items() if n.startswith(prefix)}
+
+
+def file_in(run: Folder, name: str) -> Path:
+    """Return the path of a file that every run has, or raise if it is missing."""
+    file = Path(run) / name
+    if not file.is_file():
+        raise FileNotFoundError(f"{run} is not the folder of a run: it has no {name}.")
+    return file
 
 
 def saved_digest(folder: Path) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pipeline.errors import import_extra
 from pipeline.files import check_version, write_atomically
-from pipeline.train.runs.checkpoints import Folder
+from pipeline.train.runs.checkpoints import Folder, file_in
 
 VERSION = 1
 FILE_NAME = "metrics.jsonl"
@@ -24,9 +24,7 @@ def read_metrics(run: Folder) -> list[dict[str, Any]]:
 
     For example, ``read_metrics("runs/cartpole")[-1]["mean_return"]``.
     """
-    file = Path(run) / FILE_NAME
-    if not file.is_file():
-        raise FileNotFoundError(f"{run} is not the folder of a run: it has no {FILE_NAME}.")
+    file = file_in(run, FILE_NAME)
     lines = file.read_bytes().split(b"\n")
     rows = []
     for number, line in enumerate(lines, 1):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pipeline.files import write_atomically
 from pipeline.train.chain_files import read_chain_bytes
-from pipeline.train.runs.checkpoints import FILE_NAME, Folder
+from pipeline.train.runs.checkpoints import FILE_NAME, Folder, file_in
 from pipeline.train.runs.folder import is_locked
 
 _FOLDER, _ASKED, _ANSWERED = "requests", ".chain", ".answer"
@@ -51,8 +51,7 @@ def edit_run(run: Folder, chain: Folder) -> str:
     run, content = Path(run), read_chain_bytes(Path(chain))
     advice = "To make the edit on resuming, pass it to train --resume as --chain."
     if not is_locked(run):
-        if not (run / FILE_NAME).is_file():
-            raise FileNotFoundError(f"{run} is not the folder of a run: it has no {FILE_NAME}.")
+        file_in(run, FILE_NAME)  # A wrong folder gets its own error.
         raise RuntimeError(f"No trainer is running in {run}. {advice}")
     asked = run / _FOLDER / f"{time.time_ns()}-{os.getpid()}{_ASKED}"
     answered = asked.with_suffix(_ANSWERED)

@@ -9,6 +9,7 @@ from gymnasium import spaces
 import pipeline.transforms as T
 from pipeline.envs import GymWrapper, SerialEnv, TransformedEnv
 from pipeline.errors import NonFiniteError
+from pipeline.models import make_actor_critic
 from pipeline.train import TrainConfig, Trainer, export_policy, load_policy
 from tests.toys import Sampling
 from tests.train.replays import sharpen, taped
@@ -175,6 +176,17 @@ def test_a_mask_that_allows_nothing_gives_no_action(tmp_path):
     for mask, action in ([0, 0, 1, 0], 2), ([0, 0, 0, 0], -(2**63)):
         outputs = file.step(file.inputs | {"observation.action_mask": np.int8(mask)})
         assert (outputs["action"], outputs["valid"]) == (action, any(mask))
+
+
+def test_a_tuple_of_masks_is_followed_and_checked(tmp_path):
+    masks = spaces.Tuple([spaces.MultiBinary(2), spaces.MultiBinary(3)])
+    env = TransformedEnv(Sampling(spaces.Dict(action_mask=masks), spaces.MultiDiscrete([2, 3])))
+    export_policy(env, tmp_path / "a.pt2", policy=make_actor_critic(env)[0])
+    file = File(tmp_path / "a.pt2")
+    inputs = file.inputs | {"observation.action_mask.0": np.int8([0, 1])}
+    outputs = file.step(inputs | {"observation.action_mask.1": np.int8([0, 0, 1])})
+    assert outputs["action"].tolist() == [1, 2] and outputs["valid"]
+    assert not file.step(inputs | {"observation.action_mask.1": np.int8([0, 0, 0])})["valid"]
 
 
 class MaskedByMethod(Bandit):

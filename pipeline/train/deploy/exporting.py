@@ -262,7 +262,8 @@ class _NamedStep(nn.Module):
         faults += [x.isnan() for x in used.values() if x.is_floating_point()]
         if isinstance(program.actor, Actor):
             for mask in program.actor.masks.values():
-                faults.append(mask.faults(nest({mask.key: used[mask.key].float()[None]}, (1,))))
+                flags = {key: used[key].float()[None] for key in mask.leaves}
+                faults.append(mask.faults(nest(flags, (1,))))
         return ~torch.stack([torch.tensor(False), *(each.any() for each in faults)]).any()
 
     def _from_env(self, leaf: Leaf, value: Tensor) -> Tensor:

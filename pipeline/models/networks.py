@@ -44,18 +44,29 @@ def make_actor_critic(
     ``ActionMask``, allows. The critic writes ``state_value``. If both read the same entries, they
     share the convolutions for images; they share nothing else.
 
+    Numbers go in as they are, and choices as one-hots. An image of at least 36 by 36 goes through
+    convolutions, and so does a stack of colour frames such as ``(2, 3, 64, 64)``. A uint8 image is
+    divided by 255, and any other by its upper bound if that is above 16 and not that of a symmetric
+    clip. Raw pixels without an upper bound are refused.
+
+    A continuous action has a Gaussian whose deviation is learned, and is the same in every state.
+    It starts in the middle of the bounds that the chain clips to, so a new policy explores the
+    whole of a range such as 15 to 30. The simulator gets each draw clamped to its space.
+
     Args:
         env: An env, or its ``specs``.
         in_keys: The observations that both read; by default all but ``"episode_reward"``. By
-            default the actor also leaves out ``"critic"`` and ``"privileged_state"``, and both
-            leave out the ``"state"`` of a world of agents.
+            default the actor also leaves out ``"critic"`` and ``"privileged_state"``, in which
+            simulators put what no real robot can measure. Both leave out the ``"state"`` of a world
+            of agents.
         hidden_sizes: Widths of the layers; by default ``(64, 64)``, and none after images.
         initial_std: The first standard deviation of continuous actions, where 1 is half the
             distance between the action's bounds.
         actor_keys, critic_keys: What one of the two reads, in place of ``in_keys``.
         memory: ``"gru"`` or ``"lstm"`` gives each network a recurrent layer of ``memory_size``
             before the others. ``env`` must be a ``TransformedEnv``, and then carries their states.
-        squash: Pass continuous actions through tanh, so that they stay within their bounds.
+        squash: Pass continuous actions through tanh, and stretch them to their bounds, which must
+            be finite.
         activation: ``"tanh"``, ``"relu"``, ``"elu"``, ``"silu"`` or ``"gelu"``.
 
     >>> from pipeline.envs import GymEnv

@@ -149,6 +149,9 @@ class GRUModule(Recurrent):
     ``"time"`` dimension it runs over that, from the state stored at step 0 and again from each
     episode's first frame, so gradients flow through time.
 
+    Take whole rows, or slices of them, for minibatches. Flattened data has no ``"time"``, so each
+    step starts from its stored state and gets only one step's gradient.
+
     Args:
         in_key, out_key: The input, ``[*batch, input_size]``, and the output.
         state_key: The state. Each module in one env needs a key of its own.

@@ -22,7 +22,9 @@ def carry_memory(env: TransformedEnv, *networks: nn.Module) -> None:
 
     The state is cleared with each episode. It is added after the chain, so ``env.transform`` stays
     as it is and can be edited freely. A rollout runs those of the networks that its policy leaves
-    out, such as a critic, so that their states move on too. ``GRUModule`` has an example.
+    out, such as a critic, so that their states move on too.
+
+    The trainer calls this for its networks. ``GRUModule`` has an example.
     """
     if not isinstance(env, TransformedEnv):
         raise TypeError(

@@ -47,6 +47,43 @@ NETWORK_OPTIONS = [x.name for x in fields(NetworkOptions) if x.name not in _KEPT
 class TrainConfig:
     """What to train, and how. An option left at ``None`` gets a value that suits the env.
 
+    ``make_actor_critic`` describes the options of the default networks. With ``memory`` they learn
+    through time, in minibatches of ``minibatch_size // rollout_steps`` envs, and at least one.
+
+    **Seeds.** ``seed`` also covers the networks' first weights, and each worker seeds its own
+    global generators from it. A run repeats exactly on the same machine. The number of workers
+    changes the result only if the envs draw from a global generator.
+
+    **The size of an update.** With ``target_kl``, the learning rate adapts after each minibatch, as
+    in rsl_rl. It is divided by 1.5 if the KL from the collecting policy is above twice the target,
+    and multiplied by 1.5 if that is below half. It stays between 0.00001 and 0.01. The KL is
+    estimated from the probability ratios, so this works for any actor.
+
+    **Logging.** The entries in ``log_info`` do not become inputs of the networks. The name of a
+    dict, such as ``log`` in Isaac Lab and mjlab, logs every number in it. A name that never shows
+    up gets a warning at the end of the run.
+
+    **Compiling.** ``compile`` takes some seconds at the start, and needs a C++ compiler on the CPU.
+    For the default networks, the loss and its gradient become one graph. On the CPU a small default
+    actor samples in NumPy either way, which is quicker still. If a network assigns a parameter's
+    ``data``, the loss runs uncompiled, with a warning. On a GPU, the host waits a few times in an
+    update, however many steps and minibatches that has, but none of this has been run on one yet.
+    To compile the chain and the simulator too, call ``trainer.env.compile()``.
+
+    **Refitting.** ``refit_steps`` is the budget of one refit, measuring included. By default it is
+    50,000, or 1,000 for each env if that is more. In a run that had no teacher, the default is at
+    most four times ``steps``, and at least 2,000. Episodes are never cut short, and the student
+    always gets a third of the budget, so a small one can be overrun. If an episode alone outlasts
+    it, no return is measured and the student is kept. With 0, the fold is kept unmeasured, and only
+    the episodes that a resumed run needs for it are played. With ``refit=False`` the networks stay
+    as they are, whatever their inputs and actions now mean, so an edit has to leave those with the
+    same keys, shapes and kinds.
+
+    **Cloning.** Without ``clone_epochs``, it takes 120 passes over the data, or 10 for images, but
+    at least 2,000 minibatches. It stops at 40,000 minibatches, or after one pass if that takes
+    more. The data goes through the chain anew in each of 20 rounds, so a ``RandomCrop`` gives each
+    step 20 crops. A dataset that is too large for one round is spread over them.
+
     >>> TrainConfig("CartPole-v1", steps=50_000, learning_rate=1e-3).steps
     50000
     """
@@ -132,7 +169,7 @@ class TrainConfig:
     refit: bool = True
     """Carry the policy over each edit of the chain: fold it, and distil what that loses."""
     refit_max_kl: float | None = None
-    """Refuse an edit if the folded policy has a larger KL than this from the one before."""
+    """Refuse an edit, before any distilling, if its fold has a larger KL from the old policy."""
     ray: bool = False
     """Step the envs on Ray: in as many actors as workers, or else as the cluster has cores."""
     refit_steps: int | None = None

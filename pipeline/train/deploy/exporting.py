@@ -73,14 +73,19 @@ def export_policy(
     and output. For example, ``export_policy("runs/cartpole", "cartpole.onnx")["inputs"]``.
 
     The file is first run beside the live policy. If they differ, ``out`` stays as it was.
+    ``batch``, ``float32`` and ``metadata`` combine, and work for both kinds of file.
 
     Args:
         run: The folder of a run, or for a loop of your own the env with its chain.
         networks, transform: For a folder, as for ``load_policy``.
         policy: For an env, the policy that acts in it, as ``rollout`` takes it.
         batch: Serve this many robots or agents in one call, or with ``"any"`` any number. Each
-            input and output then has a first dimension, whose rows have episodes of their own.
-        float32: Use float32 wherever the env or the chain has float64, in inputs and outputs too.
+            input and output then has a first dimension, and each row has its own ``is_first``,
+            state and ``valid``. With ``"any"``, the manifest has ``"batch"`` for that size.
+        float32: Leave no float64 in the file, nor in its inputs and outputs, for runtimes that have
+            none. Float32 has about seven digits, which are too few for an observation that varies
+            by far less than its size, such as a map coordinate. So the export is refused if
+            rounding could move a shifted or normalised value by more than 0.01.
         metadata: Anything that JSON can hold, by name, such as joint names. It becomes the
             manifest's ``"metadata"``.
     """

@@ -38,6 +38,7 @@ def refit(
     If the old inputs are an affine function of the new, the networks give the same outputs as
     before. Otherwise they get the best fit, and the result says how much was lost, as its
     ``unexplained`` and ``kl``. A default actor also follows actions that are rescaled or reordered.
+    Unlike the trainer, it takes no env steps and does not distil.
 
     Args:
         data: A recent rollout of ``env``, which must have ``keep_raw=True``. The refit is judged on
@@ -45,7 +46,9 @@ def refit(
         networks: The actor, the critic and any others. Each has to begin with linear,
             convolutional or recurrent layers.
         optimizer: One or several, whose state follows.
-        max_kl: The largest KL from the old policy to the new one that is accepted.
+        max_kl: The largest KL from the old policy to the new one that is accepted. If no network
+            gives a distribution, as with Q-networks, there is no KL, and any loss is refused unless
+            this is ``math.inf``.
 
     Raises:
         ValueError: If the edit is refused. The chain and the networks are then as they were.

@@ -44,18 +44,29 @@ def make_actor_critic(
     ``ActionMask``, allows. The critic writes ``state_value``. If both read the same entries, they
     share the convolutions for images; they share nothing else.
 
+    Numbers go in as they are, and choices as one-hots. An image of at least 36 by 36 goes through
+    convolutions, and so does a stack of colour frames such as ``(2, 3, 64, 64)``. A uint8 image is
+    divided by 255, and any other by its upper bound if that is above 16 and not that of a symmetric
+    clip. Raw pixels without an upper bound are refused.
+
+    A continuous action has a Gaussian whose deviation is learned, and is the same in every state.
+    It starts in the middle of the bounds that the chain clips to, so a new policy explores the
+    whole of a range such as 15 to 30. The simulator gets each draw clamped to its space.
+
     Args:
         env: An env, or its ``specs``.
         in_keys: The observations that both read; by default all but ``"episode_reward"``. By
-            default the actor also leaves out ``"critic"`` and ``"privileged_state"``, and both
-            leave out the ``"state"`` of a world of agents.
+            default the actor also leaves out ``"critic"`` and ``"privileged_state"``, in which
+            simulators put what no real robot can measure. Both leave out the ``"state"`` of a world
+            of agents.
         hidden_sizes: Widths of the layers; by default ``(64, 64)``, and none after images.
         initial_std: The first standard deviation of continuous actions, where 1 is half the
             distance between the action's bounds.
         actor_keys, critic_keys: What one of the two reads, in place of ``in_keys``.
         memory: ``"gru"`` or ``"lstm"`` gives each network a recurrent layer of ``memory_size``
             before the others. ``env`` must be a ``TransformedEnv``, and then carries their states.
-        squash: Pass continuous actions through tanh, so that they stay within their bounds.
+        squash: Pass continuous actions through tanh, and stretch them to their bounds, which must
+            be finite.
         activation: ``"tanh"``, ``"relu"``, ``"elu"``, ``"silu"`` or ``"gelu"``.
 
     >>> from pipeline.envs import GymEnv
@@ -88,7 +99,13 @@ def make_actor_critic(
 def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, critic: Critic) -> None:
     """Raise unless networks that have yet to be trained are what the options ask for."""
     _check_options_apply(options, actor, critic)
-    for step in _steps_that_take_all(env) if options.actor_keys is None else ():
+    if options.actor_keys is None:
+        _check_nothing_privileged_is_joined(env)
+    check_masks_are_followed(env, actor.masks)
+
+
+def _check_nothing_privileged_is_joined(env: EnvBase) -> None:
+    for step in _steps_that_take_all(env):
         privileged = [key for key in step.reads if is_privileged(step.before, key)]
         if privileged and isinstance(step.transform, CatTensors):
             raise ValueError(
@@ -96,7 +113,6 @@ def check_new_networks(env: EnvBase, options: NetworkOptions, actor: Actor, crit
                 "when its file has an earlier version. Give it in_keys, or write "
                 '"version": 3 there.'
             )
-    check_masks_are_followed(env, actor.masks)
 
 
 def _steps_that_take_all(env: EnvBase) -> list[Step]:
@@ -147,10 +163,8 @@ def build_networks(specs: FrameSpecs, options: NetworkOptions) -> tuple[Actor, C
             )
         return {leaf: Input.of(specs[leaf], options.reads_stacked_images) for leaf in leaves}
 
-    for_actor, for_critic = (
-        inputs(options.actor_keys, measurable),
-        inputs(options.critic_keys, every),
-    )
+    for_actor = inputs(options.actor_keys, measurable)
+    for_critic = inputs(options.critic_keys, every)
     encoder = Encoder(for_actor)
     actor = Actor(encoder, specs, options)
     is_shared = list(for_actor) == list(for_critic) and not options.separate_encoders

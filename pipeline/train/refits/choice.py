@@ -14,7 +14,7 @@ from pipeline.models.fit import writes_memory
 from pipeline.train.networks import for_networks
 from pipeline.train.refits.edit import LEAST_STEPS, Edit
 from pipeline.train.refits.outputs import Networks
-from pipeline.train.refits.raw_steps import made_up_steps, sample_size
+from pipeline.train.refits.raw_steps import made_up_steps, sample_size, unordered
 from pipeline.train.refits.replays import (
     longest_history,
     roots_from,
@@ -49,10 +49,8 @@ class Choice:
         self.are_true = bool(with_history.sum() >= LEAST_STEPS)
         if self.are_true:
             self.counted = with_history
-        self._size, places = (
-            sample_size(acting.before),
-            self.counted.flatten().nonzero()[:, 0].cpu(),
-        )
+        self._size = sample_size(acting.before)
+        places = self.counted.flatten().nonzero()[:, 0].cpu()
         chosen = places[torch.randperm(len(places))[: self._size]]
         self._fitted, self._held_out = chosen.tensor_split([len(chosen) * 3 // 4])
         self._remember = any(map(writes_memory, networks))
@@ -75,16 +73,11 @@ class Choice:
             made_up = for_networks(roots_from(plan, make_up()), self._device)
         except (IndexError, RuntimeError, ValueError):  # A transform may refuse what is made up.
             made_up = None
-        return roots, Sets(_at(roots, self._fitted), _at(roots, self._held_out), made_up)
+        single = unordered(roots)
+        return roots, Sets(single[self._fitted], single[self._held_out], made_up)
 
     def judged(self, roots: TensorDict) -> TensorDict:
         """Return the steps for the KL. In a network with memory, errors add up along a row."""
         if not self._remember:
-            return _at(roots, self._held_out)
+            return unordered(roots)[self._held_out]
         return roots[: max(_MOST_IN_SEQUENCES * self._size // roots.shape[1], 1)]
-
-
-def _at(roots: TensorDict, places: torch.Tensor) -> TensorDict:
-    steps = roots.reshape(-1)[places]
-    steps.names = [None]
-    return steps

@@ -19,12 +19,13 @@ __all__ = ["from_sb3", "from_torchrl", "to_rsl_rl", "to_sb3", "to_torchrl"]
 def to_sb3(env: EnvBase) -> Any:
     """Return a Stable-Baselines3 ``VecEnv`` that steps ``env``, with a row for each env or agent.
 
-    Several observations make a flat Dict, with slashes in nested names. A mask is no observation,
-    and is given as ``action_masks()``. ``info["episode"]`` has the simulator's own return.
+    Several observations make a flat Dict, with slashes in nested names. It leaves out
+    ``"episode_reward"``, ``"reward_vector"`` and a mask, which is given as ``action_masks()``.
+    ``info["episode"]`` has the simulator's own return.
 
     If the chain normalises, the result is a ``VecNormalize`` that leaves the work to the chain. So
-    a replay buffer samples with the newest statistics, ``EvalCallback`` copies them to its env, and
-    ``save(path)`` writes ``env.state_dict()`` with ``torch.save``.
+    a replay buffer samples with the newest statistics, and ``EvalCallback`` copies them to its env.
+    Its ``save(path)`` writes what ``env.load_state_dict(torch.load(path))`` takes.
 
     >>> from pipeline.envs import GymEnv
     >>> to_sb3(GymEnv("CartPole-v1", num_envs=8)).reset().shape
@@ -58,6 +59,8 @@ def to_torchrl(env: EnvBase) -> Any:
 
     Its transitions have ``"raw"`` if ``env`` keeps that. Its ``state_dict``, and so a
     ``Collector``'s, has the chain's statistics. Add TorchRL's transforms with ``append_transform``.
+    They are no part of the chain, and so of no export. Closing it, as a ``Collector`` does when it
+    ends, closes ``env``.
 
     >>> from pipeline.envs import GymEnv
     >>> to_torchrl(GymEnv("CartPole-v1")).rollout(3)["next", "done"].dtype
@@ -73,7 +76,8 @@ def from_torchrl(env: Any, **options: Any) -> TensorEnv:
     """Return a TorchRL env as one of this library, with the same batch shape and observations.
 
     One-hots become integers. A group of agents becomes a further batch dimension, and its entries
-    lose the group's name. Whatever transforms ``env`` has count as a part of the simulator.
+    lose the group's name. Whatever transforms ``env`` has count as a part of the simulator, and are
+    neither saved nor exported.
 
     Args:
         options: ``observation_keys``, ``reward_vector_size`` and ``repeat_last_observation``, as
@@ -90,7 +94,7 @@ def from_torchrl(env: Any, **options: Any) -> TensorEnv:
 
 
 def to_rsl_rl(env: EnvBase) -> Any:
-    """Return an rsl_rl ``VecEnv`` that steps a batch, and has a group for each observation.
+    """Return an rsl_rl ``VecEnv`` that steps a batch, and has a float32 group for each observation.
 
     Its extras are ``"time_outs"``, ``"final_obs"``, and the simulator's ``"log"``. On a device, a
     step reads no value on the host. ``policy_of(runner)`` gives the actor for ``export_policy``.

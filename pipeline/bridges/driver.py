@@ -10,7 +10,7 @@ from pipeline.engine.node import Node
 from pipeline.engine.plan import Plan, resolve
 from pipeline.envs import EnvBase
 from pipeline.envs.backends.source import source_of
-from pipeline.envs.base import core_of
+from pipeline.envs.base import check_is_env, core_of
 from pipeline.envs.core import Prepared
 from pipeline.envs.layout import Layout
 from pipeline.keys import DONE, Key
@@ -32,8 +32,7 @@ class Driver:
     """
 
     def __init__(self, env: EnvBase, library: str, check_learner: Callable[[], None]) -> None:
-        if not isinstance(env, EnvBase):
-            raise TypeError(f"Expected an env of this library, but got {env!r:.80}.")
+        check_is_env(env)
         self.env, self.core = env, core_of(env)
         self._library, self._check_learner = library, check_learner
         source_of(self.core).avoid_fillers()
@@ -58,6 +57,9 @@ class Driver:
                     "from the steps that it does not take. Train on this env with the Trainer."
                 )
 
+    def check_at_next_step(self) -> None:
+        self._checked = None
+
     def check(self) -> None:
         self._checked, prepared = None, self.core.prepare()
         if prepared.layout is not self.layout:
@@ -74,14 +76,14 @@ class Driver:
                     "that. Undo the edit, or make a new bridge and a new learner."
                 )
 
-    def check_not_normalised(self, keys: Iterable[Key], theirs: str, advice: str) -> None:
+    def check_not_normalised(self, keys: Iterable[Key], theirs: str) -> None:
         """Raise if the chain normalises one of the entries that ``theirs`` does."""
         makers = makers_in(whole_plan(self.env))
         for key in keys:
             if ours := [each for each in makers.get(key, ()) if isinstance(each, NORMALISERS)]:
                 raise ValueError(
                     f"{theirs} would normalise {key!r} again, after the chain's "
-                    f"{type(ours[0]).__name__}. {advice}"
+                    f"{type(ours[0]).__name__}. Leave out one of the two."
                 )
 
     def __getstate__(self) -> dict[str, object]:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from rsl_rl.env import VecEnv
+from rsl_rl.runners import OffPolicyRunner
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
@@ -15,7 +17,11 @@ from pipeline.envs.backends.attributes import unwrapped
 from pipeline.envs.backends.source import simulators_have, source_of
 from pipeline.envs.backends.vector import VectorSource
 from pipeline.keys import DONE, NEXT, REWARD, TERMINATED, Key, nest
+from pipeline.specs import FrameSpecs
+from pipeline.specs.frame import chosen_actions
 from pipeline.specs.masks import is_continuous
+from pipeline.train.deploy.imported import Imported
+from pipeline.transforms import Compose
 
 _FOR_THE_LOGGER = ("log", "episode", "images")
 
@@ -37,11 +43,23 @@ class RslRlEnv(VecEnv):
         self.cfg = self._of_simulator("cfg") if simulators_have(driver.core, "cfg") else {}
 
     def _check_learner(self) -> None:
-        algorithms = (x.alg for _, x in callers("rsl_rl") if hasattr(x, "alg"))
-        for model in (each for algorithm in algorithms for each in vars(algorithm).values()):
+        for _, runner in callers("rsl_rl"):
+            if hasattr(runner, "alg"):
+                self._check_normalisers(runner.alg)
+                if isinstance(runner, OffPolicyRunner) and self._driver.core.origin().learns:
+                    raise ValueError(
+                        "The chain is learning, so the steps in rsl_rl's replay buffer would go "
+                        "stale. Fit the chain or run it for a while, and freeze() it."
+                    )
+
+    def _check_normalisers(self, algorithm: Any) -> None:
+        networks = [each for each in vars(algorithm).values() if isinstance(each, nn.Module)]
+        model: Any
+        for model in (part for network in networks for part in network.modules()):
             if getattr(model, "obs_normalization", False):
-                advice = "Set obs_normalization to False, or leave out that transform."
-                self._driver.check_not_normalised(model.obs_groups, "A model of rsl_rl", advice)
+                self._driver.check_not_normalised(model.obs_groups, "rsl_rl's obs_normalization")
+        if getattr(algorithm, "reward_normalization", False):
+            self._driver.check_not_normalised([REWARD], "rsl_rl's reward_normalization")
 
     def get_observations(self) -> TensorDict:
         self._driver.check()
@@ -55,6 +73,8 @@ class RslRlEnv(VecEnv):
 
     def step(self, actions: Tensor) -> tuple[TensorDict, Tensor, Tensor, dict[str, Any]]:
         self._driver.check_step()
+        if actions.shape != (shape := (self.num_envs, self.num_actions)):
+            raise ValueError(f"The actions must have shape {shape}, not {tuple(actions.shape)}.")
         data = nest({self._action: actions.reshape(self._action_shape)}, self._env.batch_size)
         transition, root = self._env.step_and_maybe_reset(data)
         after = transition[NEXT]
@@ -63,9 +83,7 @@ class RslRlEnv(VecEnv):
         return self._seen(root), after[REWARD].flatten(), after[DONE].flatten(), extras
 
     def _seen(self, data: TensorDictBase) -> TensorDict:
-        specs = self._driver.layout.specs
-        groups = {key: data[key].reshape(self.num_envs, *specs[key].shape) for key in self._groups}
-        return nest(groups, [self.num_envs])
+        return _as_groups(data, self._groups)
 
     def _logs(self) -> dict[str, Any]:
         """Return those of the step, and of any reset that followed it."""
@@ -110,23 +128,28 @@ class RslRlEnv(VecEnv):
             raise ValueError(
                 f"The {type(actor).__name__} keeps its memory inside, where no export can reach it."
             )
-        return _Policy(actor, self._action, self._driver.layout.specs[self._action].shape)
+        origin = self._driver.core.origin()
+        return _Policy(actor, origin.specs, Compose(*origin.chains))
 
 
-class _Policy(nn.Module):
-    def __init__(self, actor: Any, action: Key, shape: tuple[int, ...]) -> None:
-        super().__init__()
+def _as_groups(data: TensorDictBase, keys: Sequence[Key]) -> TensorDict:
+    rows = data.numel()
+    groups = {key: data[key].reshape((rows, *data[key].shape[data.ndim :])).float() for key in keys}
+    return nest(groups, [rows])
+
+
+class _Policy(Imported):
+    def __init__(self, actor: Any, specs: FrameSpecs, chain: Compose) -> None:
+        super().__init__(specs, chain)
         # The distribution of its last update cannot be copied, and the mean does not need it.
         last = getattr(actor.distribution, "__dict__", {}).values()
         self.actor = copy.deepcopy(actor, {id(x): None for x in last if hasattr(x, "rsample")})
-        self.in_keys = [*actor.obs_groups, *getattr(actor, "obs_groups_2d", ())]
-        self.out_keys, self._shape = [action], shape
         self.requires_grad_(False).eval()
+        after = chain.transform_specs(specs)
+        self.in_keys = [*actor.obs_groups, *getattr(actor, "obs_groups_2d", ())]
+        self.out_keys = chosen_actions(after)
+        self._shape = after[self.out_keys[0]].shape
 
     def forward(self, root: TensorDictBase) -> TensorDictBase:
-        rows = root.numel()
-        groups = {
-            key: root[key].reshape(rows, *root[key].shape[root.ndim :]) for key in self.in_keys
-        }
-        action = self.actor(nest(groups, [rows]))
+        action = self.actor(_as_groups(root, self.in_keys))
         return root.set(self.out_keys[0], action.reshape(root.shape + self._shape))

@@ -13,6 +13,8 @@ import torch
 from gymnasium import spaces
 from stable_baselines3.common import vec_env as sb3
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from tensordict import TensorDictBase
@@ -45,7 +47,8 @@ _CHANNELS_FIRST = [-1, -3, -2]
 
 
 def chain_and_policy(model: BaseAlgorithm, vec_env: sb3.VecEnv | None) -> tuple[Compose, Imported]:
-    if not isinstance(model, BaseAlgorithm) or hasattr(model.policy, "lstm_actor"):
+    kinds = OnPolicyAlgorithm, OffPolicyAlgorithm
+    if not isinstance(model, kinds) or hasattr(model.policy, "lstm_actor"):
         raise TypeError(
             "from_sb3 takes a PPO, A2C, SAC, TD3, DQN or MaskablePPO, but got a "
             f"{type(model).__name__}."
@@ -59,6 +62,12 @@ def chain_and_policy(model: BaseAlgorithm, vec_env: sb3.VecEnv | None) -> tuple[
     while isinstance(base, sb3.VecEnvWrapper):
         wrappers, base = [base, *wrappers], base.venv
 
+    if _was_normalised(model) and not any(isinstance(x, sb3.VecNormalize) for x in wrappers):
+        raise ValueError(
+            "The model was trained behind a VecNormalize or a chain that normalises, and this "
+            "VecEnv has neither. Load the statistics that were saved with it."
+        )
+    _check_gymnasium_wrappers(base)
     is_ours = isinstance(base, SB3Env)
     specs, members, names = _under_bridge(base) if is_ours else _under_sb3(base, model)
     for wrapper in wrappers:
@@ -70,6 +79,13 @@ def chain_and_policy(model: BaseAlgorithm, vec_env: sb3.VecEnv | None) -> tuple[
     scales = model.policy.squash_output and not is_ours
     chain = Compose(*members, *([ActionScaling()] if scales else [])).freeze()
     return chain, _Policy(model, specs, chain, names, chain_scales=scales)
+
+
+def _was_normalised(model: BaseAlgorithm) -> bool:
+    """Of saved models, only one that learns on policy shows it, by having kept an original."""
+    has_original = vars(model).get("_last_original_obs") is not None
+    is_shown = has_original and isinstance(model, OnPolicyAlgorithm)
+    return is_shown or model.get_vec_normalize_env() is not None
 
 
 def _under_bridge(base: SB3Env) -> tuple[FrameSpecs, list[Transform], Names]:
@@ -84,7 +100,6 @@ def _under_bridge(base: SB3Env) -> tuple[FrameSpecs, list[Transform], Names]:
 
 
 def _under_sb3(base: sb3.VecEnv, model: BaseAlgorithm) -> tuple[FrameSpecs, list[Transform], Names]:
-    _check_gymnasium_wrappers(base)
     space, top = base.observation_space, observation_key(base.observation_space)
     observed = codec_for(space, top, False).specs
     if _takes_masks(model):

@@ -9,14 +9,13 @@ from stable_baselines3.common.vec_env import VecNormalize
 from pipeline.bridges.driver import Driver, callers, makers_in, whole_plan
 from pipeline.bridges.sb3_replay import Renormalising
 from pipeline.bridges.sb3_spaces import Observations
-from pipeline.bridges.scalings import Scalings
+from pipeline.bridges.scalings import FREEZE, Scalings, scalings_of
 from pipeline.engine.node import is_learning
 from pipeline.envs.transformed import steps_around
 from pipeline.keys import REWARD, Key
 from pipeline.transforms import DeviceCastTransform, DTypeCastTransform
 
 _ACHIEVED, _DESIRED = "achieved_goal", "desired_goal"
-_FREEZE = "Or fit the chain or run it for a while, and freeze() it."
 
 
 def check_callers(driver: Driver, observations: Observations) -> None:
@@ -25,7 +24,7 @@ def check_callers(driver: Driver, observations: Observations) -> None:
             names = caller.norm_obs_keys or observations.names
             keys = [key for name, key in observations.names.items() if name in names]
             keys = [*(keys if caller.norm_obs else ()), *([REWARD] if caller.norm_reward else ())]
-            driver.check_not_normalised(keys, "VecNormalize", "Leave out one of the two.")
+            driver.check_not_normalised(keys, "VecNormalize")
         elif isinstance(caller, OffPolicyAlgorithm):
             return _check_replay(driver, caller)
 
@@ -42,22 +41,15 @@ def _check_replay(driver: Driver, model: OffPolicyAlgorithm) -> None:
     if driver.core.source.origin().learns:
         raise ValueError(
             "A chain inside the batch is learning, so the steps in a replay buffer would go stale. "
-            f"Put that chain around the batch. {_FREEZE}"
+            f"Put that chain around the batch. {FREEZE}"
         )
-    driver.core.build()
-    scalings = Scalings(steps)
+    scalings = scalings_of(driver.env)
     if not restores and any(is_learning(step.transform) for step in steps):
         raise ValueError(
             "The chain is learning, so the steps in a replay buffer would go stale. Give the "
-            f"learner a new to_sb3(env), without a VecNormalize around it. {_FREEZE}"
+            f"learner a new to_sb3(env), without a VecNormalize around it. {FREEZE}"
         )
-    for key, step in scalings.irreversible:
-        if is_learning(step.transform):
-            raise ValueError(
-                f"The {step.name} is learning, and cannot be undone in {key!r}, so the steps in a "
-                "replay buffer would go stale. Let a VecNorm or a RewardNorm be the last to change "
-                f"those values. {_FREEZE}"
-            )
+    scalings.check_all_can_be_undone()
     if isinstance(model.replay_buffer, HerReplayBuffer):
         _check_goals(driver, scalings if restores else None)
 
@@ -70,8 +62,8 @@ def _check_goals(driver: Driver, scalings: Scalings | None) -> None:
     for key in _ACHIEVED, _DESIRED, REWARD:
         casts = DTypeCastTransform, DeviceCastTransform
         changers = [each for each in makers.get(key, ()) if not isinstance(each, casts)]
-        is_undone = scalings is not None and key in scalings.keys
-        if len(changers) > is_undone:
+        undone = 1 if scalings is not None and key in scalings.numbers else 0
+        if len(changers) > undone:
             raise ValueError(
                 f"HerReplayBuffer computes rewards from the simulator's own goals, but the chain's "
                 f"{' and '.join(type(x).__name__ for x in changers)} changes {key!r}. Keep it to "

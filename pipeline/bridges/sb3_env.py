@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -27,6 +27,8 @@ from pipeline.envs.batches.serial import own_reward, replaces_non_finite
 from pipeline.envs.infos import Info, Infos, info_rows
 from pipeline.keys import ACTION_MASK, DONE, REWARD, TERMINATED, Frame, flatten
 
+_MONITORS = ("Monitor", "RecordEpisodeStatistics")
+
 
 def vec_env_of(env: EnvBase) -> VecEnv:
     vec_env = SB3Env(env)
@@ -35,13 +37,7 @@ def vec_env_of(env: EnvBase) -> VecEnv:
 
 
 class SB3Env(VecEnv):
-    """What ``to_sb3`` gives.
-
-    Attributes:
-        before_reset: Is called between a step and the reset of the rows that it has ended.
-    """
-
-    before_reset: Callable[[], None] | None = None
+    """What ``to_sb3`` gives."""
 
     def __init__(self, env: EnvBase) -> None:
         self.driver = driver = Driver(env, "SB3", self._check_learner)
@@ -52,6 +48,9 @@ class SB3Env(VecEnv):
         self._returns, self._lengths = np.zeros(rows), np.zeros(rows, np.int64)
         self._start = time.time()
         super().__init__(rows, self.observations.space, action_space_of(driver.layout.specs))
+        self._forgives, self._actions = False, np.zeros(0)
+        # One inside knows the true ends of episodes, where a wrapper adds others.
+        self._has_monitor = any(f"<{kind}<" in self._names()[0] for kind in _MONITORS)
         with contextlib.suppress(AttributeError):
             self.metadata = self.metadata | dict(self.get_attr("metadata", 0)[0])
 
@@ -101,13 +100,12 @@ class SB3Env(VecEnv):
             # A simulator that has reset a row by itself has put its last info under "final_info".
             last = infos[row].get("final_info", infos[row])
             episode = {"r": self._returns[row].item(), "l": self._lengths[row].item(), "t": seconds}
-            infos[row] = {"episode": episode, **last, "TimeLimit.truncated": not terminated[row]}
+            last = last if self._has_monitor else {"episode": episode, **last}
+            infos[row] = {**last, "TimeLimit.truncated": not terminated[row]}
             infos[row]["terminal_observation"] = self.observations.row(seen, row)
         self._returns[dones] = self._lengths[dones] = 0
 
     def _reset_ended(self, after: Frame, dones: np.ndarray) -> Any:
-        if self.before_reset is not None:
-            self.before_reset()
         if self._stepper.has_own_methods:
             mask: Any = {"_reset": as_tensor(after[DONE])}
             root = flatten(self._env.reset(mask))
@@ -161,8 +159,14 @@ class SB3Env(VecEnv):
         self, wrapper_class: type[gym.Wrapper[Any, Any, Any, Any]], indices: VecEnvIndices = None
     ) -> list[bool]:
         """It does the work of a ``Monitor`` itself."""
-        names = self._by_row(self._env.call("__str__"), indices)
-        return [wrapper_class is Monitor or f"<{wrapper_class.__name__}<" in x for x in names]
+        name = f"<{wrapper_class.__name__}<"
+        return [wrapper_class is Monitor or name in each for each in self._names(indices)]
+
+    def _names(self, indices: VecEnvIndices = None) -> list[str]:
+        """Gymnasium prints an env with all its wrappers, as in ``<Outer<Inner<Env>>>``."""
+        if not self.has_attr("__str__"):
+            return ["" for _ in self._get_indices(indices)]
+        return self._by_row(self._env.call("__str__"), indices)
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         images = self._env.call("render")

@@ -12,99 +12,109 @@ import torch
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
+from pipeline.bridges.originals import Originals
 from pipeline.bridges.sb3_spaces import joined, parts_of
-from pipeline.bridges.scalings import Scaling, Scalings
-from pipeline.envs.core import Prepared
-from pipeline.envs.transformed import steps_around
+from pipeline.bridges.scalings import Scaling, scalings_of
 from pipeline.files import write_atomically
-from pipeline.keys import REWARD, Key
+from pipeline.keys import REWARD, Frame, Key
 
-Moment = dict[Key, Scaling]
-_SWITCHES = ("training", "norm_obs", "norm_reward")
+_SETTINGS = ("training", "norm_obs", "norm_reward", "clip_obs", "clip_reward", "gamma", "obs_rms")
 _LAST = "terminal_observation"
 
 
 class Renormalising(VecNormalize):
-    """It passes steps on as they are. A replay buffer stores them with the normalising undone."""
+    """It passes steps on as they are, and gives a replay buffer their values without normalising.
+
+    Those are noted only for as long as a learner asks for them after each step.
+    """
 
     venv: Any
 
     def __init__(self, venv: Any) -> None:
         VecEnvWrapper.__init__(self, venv)
-        self._env, self._core, self._names = (
-            venv.driver.env,
-            venv.driver.core,
-            venv.observations.names,
-        )
-        self._prepared: Prepared | None = None
-        self._now: Moment | None = None
-        self._before_reset: Moment | None = None
+        self._env, self._keys = venv.driver.env, venv.observations.names
+        self._seen: Any = None
+        self._rewards = np.zeros(self.num_envs, np.float32)
+        self._originals: Originals | None = None
+        self._is_asked = False
+        self._lasts: list[tuple[Any, Any]] = []  # Each last observation, with its original.
+        self._now: dict[Key, Scaling] | None = None
 
     def reset(self) -> Any:
+        self._stop_noting()
         self._seen, self._now = self.venv.reset(), None
         return self._seen
 
     def step_wait(self) -> VecEnvStepReturn:
-        self._now = self._before_reset = None
+        if not self._is_asked:
+            self._stop_noting()
+        originals = self._originals and self._noted()
         result = self._seen, self._rewards, dones, infos = self.venv.step_wait()
-        if self._before_reset is not None:
-            self._catch_up(self._before_reset, dones, infos)
+        self._now, self._is_asked = None, False
+        if originals is not None:
+            originals.note_step(dones)
+            lasts = [(infos[row][_LAST], row) for row in np.flatnonzero(dones)]
+            self._lasts = [(x, self._restored(x, originals.following, row)) for x, row in lasts]
         return result
 
-    def _note_statistics(self) -> None:
-        self._before_reset = self._scalings().now()
+    def _noted(self) -> Originals:
+        if self._originals is None or not self._originals.is_current:
+            self._originals = Originals(self._env)
+        return self._originals
 
-    def _catch_up(self, old: Moment, dones: np.ndarray, infos: list[dict[str, Any]]) -> None:
-        """First frames have changed the statistics, so bring the others to the new ones."""
+    def _stop_noting(self) -> None:
+        if self._originals is not None:
+            self._originals.stop()
+            self._originals = None
 
-        def anew(seen: Any) -> Any:
-            return self.normalize_obs(self._mapped(Scaling.undone, old, seen))
+    def _restored(self, seen: Any, values: Frame, rows: Any = slice(None)) -> Any:
+        numbers, parts = self._noted().scalings.numbers, parts_of(seen)
+        for name, x in parts.items():
+            key = self._keys[name]
+            parts[name] = (
+                np.where(numbers[key], values[key][rows], x) if key in numbers else x.copy()
+            )
+        return joined(parts)
 
-        for row in np.flatnonzero(dones):
-            infos[row][_LAST] = anew(infos[row][_LAST])
-        for x, new in zip(parts_of(self._seen).values(), parts_of(anew(self._seen)).values()):
-            x[~dones] = new[~dones]
-
-    def _scalings(self) -> Scalings:
-        if self._prepared is not self._core.prepare():
-            self._core.build()
-            self._known, self._prepared = Scalings(steps_around(self._env)), self._core.prepare()
-        return self._known
-
-    def _moment(self) -> Moment:
+    def _scalings(self) -> dict[Key, Scaling]:
         if self._now is None:
-            self._now = self._scalings().now()
+            noted = self._originals
+            self._now = (
+                noted.scalings if noted and noted.is_current else scalings_of(self._env)
+            ).now()
         return self._now
 
-    def _mapped(self, function: Callable[..., np.ndarray], moment: Moment, seen: Any) -> Any:
-        keys = self._names
-        return joined(
-            {
-                name: function(moment[keys[name]], x) if keys[name] in moment else x.copy()
-                for name, x in parts_of(seen).items()
-            }
-        )
+    def _mapped(self, function: Callable[..., np.ndarray], seen: Any) -> Any:
+        scalings, parts = self._scalings(), parts_of(seen)
+        for name, x in parts.items():
+            key = self._keys[name]
+            parts[name] = function(scalings[key], x) if key in scalings else x.copy()
+        return joined(parts)
 
     # What an off-policy learner calls.
 
     def get_original_obs(self) -> Any:
-        self.venv.before_reset = self._note_statistics
-        return self.unnormalize_obs(self._seen)
+        self._is_asked = True
+        return self._restored(self._seen, self._noted().roots)
 
     def get_original_reward(self) -> np.ndarray:
-        return self.unnormalize_reward(self._rewards)
+        self._noted().scalings.check_all_can_be_undone()  # Unfreezing is no edit.
+        return self._noted().following.get(REWARD, self._rewards).flatten()
 
     def normalize_obs(self, obs: Any) -> Any:
-        return self._mapped(Scaling.applied, self._moment(), obs)
+        return self._mapped(Scaling.applied, obs)
 
     def unnormalize_obs(self, obs: Any) -> Any:
-        return self._mapped(Scaling.undone, self._moment(), obs)
+        for place, (last, _) in enumerate(self._lasts):
+            if all(map(np.array_equal, parts_of(last).values(), parts_of(obs).values())):
+                return self._lasts.pop(place)[1]
+        return self._mapped(Scaling.undone, obs)
 
     def normalize_reward(self, reward: np.ndarray) -> np.ndarray:
-        return scaling.applied(reward) if (scaling := self._moment().get(REWARD)) else reward
+        return scaling.applied(reward) if (scaling := self._scalings().get(REWARD)) else reward
 
     def unnormalize_reward(self, reward: np.ndarray) -> np.ndarray:
-        return scaling.undone(reward) if (scaling := self._moment().get(REWARD)) else reward
+        return scaling.undone(reward) if (scaling := self._scalings().get(REWARD)) else reward
 
     # What callbacks call.
 
@@ -125,7 +135,7 @@ class Renormalising(VecNormalize):
         write_atomically(Path(save_path), file.getvalue())
 
     def __setattr__(self, name: str, value: object) -> None:
-        if name in _SWITCHES:
+        if name in _SETTINGS:
             raise AttributeError(
                 f"The chain does the normalising, so {name} would change nothing. Call freeze() on "
                 "the chain, or edit it."

@@ -17,17 +17,21 @@ from pipeline.models.masks import Mask, find_masks
 from pipeline.specs import FrameSpecs
 from pipeline.specs.frame import chosen_actions
 from pipeline.specs.spec import effective
+from pipeline.transforms.default_keys import is_reward_record
 
 # The key of each entry of a Dict, by its name there. The name of any other space is None.
 Names = dict[str | None, Key]
 
 
 class Observations:
-    """All but the mask, as one array or a flat dict of them, with one dimension of rows."""
+    """All but a mask and records of rewards, as one array or a flat dict of them, by row."""
 
     def __init__(self, layout: Layout) -> None:
         mask = mask_in(layout.specs)
-        keys = [k for k in layout.specs.observation_keys if mask is None or k not in mask.leaves]
+        hidden = [key for key in layout.specs if is_reward_record(key)] + [
+            *(mask.leaves if mask else ())
+        ]
+        keys = [key for key in layout.specs.observation_keys if key not in hidden]
         self.names: Names = {"/".join(path(key)): key for key in keys}
         if len(self.names) < len(keys) or not keys:
             raise ValueError(f"SB3 needs observations with names of their own, but got {keys}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from tensordict import TensorDictBase
@@ -30,11 +30,15 @@ from pipeline.keys import (
 
 Stepped = tuple[TensorDictBase, TensorDictBase]  # A transition, and the next root.
 
+_IDLE = (envs.Compose, envs.InitTracker, envs.TensorDictPrimer)  # They leave a step as it is.
 _NORMALISERS = (envs.VecNorm, envs.VecNormV2, envs.ObservationNorm)
 
 
 class TorchRLEnv(envs.TransformedEnv):
     """What ``to_torchrl`` gives. A ``Collector`` saves the state of no other kind of env."""
+
+    # TorchRL lets no transform change the actions of an env whose class draws its own.
+    rand_action = envs.EnvBase.rand_action
 
     def __init__(self, env: EnvBase) -> None:
         driver = Driver(env, "TorchRL", self._check_learner)
@@ -50,6 +54,12 @@ class TorchRLEnv(envs.TransformedEnv):
         self._blanks: Frame = {}
         self._own_names = {path(key)[0] for key in (*in_specs, *self._at_root)} | {"collector"}
         self._driver = driver
+        if ACTION_MASK in layout.specs:
+            self.rand_action = self._allowed_action
+
+    def _allowed_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
+        is_running = self._driver.core.is_running
+        return (self._driver.env if is_running else self.base_env).rand_action(tensordict)
 
     def _check_learner(self) -> None:
         around = list(callers("torchrl"))
@@ -57,14 +67,25 @@ class TorchRLEnv(envs.TransformedEnv):
         for module in (each for wrapper in wrappers for each in wrapper.transform.modules()):
             if isinstance(module, _NORMALISERS):
                 keys = [without_next(as_key(key)) for key in module.in_keys]
-                name = f"TorchRL's {type(module).__name__}"
-                self._driver.check_not_normalised(keys, name, "Leave out one of the two.")
-        is_inside = len(wrappers) > 1 or any(name.endswith(".batched_envs") for name, _ in around)
-        if self._driver.layout.raw and is_inside:
-            raise ValueError(
-                'An env of TorchRL around this one would lose "raw". Add its transforms with '
-                "append_transform, and make the batch or the time limit inside to_torchrl."
-            )
+                self._driver.check_not_normalised(keys, f"TorchRL's {type(module).__name__}")
+        if self._driver.layout.raw:
+            if len(wrappers) > 1 or any(name == envs.SerialEnv.__module__ for name, _ in around):
+                self._refuse_for_raw("An env of TorchRL around this one")
+            for each in self.transform.modules():
+                if isinstance(each, envs.Transform) and not isinstance(each, (_Statistics, *_IDLE)):
+                    self._refuse_for_raw(f"TorchRL's {type(each).__name__}")
+
+    def _refuse_for_raw(self, cause: str) -> NoReturn:
+        raise ValueError(
+            f'{cause} would lose "raw", or make it differ from the steps. Do that work inside '
+            "to_torchrl, or leave out keep_raw."
+        )
+
+    def empty_cache(self) -> None:
+        """TorchRL calls this whenever its transforms change."""
+        super().empty_cache()
+        if "_driver" in vars(self):
+            self._driver.check_at_next_step()
 
     def reset(self, tensordict: TensorDictBase | None = None, **options: Any) -> TensorDictBase:
         return self._with_blanks(super().reset(tensordict, **options))
@@ -130,7 +151,8 @@ class _Base(envs.EnvBase):
     def __init__(self, driver: Driver) -> None:
         layout = driver.layout
         super().__init__(device=layout.device, batch_size=layout.batch)
-        self._driver, self._has_masks = driver, ACTION_MASK in layout.specs
+        self._driver = driver
+        self.last_step: TensorDictBase = nest({}, ())
         self.full_observation_spec = self._specs_of(layout.specs.observation_keys)
         self.full_action_spec = self._specs_of(layout.action_keys)
         self.full_reward_spec, self.full_done_spec = self._specs_of([REWARD]), self._specs_of(FLAGS)
@@ -152,6 +174,8 @@ class _Base(envs.EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         driver = self._driver
         driver.check_step()
+        if "_step" in tensordict and not tensordict["_step"].all():
+            raise ValueError('All rows step together, so "_step" cannot hold some of them back.')
         actions = tensordict.select(*driver.layout.specs.action_keys, strict=False)
         self.last_step = driver.env.step(actions)
         return self.last_step[NEXT]
@@ -159,11 +183,6 @@ class _Base(envs.EnvBase):
     def _set_seed(self, seed: int | None) -> None:
         if seed is not None:
             self._driver.env.set_seed(seed)
-
-    def rand_action(self, tensordict: TensorDictBase | None = None) -> TensorDictBase:
-        if self._has_masks and self._driver.core.is_running:
-            return self._driver.env.rand_action(tensordict)
-        return super().rand_action(tensordict)
 
     def to(self, device: Any) -> Any:
         if device is not None and torch.empty(0, device=device).device != self._driver.env.device:

@@ -29,7 +29,7 @@ from pipeline.envs.source import Options
 from pipeline.keys import DONE, NEXT, TERMINATED, TRUNCATED, Frame, Key, flatten, join, nest, path
 
 _ONE_HOTS = (theirs.OneHot, theirs.MultiOneHot)
-_RESETTING = (envs.AutoResetTransform, envs.VecGymEnvTransform)
+_RESETTING = ("AutoResetTransform", "VecGymEnvTransform")
 _LEAVES_EARLY = Fault(
     ValueError, "An agent has ended while its world goes on. For such worlds, use PettingZooEnv."
 )
@@ -65,12 +65,14 @@ class TorchRLAdapter(TensorAdapter):
         self._group, rewards = path(self._reward)[:-1], simulator.full_reward_spec
         self._shape = tuple((rewards[self._group] if self._group else rewards).shape)
         if len(self._shape) > len(simulator.batch_size):
-            names = getattr(simulator, "group_map", {}).get(self._group[-1])
+            names = vars(_innermost(simulator)).get("group_map", {}).get(self._group[-1])
             self.agent_names = tuple(names or (f"agent_{i}" for i in range(self._shape[-1])))
         self._observed = dict(simulator.full_observation_spec.items(True, True))
         self._actions = dict(simulator.full_action_spec.items(True, True))
-        parts = simulator.modules() if isinstance(simulator, envs.TransformedEnv) else ()
-        resets_itself = any(isinstance(each, _RESETTING) for each in parts)
+        if (*self._group, "mask") in self._observed:
+            raise ValueError("Not all agents act in each step. For such worlds, use PettingZooEnv.")
+        # A batch of envs shows the transforms inside it only in print.
+        resets_itself = any(name in repr(simulator) for name in _RESETTING)
         self._env = simulator
         super().__init__(_Closable(simulator), "SAME_STEP" if resets_itself else "DISABLED")
 
@@ -82,6 +84,11 @@ class TorchRLAdapter(TensorAdapter):
         return int(np.prod(self._shape)) if name == "num_envs" else getattr(self._env, name)
 
     def reach(self, verb: str, name: str, argument: object) -> object:
+        if isinstance(_innermost(self._env), (envs.SerialEnv, envs.ParallelEnv)):
+            raise AttributeError(
+                f"{name!r} cannot be reached inside a batch of TorchRL's. Put from_torchrl inside "
+                "a SerialEnv or a ParallelEnv of this library."
+            )
         return reach(self._env, verb, name, argument)
 
     def _own_device(self) -> torch.device | str:
@@ -163,6 +170,10 @@ class TorchRLAdapter(TensorAdapter):
             self._root.set(key, column.expand(shape).clone())
         self._root = self._env.maybe_reset(self._root).exclude(*self._env.reset_keys)
         return self._observation(self._root), {}
+
+
+def _innermost(env: envs.EnvBase) -> envs.EnvBase:
+    return _innermost(env.base_env) if isinstance(env, envs.TransformedEnv) else env
 
 
 def _space(spec: Any, batch_dims: int) -> Space:

@@ -376,6 +376,11 @@ def _root(episode: Episode) -> TensorDict:
     return episode.prepared.layout.make_root(episode.frame)
 
 
+def check_is_env(env: object) -> None:
+    if not isinstance(env, EnvBase):
+        raise TypeError(f"Expected an env of this library, but got {env!r}. Wrap it in GymWrapper.")
+
+
 def core_of(env: EnvBase) -> Core:
     return env._core
 

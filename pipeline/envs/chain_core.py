@@ -72,7 +72,7 @@ class PreparedChain(Prepared):
             self._generators,
             keeps_raw=self._keeps_raw,
             writes_flags=any(step.writes_flags for step in self.plan.steps),
-            is_timed=self._adapt is not None,
+            is_adapted=self._adapt is not None,
         )
         return [*self.base.chains(), own]
 
@@ -107,7 +107,7 @@ class ChainCore(Core, ChainHolder):
     Attributes:
         support: The transforms that a policy needs, such as those that carry its memory. They run
             after the chain, where no edit of it reaches them.
-        adapt: Changes each stage, as a profile does in order to time it.
+        adapt: Changes each stage, as a profile does in order to time it. Nothing is then compiled.
     """
 
     prepared: PreparedChain | None
@@ -302,7 +302,7 @@ class ChainCore(Core, ChainHolder):
         self.base_env.close()
 
     def __getstate__(self) -> dict[str, object]:
-        return super().__getstate__() | {"_parents": {}}
+        return super().__getstate__() | {"_parents": {}, "adapt": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

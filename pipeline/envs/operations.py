@@ -89,7 +89,7 @@ class Chain(NamedTuple):
     generators: Generators
     keeps_raw: bool
     writes_flags: bool
-    is_timed: bool
+    is_adapted: bool
 
 
 class Operations:
@@ -124,7 +124,7 @@ class Operations:
         self.resetting = runs_of(_resetting(source, bare, len(stages), False))
 
         compiler = source.simulation.compiler
-        if compiler is not None and not any(chain.is_timed for chain in chains):
+        if compiler is not None and not any(chain.is_adapted for chain in chains):
             whole = stepping if layout.resets_by_filler else [*stepping, *ended, *restarting]
             self.program = Program(compiler, whole, bare.specs[DONE].device)
             self.switch = {flag: layout.all_rows.new_full((), flag) for flag in (False, True)}

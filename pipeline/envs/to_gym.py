@@ -18,7 +18,7 @@ from pipeline.envs.array_stepper import ArrayStepper, Side
 from pipeline.envs.backends.adapters.protocol import Space, Value, split_mask
 from pipeline.envs.backends.mask_method import METHOD
 from pipeline.envs.backends.source import simulators_have, source_of
-from pipeline.envs.base import EnvBase, core_of
+from pipeline.envs.base import EnvBase, check_is_env, core_of
 from pipeline.envs.infos import Info, batched_info, info_rows, passed_on
 from pipeline.envs.layout import Layout
 from pipeline.envs.source import Options
@@ -56,8 +56,7 @@ def to_gymnasium(env: EnvBase, *, autoreset: bool = True) -> Any:
     >>> to_gymnasium(GymEnv("CartPole-v1")).action_space
     Discrete(2)
     """
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"Expected an env of this library, but got {env!r}.")
+    check_is_env(env)
     if len(env.batch_size) > 1:
         raise ValueError(f"A VectorEnv has one batch dimension, but the env has {env.batch_size}.")
     if not (autoreset or env.can_reset_rows):

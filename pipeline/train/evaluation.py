@@ -12,7 +12,7 @@ from torch import nn
 from pipeline.arguments import as_count
 from pipeline.engine.modes import evaluating, interacting, restoring_modes
 from pipeline.envs import EnvBase, TransformedEnv
-from pipeline.envs.base import core_of
+from pipeline.envs.base import check_is_env, core_of
 from pipeline.envs.policies import Policy
 from pipeline.envs.transformed import chain_core_of, layers_of
 from pipeline.models import carry_memory
@@ -59,8 +59,7 @@ def evaluate(
     [-200.0, -200.0]
     """
     episodes, max_steps = as_count("episodes", episodes), as_count("max_steps", max_steps)
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"Expected an env of this library, but got {env!r}. Use GymWrapper.")
+    check_is_env(env)
     if not callable(policy):
         raise TypeError(
             f"policy must be a callable on a TensorDict, such as trainer.actor, but got {policy!r}."

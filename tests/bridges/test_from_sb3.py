@@ -148,6 +148,17 @@ def test_a_loaded_model_teaches_a_run(tmp_path):
     assert error.square().mean() < 0.1 * data["action"].square().mean()
 
 
+def test_a_loaded_model_is_refused_without_its_statistics(tmp_path):
+    def make():
+        return to_sb3(TransformedEnv(pendulum(), T.VecNorm()))
+
+    trained(PPO, make()).save(tmp_path / "agent")
+    with pytest.raises(ValueError, match="has seen no 'observation' yet"):
+        from_sb3(PPO.load(tmp_path / "agent", make()))
+    with pytest.raises(ValueError, match="trained behind a VecNormalize"):
+        from_sb3(PPO.load(tmp_path / "agent"), sb3.DummyVecEnv([pendulum]))
+
+
 class Doubling(sb3.VecMonitor):
     pass
 
@@ -157,6 +168,9 @@ def test_what_cannot_be_carried_or_does_not_fit_is_refused_by_name(tmp_path):
         return sb3.DummyVecEnv([lambda: wrap(pendulum())])
 
     model = trained(SAC, vec_env := normalised(sb3.DummyVecEnv([pendulum])))
+    plain = trained(SAC, sb3.DummyVecEnv([pendulum]))
+    with pytest.raises(ValueError, match="trained behind a VecNormalize"):
+        from_sb3(model, plain.get_env())
     for other, message in [
         (Doubling(vec_env), "The Doubling cannot be carried"),
         (around(gym.wrappers.NormalizeObservation), "<NormalizeObservation<"),
@@ -164,13 +178,15 @@ def test_what_cannot_be_carried_or_does_not_fit_is_refused_by_name(tmp_path):
         (sb3.VecFrameStack(vec_env, 2), "Give it the wrappers that the model was trained behind"),
     ]:
         with pytest.raises(ValueError, match=message):
-            from_sb3(model, other)
+            from_sb3(plain, other)
     with pytest.raises(TypeError, match="RecurrentPPO"):
         from_sb3(RecurrentPPO("MlpLstmPolicy", vec_env))
     chain, policy = from_sb3(model, vec_env)
+    (learned_more := TransformedEnv(pendulum(), chain.clone().unfreeze())).rollout(3)
     rescaled = gym.wrappers.RescaleAction(pendulum(), np.float32(0), np.float32(1))
     for env, message in [
         (TransformedEnv(pendulum()), "behind 1 VecNorm, but this chain has 0"),
+        (learned_more, "other statistics"),
         (TransformedEnv(rescaled, chain), "the same Gymnasium wrappers"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from rsl_rl.runners import OnPolicyRunner
+from rsl_rl.runners import OffPolicyRunner, OnPolicyRunner
 
 import pipeline.transforms as T
 from pipeline.bridges import to_rsl_rl
@@ -94,7 +94,7 @@ def test_random_episode_lengths_reach_the_simulator():
 
 def test_what_would_go_wrong_under_rsl_rl_is_refused():
     env = TransformedEnv(TensorEnv(Logging()), groups())
-    with pytest.raises(ValueError, match="would normalise 'critic' again.* obs_normalization"):
+    with pytest.raises(ValueError, match="obs_normalization would normalise 'critic' again"):
         runner_of(to_rsl_rl(env), normalises=True).learn(1)
     runner = runner_of(to_rsl_rl(env))
     env.transform[1].N = 3
@@ -102,3 +102,29 @@ def test_what_would_go_wrong_under_rsl_rl_is_refused():
         runner.learn(1)
     with pytest.raises(ValueError, match="one continuous action"):
         to_rsl_rl(GymEnv("CartPole-v1", num_envs=2))
+
+
+def test_sac_takes_a_chain_only_if_it_is_frozen_and_is_not_normalised_again():
+    def learn(env, **critic):
+        squashed = {"distribution_cfg": {"class_name": "SquashedGaussianDistribution"}}
+        sizes = {"num_updates": 1, "batch_size": 8, "num_warmup_transitions": 8}
+        config = {
+            "num_steps_per_env": 8,
+            "replay_buffer_size": 100,
+            "obs_groups": {"actor": ["observation"], "critic": ["observation"]},
+            "algorithm": {"class_name": "SAC", **sizes},
+            "actor": {"class_name": "MLPModel", "hidden_dims": [8], **squashed},
+            "critic": {"class_name": "QMLPModel", "hidden_dims": [8], **critic},
+        }
+        OffPolicyRunner(to_rsl_rl(env), config).learn(1)
+
+    env = TransformedEnv(GymEnv("Hopper-v5", num_envs=2), T.VecNorm())
+    with pytest.raises(ValueError, match="replay buffer would go stale"):
+        learn(env)
+    env.transform.freeze()
+    learn(env)
+    with pytest.raises(ValueError, match="obs_normalization would normalise"):
+        learn(env, obs_normalization=True)
+    env.transform.append(T.RewardNorm())
+    with pytest.raises(ValueError, match="reward_normalization would normalise"):
+        learn(env)

@@ -14,6 +14,7 @@ from sb3_contrib import MaskablePPO
 from stable_baselines3 import DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
 
 import pipeline.transforms as T
@@ -26,9 +27,10 @@ from pipeline.envs import (
     SerialEnv,
     TensorEnv,
     TransformedEnv,
+    mujoco,
 )
 from tests.agent_toys import Shifts
-from tests.tensor_toys import DISABLED, SAME_STEP, Counters
+from tests.tensor_toys import DISABLED, SAME_STEP, Counters, on_tensors
 from tests.toys import Counting, Opaque, Sampling
 
 gym.register_envs(gymnasium_robotics)
@@ -127,6 +129,13 @@ def test_nested_observations_make_a_flat_dict_that_ppo_takes():
     assert list(env.observation_space) == ["a/b", "c"] and env.action_space.high == 2
     model = PPO("MultiInputPolicy", env, n_steps=32, **tiny()).learn(64)
     assert model.rollout_buffer.observations["a/b"].min() < 0 and len(model.ep_info_buffer) > 3
+
+
+def test_a_preset_gives_one_observation_and_a_monitor_inside_has_the_word_on_episodes():
+    assert to_sb3(mujoco("Pendulum-v1")).observation_space.shape == (3,)
+    env = to_sb3(TransformedEnv(gym.wrappers.TimeLimit(Monitor(Counting(9)), 1)))
+    env.reset()
+    assert "episode" not in env.step([0])[3][0]
 
 
 class Tuned(Counting):
@@ -239,18 +248,29 @@ def test_a_replay_buffer_holds_raw_values_and_samples_with_the_newest_statistics
     )
 
 
-def test_stacked_and_joined_entries_are_undone_element_by_element():
-    def chain(*norm):
+@pytest.mark.parametrize("tensors", [False, True])
+def test_clipped_stacked_and_joined_values_are_stored_as_they_were(tensors):
+    def stored(*norms):
         join = T.CatTensors([KEY, "step_count"], "all")
-        return T.Compose(T.StepCounter(), *norm, join, T.CatFrames(2, -1, ["all"]))
+        chain = T.Compose(T.StepCounter(), *norms, join, T.CatFrames(2, -1, ["all"]))
+        base = on_tensors(TensorEnv(Counters())) if tensors else counting()
+        env = to_sb3(TransformedEnv(base, chain))
+        kind = SAC if tensors else DQN
+        buffer = kind("MlpPolicy", env, buffer_size=99, learning_starts=99).learn(40).replay_buffer
+        return buffer.observations, buffer.next_observations, buffer.rewards
 
-    ours, raw = (
-        filled(to_sb3(TransformedEnv(counting(1), each))).replay_buffer.observations[:40, 0]
-        for each in (chain(T.VecNorm([KEY])), chain())
-    )
-    np.testing.assert_allclose(ours[:, 1:], raw[:, 1:], atol=1e-4)
-    # An older frame was normalised one update earlier.
-    np.testing.assert_allclose(ours[20:, 0], raw[20:, 0], rtol=0.1)
+    np.testing.assert_equal(stored(T.VecNorm([KEY], clip=0.5), T.RewardNorm(clip=0.5)), stored())
+
+
+def test_a_chain_that_begins_to_learn_in_mid_run_is_refused_too():
+    env = TransformedEnv(pole(), T.Compose(T.VecNorm(), T.UnaryTransform([KEY], fn=torch.tanh)))
+    env.rollout(9)
+    env.transform.freeze()
+    model = filled(to_sb3(env))
+    assert np.abs(model.replay_buffer.observations).max() <= 1
+    env.transform.unfreeze()
+    with pytest.raises(ValueError, match="cannot be undone"):
+        model.learn(9, reset_num_timesteps=False)
 
 
 STALE = {
@@ -272,13 +292,6 @@ def test_what_would_go_stale_in_a_replay_buffer_is_refused_there_alone(message):
     with pytest.raises(ValueError, match=message):
         filled(STALE[message]())
     assert PPO("MlpPolicy", STALE[message](), n_steps=64, **tiny()).learn(1).num_timesteps == 64
-
-
-def test_frozen_statistics_may_be_followed_by_anything():
-    env = TransformedEnv(pole(), T.Compose(T.VecNorm(), T.UnaryTransform([KEY], fn=torch.tanh)))
-    env.rollout(9)
-    env.transform.freeze()
-    assert np.abs(filled(to_sb3(env)).replay_buffer.observations).max() <= 1
 
 
 def her(*chain):

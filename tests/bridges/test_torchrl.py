@@ -4,6 +4,7 @@ import copy
 
 import gymnasium as gym
 import numpy as np
+import pettingzoo
 import pytest
 import torch
 from gymnasium import spaces
@@ -132,9 +133,17 @@ def test_what_would_go_wrong_under_torchrl_is_refused():
     def make():
         return to_torchrl(chained(GymEnv("Pendulum-v1")))
 
-    with pytest.raises(ValueError, match=r"VecNormV2 would normalise \('some', 'obs'\) again"):
-        make().append_transform(rl.VecNormV2([NESTED])).reset()
-    assert make().append_transform(rl.VecNormV2(["reward"])).rollout(2).shape == (2,)
+    def without_raw():
+        return to_torchrl(TransformedEnv(GymEnv("Pendulum-v1", num_envs=2), T.VecNorm()))
+
+    root = (env := without_raw()).reset()
+    with pytest.raises(ValueError, match="VecNormV2 would normalise 'observation' again"):
+        env.append_transform(rl.VecNormV2([KEY])).rand_step(root)
+    assert without_raw().append_transform(rl.VecNormV2(["reward"])).rollout(2).shape == (2, 2)
+    with pytest.raises(ValueError, match="All rows step together"):
+        (env := without_raw()).rand_step(env.reset().set("_step", torch.tensor([True, False])))
+    with pytest.raises(ValueError, match='FrameSkipTransform would lose "raw"'):
+        make().append_transform(rl.FrameSkipTransform(2)).reset()
     for around in rl.TransformedEnv(make(), rl.StepCounter()), rl.SerialEnv(1, make):
         with pytest.raises(ValueError, match='would lose "raw"'):
             around.reset()
@@ -145,6 +154,13 @@ def test_what_would_go_wrong_under_torchrl_is_refused():
         collector.rollout()
     with pytest.raises(ValueError, match="An agent is absent"):
         collected(to_torchrl(PettingZooEnv(1, Shifts)), None, 3)
+
+
+def test_random_actions_keep_to_our_mask_and_follow_torchrls_transforms():
+    data = to_torchrl(ENVS["masks"]()).rollout(50)
+    assert data["action_mask"].gather(-1, data["action"][:, None]).all()
+    bins = rl.TransformedEnv(to_torchrl(GymEnv("Pendulum-v1")), rl.ActionDiscretizer(3))
+    assert set(bins.rollout(30)["action"].flatten().tolist()) == {0, 1, 2}
 
 
 def test_without_raw_steps_torchrls_envs_may_stand_around_it():
@@ -186,6 +202,8 @@ def test_an_env_that_resets_itself_is_refused_unless_the_observation_before_will
 
     with pytest.raises(ValueError, match="TorchRL loses it"):
         from_torchrl(make()).rollout(3)
+    with pytest.raises(ValueError, match="TorchRL loses it"):
+        from_torchrl(rl.SerialEnv(2, make)).rollout(3)
     data = from_torchrl(make(), repeat_last_observation=True).rollout(4, break_when_any_done=False)
     assert (data["next", KEY][..., 0] % 10).tolist() == [[2, 2, 2, 2], [2, 3, 3, 2]]
 
@@ -227,6 +245,15 @@ def test_a_group_of_agents_becomes_a_batch_dimension():
     data = TransformedEnv(env, T.CatFrames(2, -1, [KEY])).rollout(5, break_when_any_done=False)
     assert data.shape == (2, 3, 5) and data["next", "done"][..., 0].sum(-1).eq(1).all()
     assert data[KEY][:, :, 3].equal(data[KEY][:, :, 3, :18].repeat(1, 1, 2))
+
+
+def test_turns_and_the_attributes_inside_a_batch_are_refused():
+    game = pettingzoo.make("aec", "classic/tictactoe-v3")
+    turns = rl.PettingZooWrapper(game, use_mask=True, group_map={"all": game.possible_agents})
+    with pytest.raises(ValueError, match="Not all agents act"):
+        from_torchrl(turns)
+    with pytest.raises(AttributeError, match="inside a batch of TorchRL's"):
+        from_torchrl(THEIRS["a batch"][0]()).set_attr("length", 5)
 
 
 def test_our_trainer_runs_on_a_torchrl_env():

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import torch
 from tensordict import TensorDictBase
 
-from pipeline.envs.base import EnvBase, core_of, keeping_statistics
+from pipeline.envs.base import EnvBase, check_is_env, core_of, keeping_statistics
 from pipeline.keys import DONE, NEXT, TERMINATED, TRUNCATED, Key, flatten
 from pipeline.specs import TensorSpec
 
@@ -20,8 +20,7 @@ def check_env_specs(env: EnvBase, *, seed: int | None = None, steps: int = 20) -
     Raises:
         AssertionError: Naming the key whose presence, shape, dtype, device or values are wrong.
     """
-    if not isinstance(env, EnvBase):
-        raise TypeError(f"Expected an env of this library, but got {env!r}. Wrap it in GymWrapper.")
+    check_is_env(env)
     with keeping_statistics(env):
         root = env.reset(seed=seed)
         for _ in range(steps):

@@ -6,6 +6,8 @@ from collections import Counter
 
 from torch import nn
 
+from pipeline.engine.plan import resolve
+from pipeline.engine.recorded.checks import check_has_learned
 from pipeline.specs import FrameSpecs
 from pipeline.transforms import Transform
 from pipeline.transforms.base import leaves_of
@@ -20,10 +22,12 @@ class Imported(nn.Module):
 
     def __init__(self, simulator_specs: FrameSpecs, chain: Transform) -> None:
         super().__init__()
-        self.simulator_specs, self._kinds = simulator_specs, _kinds_in(chain)
+        check_has_learned(resolve(chain, simulator_specs), ())
+        self.simulator_specs = simulator_specs
+        self._kinds, self._statistics = _kinds_in(chain), _statistics_in(chain)
 
     def check_is_behind(self, chain: Transform, specs: FrameSpecs) -> None:
-        """Raise if the simulator differs, or if a transform is missing or is there twice."""
+        """Raise for another simulator, other statistics, or a transform too few or too many."""
         own, kinds = self.simulator_specs, _kinds_in(chain)
         for key in (*own.observation_keys, *own.action_keys):
             if key in specs and specs[key] != own[key]:
@@ -37,7 +41,17 @@ class Imported(nn.Module):
                     f"The policy was trained behind {count} {kind}, but this chain has "
                     f"{kinds[kind]}. Put the chain that came with it around an env that has none."
                 )
+        if _statistics_in(chain) != self._statistics:
+            raise ValueError(
+                "The chain has other statistics than when the policy was taken from its learner. "
+                "Use the chain that came with it, or take the policy again."
+            )
 
 
 def _kinds_in(chain: Transform) -> Counter[str]:
     return Counter(type(leaf).__name__ for leaf in leaves_of(chain))
+
+
+def _statistics_in(chain: Transform) -> list[list[float]]:
+    entries = chain.state_dict().items()
+    return [x.flatten().tolist() for name, x in entries if "statistics" in name.split(".")]

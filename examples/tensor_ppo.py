@@ -9,8 +9,8 @@ from pendulums import EPISODE, Pendulums
 
 from pipeline.data import split
 from pipeline.envs import TensorEnv, TransformedEnv
+from pipeline.models import make_actor_critic
 from pipeline.objectives import GAE, ClipPPOLoss, explained_variance
-from pipeline.train import make_actor_critic
 from pipeline.transforms import ActionClip, CatFrames, Compose, RewardNorm, RewardSum, VecNorm
 
 ENVS, STEPS, MINIBATCH, GAMMA = 4096, 25, 1024, 0.97

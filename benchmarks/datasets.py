@@ -1,13 +1,13 @@
 """A fit and an epoch on a large dataset. Each contender runs once, in a process of its own."""
 
-import resource
-import sys
+import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import numpy as np
+import psutil
 import torch
 
 import pipeline.transforms as T
@@ -76,15 +76,26 @@ def measure(contender, steps):
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     list(contender(dataset(2 * EPISODE)))  # Imports and kernels.
-    unit = 1 if sys.platform == "darwin" else 1024
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    before, peak, is_over = resident(), resident(), threading.Event()
+
+    def watch():  # The system's own peak would be that of the process which started this one.
+        nonlocal peak
+        while not is_over.wait(0.01):
+            peak = max(peak, resident())
+
+    threading.Thread(target=watch, daemon=True).start()
     data = dataset(steps)
     seconds, start = [], time.perf_counter()
     for result in contender(data):  # noqa: B007
         seconds.append(time.perf_counter() - start)
         start = time.perf_counter()
     seconds[-1] *= steps / result
-    return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - before
+    is_over.set()
+    return seconds, peak - before
+
+
+def resident():
+    return psutil.Process().memory_info().rss
 
 
 def dataset_fit_and_epoch():

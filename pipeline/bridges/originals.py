@@ -28,17 +28,22 @@ class Originals:
     """
 
     def __init__(self, env: EnvBase) -> None:
-        self._core, self._chains = core_of(env), [chain_core_of(x) for x in layers_of(env)[1]]
+        self._env, self._core = env, core_of(env)
+        self._chains = [chain_core_of(layer) for layer in layers_of(env)[1]]
         # For each normaliser, what it has got in a step, and perhaps in the reset after that.
         self._noted: defaultdict[Node, deque[Frame]] = defaultdict(_last_two)
-        for chain in self._chains:
-            chain.adapt = self._noting
-            chain.note_edit()
-        self.scalings, self._prepared = scalings_of(env), self._core.prepare()
+        self._attach()
         self._core.current()  # After an edit, that takes the frame through the chains again.
         written = {norm: frames[-1] for norm, frames in self._noted.items()}
         self.roots, self._states = self.scalings.follow(written, env.batch_size.numel(), {})
         self.following = self.roots
+
+    def _attach(self) -> None:
+        for chain in self._chains:
+            chain.adapt = self._noting
+            chain.note_edit()
+        self._noted.clear()
+        self.scalings, self._prepared = scalings_of(self._env), self._core.prepare()
 
     def _noting(self, stage: Stage) -> Stage:
         step = stage.step
@@ -54,9 +59,10 @@ class Originals:
             stage.outward = [Operation("noting the input", note, False), *stage.outward]
         return stage
 
-    @property
-    def is_current(self) -> bool:
-        return self._core.prepared is self._prepared
+    def follow_edits(self) -> None:
+        """Call this before each step. The histories go on, as the chain's own do."""
+        if self._core.prepared is not self._prepared:
+            self._attach()
 
     def note_step(self, dones: np.ndarray) -> None:
         """Follow the step just taken, and the reset of these rows."""

@@ -48,7 +48,8 @@ class Renormalising(VecNormalize):
     def step_wait(self) -> VecEnvStepReturn:
         if not self._is_asked:
             self._stop_noting()
-        originals = self._originals and self._noted()
+        if (originals := self._originals) is not None:
+            originals.follow_edits()
         result = self._seen, self._rewards, dones, infos = self.venv.step_wait()
         self._now, self._is_asked = None, False
         if originals is not None:
@@ -58,7 +59,7 @@ class Renormalising(VecNormalize):
         return result
 
     def _noted(self) -> Originals:
-        if self._originals is None or not self._originals.is_current:
+        if self._originals is None:
             self._originals = Originals(self._env)
         return self._originals
 
@@ -71,17 +72,14 @@ class Renormalising(VecNormalize):
         numbers, parts = self._noted().scalings.numbers, parts_of(seen)
         for name, x in parts.items():
             key = self._keys[name]
-            parts[name] = (
-                np.where(numbers[key], values[key][rows], x) if key in numbers else x.copy()
-            )
+            original = values[key][rows] if key in numbers else x
+            parts[name] = np.where(numbers.get(key, 0), original, x)
         return joined(parts)
 
     def _scalings(self) -> dict[Key, Scaling]:
         if self._now is None:
-            noted = self._originals
-            self._now = (
-                noted.scalings if noted and noted.is_current else scalings_of(self._env)
-            ).now()
+            known = self._originals.scalings if self._originals else scalings_of(self._env)
+            self._now = known.now()
         return self._now
 
     def _mapped(self, function: Callable[..., np.ndarray], seen: Any) -> Any:

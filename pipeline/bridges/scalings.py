@@ -27,7 +27,7 @@ _MOVERS = (
     transforms.SqueezeTransform,
     transforms.UnsqueezeTransform,
 )
-States = dict[int, State]  # By the index of a step.
+States = dict[Node, State]
 
 
 class Scaling(NamedTuple):
@@ -70,14 +70,14 @@ class Scalings:
         """Return where other values would end up, if the normalisers had written those."""
         values: Frame = {}
         states: States = {}
-        for index, step in enumerate(self._steps):
+        for step in self._steps:
             transform: Any = step.transform
             new = written.get(transform, {})
             moved = [key for key, read in step.flows() if not values.keys().isdisjoint(read)]
             if moved and _only_moves(step):
                 frame = {key: host_zeros(step.before[key], (rows,)) for key in step.reads} | values
-                states[index] = transform.update(frame, old.get(index))
-                result = transform.render(frame, states[index])
+                states[transform] = transform.update(frame, old.get(transform))
+                result = transform.render(frame, states[transform])
                 new = {key: result[key] for key in moved}
             kept = [key for key in values if key in step.after and key not in step.writes]
             values = {key: values[key] for key in kept} | new

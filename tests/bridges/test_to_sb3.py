@@ -254,9 +254,11 @@ def test_clipped_stacked_and_joined_values_are_stored_as_they_were(tensors):
         join = T.CatTensors([KEY, "step_count"], "all")
         chain = T.Compose(T.StepCounter(), *norms, join, T.CatFrames(2, -1, ["all"]))
         base = on_tensors(TensorEnv(Counters())) if tensors else counting()
-        env = to_sb3(TransformedEnv(base, chain))
+        env = to_sb3(whole := TransformedEnv(base, chain))
         kind = SAC if tensors else DQN
-        buffer = kind("MlpPolicy", env, buffer_size=99, learning_starts=99).learn(40).replay_buffer
+        model = kind("MlpPolicy", env, buffer_size=99, learning_starts=99)
+        # As under a schedule, the chain is resolved again in each step.
+        buffer = model.learn(40, lambda *_: whole.empty_cache() or True).replay_buffer
         return buffer.observations, buffer.next_observations, buffer.rewards
 
     np.testing.assert_equal(stored(T.VecNorm([KEY], clip=0.5), T.RewardNorm(clip=0.5)), stored())

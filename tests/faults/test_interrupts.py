@@ -35,12 +35,15 @@ def interrupt():
         fired.append(number)
         raise Stop
 
+    def repeat(work):  # Python 3.13.0 leaves a loop's jump back outside the "with" around it.
+        while not fired:
+            work()
+
     def run(work, within=0.001):
         fired.clear()
         with contextlib.suppress(Stop):
             signal.setitimer(signal.ITIMER_REAL, instants.uniform(1e-5, within))
-            while not fired:
-                work()
+            repeat(work)
 
     earlier = signal.signal(signal.SIGALRM, stop)
     yield run

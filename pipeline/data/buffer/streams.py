@@ -172,7 +172,7 @@ class Streams:
             return False
         moved = np.any([differ(root, after)[:-1] for root, after in pairs], 0)
         broken = np.any([differ(root[1:], after[:-1]) for root, after in pairs], 0)
-        return np.sum(moved & ~broken) >= max(_EVIDENCE, 0.6 * np.sum(moved))
+        return bool(np.sum(moved & ~broken) >= max(_EVIDENCE, 0.6 * np.sum(moved)))
 
     def merge(self, other: Storage) -> np.ndarray:
         """Write the steps of other storage with their links, and return the slots they had."""

@@ -30,6 +30,11 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype] = {getattr(torch, n): np.dtype(n) for 
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
 
+def torch_dtype_of(value: Array) -> torch.dtype:
+    # Torch 2.11 cannot trace a look-up among NumPy's dtypes, even one that finds nothing.
+    return TORCH_DTYPES[value.dtype] if isinstance(value, NUMPY) else value.dtype
+
+
 def as_array(tensor: torch.Tensor) -> Array:
     """Return a frame value that shares the tensor's memory."""
     if tensor.requires_grad:

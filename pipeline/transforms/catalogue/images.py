@@ -13,7 +13,7 @@ from pipeline import limits
 from pipeline.arguments import as_count
 from pipeline.arrays import Resampler, cast, channels_first, cropped, gray
 from pipeline.arrays.images import WEIGHT_STEPS
-from pipeline.arrays.values import TORCH_DTYPES, Array
+from pipeline.arrays.values import Array, torch_dtype_of
 from pipeline.engine.node import State
 from pipeline.engine.ownership import note_edit
 from pipeline.keys import Frame
@@ -59,7 +59,7 @@ class ToTensorImage(TensorTransform):
         return spec.ndim >= 3 and spec.shape[-1] <= 4
 
     def transform_tensor(self, x: Array) -> Array:
-        is_integer = not TORCH_DTYPES.get(x.dtype, x.dtype).is_floating_point
+        is_integer = not torch_dtype_of(x).is_floating_point
         by_default = is_integer and self.dtype.is_floating_point
         divides = by_default if self.from_int is None else self.from_int
         image = channels_first(x, self.dtype, 255 if divides else 1)

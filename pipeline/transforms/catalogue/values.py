@@ -15,7 +15,7 @@ from torch import nn
 
 from pipeline.arguments import as_count, check_bool
 from pipeline.arrays import Constant, between, cast, check_finite, library_of
-from pipeline.arrays.values import CPU, TORCH_DTYPES, Array
+from pipeline.arrays.values import CPU, Array, torch_dtype_of
 from pipeline.engine.modes import evaluating
 from pipeline.engine.node import State, author_of, note_change
 from pipeline.engine.ownership import holder_of
@@ -171,7 +171,7 @@ class ObservationNorm(TensorTransform):
 
     def transform_tensor(self, x: Array) -> Array:
         device = x.device if isinstance(x, torch.Tensor) else CPU
-        return self._affine(device, self._dtype(TORCH_DTYPES.get(x.dtype, x.dtype)))(x)
+        return self._affine(device, self._dtype(torch_dtype_of(x)))(x)
 
     def function_for(self, spec: TensorSpec) -> Function:
         if not is_built_in(author_of(type(self), "transform_tensor")):
@@ -306,7 +306,7 @@ class SignTransform(TensorTransform):
     arrays = True
 
     def transform_tensor(self, x: Array) -> Array:
-        library, dtype = library_of(x), TORCH_DTYPES.get(x.dtype, x.dtype)
+        library, dtype = library_of(x), torch_dtype_of(x)
         if not dtype.is_floating_point:
             return x if dtype == torch.bool else cast(library.sign(x), dtype)
         return library.where(library.isnan(x), x, library.sign(x))  # torch.sign gives 0 for NaN.

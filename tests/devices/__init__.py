@@ -8,6 +8,12 @@ import torch
 GPU = "cuda:0"
 stand_in = None
 
+# A warning fails the test, but for two that torch gives when it first compiles for CUDA: one of the
+# empty graph that holds its memory pool, and its advice to lower the precision of matrix products.
+without_warnings = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:The CUDA Graph is empty", "ignore:TensorFloat32 tensor cores"
+)
+
 
 def use_stand_in():
     global GPU, stand_in

@@ -37,6 +37,14 @@ def test_a_compiled_chain_is_captured():
     assert counters["inductor"]["cudagraph_skips"] == skipped
 
 
+def test_a_seed_repeats_the_random_numbers_of_a_chain_on_the_device():
+    def noisy(seed):
+        env = robot(GPU, chain=T.AddNoise(std=1.0))
+        return env.reset(seed=seed)["observation"]
+
+    assert noisy(0).equal(noisy(0)) and not noisy(0).equal(noisy(1))
+
+
 @pytest.mark.parametrize("devices", [("cpu", GPU), (GPU, "cpu")])
 def test_statistics_load_and_move_across_devices(devices):
     first = robot(devices[0])

@@ -11,6 +11,7 @@ from pipeline.engine import faults
 from pipeline.envs import GymWrapper, TensorEnv, TransformedEnv
 from pipeline.errors import EnvStateError, NonFiniteError
 from pipeline.specs import Unbounded
+from tests.devices import without_warnings
 from tests.tensor_toys import Counters, Scripted, on_tensors, play
 from tests.toys import Counting
 from tests.transforms.chains import Sampler
@@ -209,7 +210,7 @@ class Masked(Pooling):
         self.statistics.update({"observation": frame["observation"]}, mask)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@without_warnings
 def test_a_learn_with_a_mask_runs_everywhere_without_a_warning(make):
     play(make(masked := Masked()), 3)
     assert masked.statistics.count("observation") == 9

@@ -21,10 +21,11 @@ from pipeline.envs import (
 from pipeline.errors import EnvStateError
 from pipeline.specs import Unbounded
 from pipeline.train import evaluate
+from tests.devices import without_warnings
 from tests.tensor_toys import DISABLED, MODES, NEXT_STEP, SAME_STEP, Counters, on_tensors, play
 from tests.toys import assert_same
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = without_warnings
 
 
 @pytest.mark.parametrize(

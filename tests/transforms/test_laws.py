@@ -293,6 +293,7 @@ def test_every_transform_gives_on_a_gpu_what_it_gives_on_the_cpu(line):
         base = TransformedEnv(BASES["serial"](), DeviceCastTransform(device))
         transform = Picker(base.specs, 0, device=device).make(line).to(device)
         env = TransformedEnv(base, transform)
+        draw_alike(env)  # CUDA's generator gives other numbers for a seed.
         results.append(play(env, 0))
         check_transition(env, results[-1])
     assert_same(results[1].cpu(), results[0], rtol=1e-4, atol=1e-4)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +14,8 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
+
+from pipeline.interrupts import uninterrupted
 
 
 def needs_copies(device: torch.device) -> bool:
@@ -24,14 +28,27 @@ def copying_new_tensors(holders: Sequence[object]) -> Iterator[None]:
     known: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a tensor, and what is to stand for it.
     replace_tensors(holders, lambda tensor: known.setdefault(id(tensor), (tensor, tensor))[1])
     yield
+    _copy_new(holders, known)
+
+
+@uninterrupted  # The copies are in their places before they have their values.
+def _copy_new(holders: Sequence[object], known: dict[int, tuple[Tensor, Tensor]]) -> None:
+    """Copy all of a dtype in one call, since a call takes the host longer than a GPU."""
+    pairs: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def copy_if_new(tensor: Tensor) -> Tensor:
         if id(tensor) not in known:
-            copy = tensor.clone()
+            copy = torch.empty_like(tensor)
+            pairs[tensor.dtype].append((copy, tensor))
             known[id(tensor)] = known[id(copy)] = (tensor, copy)
         return known[id(tensor)][1]
 
-    replace_tensors(holders, copy_if_new)
+    try:
+        replace_tensors(holders, copy_if_new)
+    finally:
+        for group in pairs.values():
+            copies, originals = zip(*group)
+            torch._foreach_copy_(copies, originals)
 
 
 def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tensor]) -> None:
@@ -43,19 +60,28 @@ def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tenso
 
 def _replaced(value: Any, replace: Callable[[Tensor], Tensor], visited: set[int]) -> object:
     """As a closure it would be a cycle, and keep a graph's outputs alive into the next run."""
-    if isinstance(value, Tensor):
+    kind = _kind_of(value.__class__)
+    if kind is Tensor:
         return replace(value)
-    if isinstance(value, tuple):
+    if kind is tuple:
         entries = [_replaced(entry, replace, visited) for entry in value]
         if all(map(operator.is_, entries, value)):
             return value
         return getattr(value, "_make", tuple)(entries)
-    is_record = dataclasses.is_dataclass(value) or isinstance(value, SimpleNamespace)
-    container: object = getattr(value, "__dict__", None) if is_record else value
-    if isinstance(container, (list, dict, TensorDict)) and id(container) not in visited:
-        visited.add(id(container))
-        items: Any = enumerate(container) if isinstance(container, list) else container.items()
-        for place, entry in list(items):
+    if kind is SimpleNamespace:
+        _replaced(getattr(value, "__dict__", None), replace, visited)
+    elif kind is not None and id(value) not in visited:
+        visited.add(id(value))
+        for place, entry in list(enumerate(value) if kind is list else value.items()):
             if (new := _replaced(entry, replace, visited)) is not entry:
-                container[place] = new
+                value[place] = new
     return value
+
+
+@functools.lru_cache(256)
+def _kind_of(cls: type) -> type | None:
+    """Return how its instances hold tensors. A dataclass does so as a namespace does."""
+    if dataclasses.is_dataclass(cls):
+        return SimpleNamespace
+    kinds = (Tensor, tuple, SimpleNamespace, list, dict, TensorDict)
+    return next((kind for kind in kinds if issubclass(cls, kind)), None)

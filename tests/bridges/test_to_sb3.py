@@ -240,6 +240,7 @@ def test_a_replay_buffer_holds_raw_values_and_samples_with_the_newest_statistics
     samples = []
     for each in model, plain:
         np.random.seed(0)
+        each.replay_buffer.device = "cpu"  # SB3 takes a GPU if there is one.
         samples.append(each.replay_buffer.sample(9, each.get_vec_normalize_env()))
     wanted = (samples[1].observations - chain[0].loc[KEY]) / chain[0].scale[KEY]
     torch.testing.assert_close(samples[0].observations, wanted.float(), atol=1e-5, rtol=0)
@@ -308,11 +309,11 @@ def test_hindsight_gets_the_rewards_of_the_simulators_own_goals():
     model = her(T.DoubleToFloat(), *norms, T.CatFrames(2, -1, [KEY]))
     sample = model.replay_buffer.sample(50, model.get_vec_normalize_env())
     achieved, desired = (
-        sample.next_observations[key] * norms[0].scale[key] + norms[0].loc[key]
+        sample.next_observations[key].cpu() * norms[0].scale[key] + norms[0].loc[key]
         for key in ("achieved_goal", "desired_goal")
     )
     wanted = torch.exp(-(achieved - desired).norm(dim=1, keepdim=True)) / norms[1].scale["reward"]
-    torch.testing.assert_close(sample.rewards, wanted.float(), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(sample.rewards.cpu(), wanted.float(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The device of the tests marked ``gpu``: CUDA, or with ``pytest --stand-in`` a stand-in for it."""
 
 import contextlib
+import sys
 
 import pytest
 import torch
@@ -17,6 +18,8 @@ without_warnings = pytest.mark.filterwarnings(
 
 def use_stand_in():
     global GPU, stand_in
+    if "pipeline" in sys.modules:  # By the conftest.py of a folder that was named.
+        raise pytest.UsageError("With --stand-in, pick these tests by -k and not by their path.")
     import tests.devices.stand_in as stand_in
 
     GPU = str(stand_in.DEVICE)

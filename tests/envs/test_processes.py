@@ -72,8 +72,12 @@ def test_idle_workers_rest_and_close_leaves_nothing(tmp_path):
             (tmp_path / "closed").touch()
 
     gym.register("Closing-v0", Closing)
+
+    def named_memory(process):  # Other tests make and delete such files meanwhile.
+        return {Path(m.path) for m in process.memory_maps() if m.path.startswith("/dev/shm/")}
+
     me = psutil.Process()
-    files, shared = me.num_fds(), set(Path("/dev/shm").glob("*"))
+    files, earlier = me.num_fds(), named_memory(me)
     try:
         with ParallelEnv(1, lambda: GymEnv("Closing-v0"), workers=8) as env:
             env.rollout(5)
@@ -83,10 +87,11 @@ def test_idle_workers_rest_and_close_leaves_nothing(tmp_path):
             time.sleep(0.5)
             assert worker.cpu_times() == used
             assert worker.num_threads() == 1
+            shared = (named_memory(me) | named_memory(worker)) - earlier
     finally:
         del gym.registry["Closing-v0"]
     assert not worker.is_running() and (tmp_path / "closed").exists()
-    assert (me.num_fds(), set(Path("/dev/shm").glob("*"))) == (files, shared)
+    assert me.num_fds() == files and not any(path.exists() for path in shared)
 
 
 def test_the_env_is_usable_after_ctrl_c_in_a_step():

@@ -54,6 +54,7 @@ def paired_parameters(trainer, policy):
 def peer_for(rollout, memory):
     envs = DummyVecEnv([lambda row=row: Playback(row) for row in rollout])
     options = {"n_steps": STEPS, "batch_size": ENVS * STEPS, "n_epochs": 4, "ent_coef": 0.01}
+    options["device"] = "cpu"  # SB3 would take a GPU if there is one.
     if memory is None:
         return PPO("MlpPolicy", envs, **options, **SETTINGS)
     layers = {"lstm_hidden_size": 64}

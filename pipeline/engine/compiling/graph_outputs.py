@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import operator
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,8 +13,6 @@ from typing import Any
 import torch
 from tensordict import TensorDict
 from torch import Tensor
-
-from pipeline.interrupts import uninterrupted
 
 
 def needs_copies(device: torch.device) -> bool:
@@ -28,27 +25,14 @@ def copying_new_tensors(holders: Sequence[object]) -> Iterator[None]:
     known: dict[int, tuple[Tensor, Tensor]] = {}  # By id: a tensor, and what is to stand for it.
     replace_tensors(holders, lambda tensor: known.setdefault(id(tensor), (tensor, tensor))[1])
     yield
-    _copy_new(holders, known)
-
-
-@uninterrupted  # The copies are in their places before they have their values.
-def _copy_new(holders: Sequence[object], known: dict[int, tuple[Tensor, Tensor]]) -> None:
-    """Copy all of a dtype in one call, since a call takes the host longer than a GPU."""
-    pairs: defaultdict[torch.dtype, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def copy_if_new(tensor: Tensor) -> Tensor:
         if id(tensor) not in known:
-            copy = torch.empty_like(tensor)
-            pairs[tensor.dtype].append((copy, tensor))
+            copy = tensor.clone()
             known[id(tensor)] = known[id(copy)] = (tensor, copy)
         return known[id(tensor)][1]
 
-    try:
-        replace_tensors(holders, copy_if_new)
-    finally:
-        for group in pairs.values():
-            copies, originals = zip(*group)
-            torch._foreach_copy_(copies, originals)
+    replace_tensors(holders, copy_if_new)
 
 
 def replace_tensors(holders: Sequence[object], replace: Callable[[Tensor], Tensor]) -> None:

@@ -50,7 +50,8 @@ class SB3Env(VecEnv):
         super().__init__(rows, self.observations.space, action_space_of(driver.layout.specs))
         self._forgives, self._actions = False, np.zeros(0)
         # One inside knows the true ends of episodes, where a wrapper adds others.
-        self._has_monitor = any(f"<{kind}<" in self._names()[0] for kind in _MONITORS)
+        printed = self._names()[0]
+        self._has_monitor = any(f"<{kind}<" in printed for kind in _MONITORS)
         with contextlib.suppress(AttributeError):
             self.metadata = self.metadata | dict(self.get_attr("metadata", 0)[0])
 

@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 from pipeline.bridges.originals import Originals
 from pipeline.bridges.sb3_spaces import joined, parts_of
 from pipeline.bridges.scalings import Scaling, scalings_of
+from pipeline.envs.origin import are_equal_states
 from pipeline.files import write_atomically
 from pipeline.keys import REWARD, Frame, Key
 
@@ -123,8 +124,8 @@ class Renormalising(VecNormalize):
 
     @ret_rms.setter
     def ret_rms(self, state: Any) -> None:
-        own = self._env.state_dict()  # It may share them, and have no right to write.
-        if own.keys() != state.keys() or not all(x.equal(state[name]) for name, x in own.items()):
+        # It may share them, and have no right to write.
+        if not are_equal_states(self._env.state_dict(), state):
             self._env.load_state_dict(state)
             self._now = None
 

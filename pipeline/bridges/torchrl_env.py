@@ -123,14 +123,16 @@ class TorchRLEnv(envs.TransformedEnv):
         A ``Collector`` that moves between devices steps a shallow copy, and takes only its "next".
         """
         if self._at_root:
-            self._blanks = {key: spec.zero(self.batch_size) for key, spec in self._at_root.items()}
+            self._blanks = self._zeros_at_root()
             for name, value in nest(self._blanks, self.batch_size).items():
                 root.set(name, value)
         return root
 
     def fake_tensordict(self) -> TensorDictBase:
-        zeros = {key: spec.zero(self.batch_size) for key, spec in self._at_root.items()}
-        return super().fake_tensordict().update(nest(zeros, self.batch_size))
+        return super().fake_tensordict().update(nest(self._zeros_at_root(), self.batch_size))
+
+    def _zeros_at_root(self) -> Frame:
+        return {key: spec.zero(self.batch_size) for key, spec in self._at_root.items()}
 
 
 class _Statistics(envs.Transform):

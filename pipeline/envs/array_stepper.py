@@ -20,14 +20,7 @@ from pipeline.envs.backends.spaces import widest_box
 from pipeline.envs.base import EnvBase, core_of
 from pipeline.envs.input_checks import read_actions
 from pipeline.envs.layout import Layout
-from pipeline.keys import (
-    NEXT,
-    Frame,
-    Key,
-    flatten,
-    join,
-    path,
-)
+from pipeline.keys import NEXT, Frame, Key, flatten, join, path
 from pipeline.specs import Binary, Categorical, Composite, MultiCategorical, OneHot, TensorSpec
 from pipeline.specs.spec import bounds_of
 
@@ -83,10 +76,10 @@ class Side:
         if not keys:
             raise ValueError("A Gymnasium env needs an observation, but the chain leaves none.")
         self._root: Any = keys[0] if len(keys) == 1 else ()
-        self._specs = Composite({key: layout.specs[key] for key in keys})
-        if is_action and len(self._specs) == 1:
-            self._root = next(iter(self._specs))
-        self._spec = self._specs[self._root] if self._root else self._specs
+        specs = Composite({key: layout.specs[key] for key in keys})
+        if is_action and len(specs) == 1:
+            self._root = next(iter(specs))
+        self._spec = specs[self._root] if self._root else specs
         self.space = space_of(self._spec, is_action)
         self.batched = batch_space(self.space, layout.batch[0]) if layout.batch else self.space
         self.read = _reader_of(self._root, self.batched)

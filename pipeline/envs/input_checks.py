@@ -12,7 +12,7 @@ from pipeline.arrays.values import as_tensor
 from pipeline.envs.action_readers import refuse_action
 from pipeline.envs.layout import Layout
 from pipeline.errors import MissingKeyError
-from pipeline.keys import DONE, NEXT, Frame, Key, flatten, join, path
+from pipeline.keys import DONE, NEXT, Frame, Key, flatten, path, without_next
 
 
 def read_actions(
@@ -43,7 +43,7 @@ def _unwritten(data: TensorDictBase | Frame, frame: Frame, key: Key) -> torch.Te
         raise MissingKeyError(
             f"The TensorDict has no action {key!r}. Its keys are {list(flatten(data))}."
         )
-    return as_tensor(frame.get(join(path(key)[1:]), frame[key]))
+    return as_tensor(frame.get(without_next(key), frame[key]))
 
 
 def _check_new_bounds(actions: Frame, layout: Layout, earlier: Sequence[Layout]) -> None:

@@ -19,6 +19,7 @@ from pipeline.engine.node import Node, running_leaves
 from pipeline.engine.plan import Plan, Step, describe
 from pipeline.engine.recorded.actions import Specs, must_be_envs, plan_that_encodes, with_taken
 from pipeline.engine.recorded.checks import check_has_learned
+from pipeline.engine.recorded.episodes import has_next
 from pipeline.engine.recorded.replay import Replay, States
 from pipeline.engine.recorded.routes import Route
 from pipeline.engine.recorded.sides import is_one_sided
@@ -90,7 +91,7 @@ class ChainReader(Reader):
         self.history = _history(plan, env_actions)
         self._replay = Replay(plan, draw=self._draw, adapt=skipping_ahead)
         self._observations = plan.before.observation_keys
-        self._has_next = any(is_under(key, NEXT) for key in fields)
+        self._has_next = has_next(fields)
         if self.history and not self._has_next:
             raise ValueError('A chain with history needs whole transitions, with "next".')
         actions = plan.after.action_keys if self._replay.reads_actions else ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -119,8 +119,8 @@ class Episodes:
         return np.moveaxis(self.valid & (firsts <= times) & (times <= lasts), -1, self._axis)
 
 
-def has_next(data: Frame) -> bool:
-    return any(is_under(key, NEXT) for key in data)
+def has_next(keys: Iterable[Key]) -> bool:
+    return any(is_under(key, NEXT) for key in keys)
 
 
 def ends_in(data: Frame, batch: tuple[int, ...]) -> np.ndarray:

@@ -46,7 +46,8 @@ class Origin:
 def common_origin(origins: Sequence[Origin]) -> Origin:
     first = origins[0]
     is_uniform = all(each.is_uniform and _are_alike(first, each) for each in origins)
-    return dataclasses.replace(first, is_uniform=is_uniform)
+    learns = any(each.learns for each in origins)
+    return dataclasses.replace(first, is_uniform=is_uniform, learns=learns)
 
 
 def _are_alike(one: Origin, other: Origin) -> bool:

@@ -297,6 +297,15 @@ def test_what_would_go_stale_in_a_replay_buffer_is_refused_there_alone(message):
     assert PPO("MlpPolicy", STALE[message](), n_steps=64, **tiny()).learn(1).num_timesteps == 64
 
 
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_one_learning_chain_inside_a_batch_is_enough_to_be_refused(frozen):
+    envs = [TransformedEnv(pole(), T.VecNorm()) for _ in range(2)]
+    envs[frozen].rollout(9)
+    envs[frozen].transform.freeze()
+    with pytest.raises(ValueError, match="inside the batch is learning"):
+        filled(to_sb3(SerialEnv(2, [lambda env=env: env for env in envs])))
+
+
 def her(*chain):
     base = SerialEnv(2, lambda: gym.make("PointMaze_UMazeDense-v3", max_episode_steps=10))
     env = to_sb3(TransformedEnv(base, T.Compose(*chain)))

@@ -67,7 +67,7 @@ class TrainConfig:
     For the default networks, the loss and its gradient become one graph. On the CPU a small default
     actor samples in NumPy either way, which is quicker still. If a network assigns a parameter's
     ``data``, the loss runs uncompiled, with a warning. On a GPU, the host waits a few times in an
-    update, however many steps and minibatches that has, but none of this has been run on one yet.
+    update, however many steps and minibatches that has, as counted on a stand-in for a GPU.
     To compile the chain and the simulator too, call ``trainer.env.compile()``.
 
     **Refitting.** ``refit_steps`` is the budget of one refit, measuring included. By default it is
